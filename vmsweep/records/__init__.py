@@ -1,0 +1,1 @@
+"""What crosses a boundary: jobs, evidence, events and errors."""

@@ -1,0 +1,25 @@
+"""Errors that are the user's to fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Bad input or set-up. The message names the cause and the fix, and is shown with no traceback."""
+
+
+class MissingInput(InputError):
+    """Something that has no default was not given. `flags` would complete the command."""
+
+    def __init__(self, message: str, flags: list[str]) -> None:
+        super().__init__(message)
+        self.flags = flags
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not one of `known`, with the nearest one that is."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    listed = f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+    return InputError(f"Unknown {kind} {name!r}.{hint} {listed}")

@@ -1,0 +1,68 @@
+"""What the driver sends to a worker, and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from inspect_ai.dataset import Sample
+
+from vmsweep.records.sandbox import AcceleratorName
+from vmsweep.records.stack import Stack
+
+JobKind = Literal["episode", "grade"]
+AttemptStatus = Literal["done", "retry", "error"]
+"""`retry`: our failure, worth another attempt. `error`: a failure that another attempt would pay for twice."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a cell's task and model again in another process."""
+
+    task: str
+    params: dict[str, Any]
+    model: str
+    model_args: dict[str, Any] = field(default_factory=dict)
+    model_base_url: str | None = None
+    generate_args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Job:
+    id: int
+    """New for each attempt."""
+    kind: JobKind
+    cell: str
+    recipe: Recipe
+    sample: Sample
+    epoch: int
+    stack: Stack | None
+
+
+@dataclass(frozen=True)
+class JobResult:
+    job: int
+    status: AttemptStatus
+    cause: str | None = None
+    """Why it failed or, if it is done, how the agent broke its sandbox."""
+    sample: bytes | None = None
+    """The `EvalSample`, as compressed JSON."""
+    scores: dict[str, Any] = field(default_factory=dict)
+    tokens_input: int = 0
+    tokens_output: int = 0
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    folder: str
+    """The folder that relative paths start from."""
+    allow_emulation: bool
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    name: str
+    cores: int
+    memory_mib: int
+    accelerator: AcceleratorName | None
+    """None if the sweep needs no VM."""
+    time_factor: float | None

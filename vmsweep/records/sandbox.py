@@ -1,0 +1,25 @@
+"""What the sandbox provider records on every sample, in its store and its transcript."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+STORE_KEY = "vmsweep:vm"
+
+AcceleratorName = Literal["kvm", "emulation"]
+
+
+class SandboxRecord(BaseModel):
+    accelerator: AcceleratorName
+    time_factor: float
+    """How much a task should stretch its test timeouts: 1 under KVM."""
+    images: dict[str, str]
+    """Name to digest."""
+    agent_started: bool = False
+    """Has the sandbox had a request since its set-up? Until then, every failure is ours."""
+    lost: str | None = None
+    """Why the VM failed through no fault of the agent."""
+    broke: str | None = None
+    """How the agent killed or wedged its sandbox."""
+    damage: list[str] = []
+    """Limits that the agent ran into, and other harm that the sandbox survived."""
