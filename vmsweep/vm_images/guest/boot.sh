@@ -1,0 +1,43 @@
+# The guest's start-up, run by PID 1. When the agent ends, so does the VM.
+set -eu
+export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
+
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+mount -t tmpfs tmpfs /run
+mkdir -p /dev/pts /dev/shm /dev/mqueue /scratch /etc/docker
+mount -t devpts devpts /dev/pts
+ln -s /proc/self/fd /dev/fd
+ip link set lo up
+modprobe -a br_netfilter veth nft_compat nft_chain_nat xt_nat xt_tcpudp tun
+
+# The disk is thrown away with the VM, so it needs no journal.
+mkfs.ext4 -q -m 0 -O ^has_journal,^resize_inode,sparse_super2 -i 65536 \
+    -E nodiscard,lazy_itable_init=1,num_backup_sb=0 "$SCRATCH"
+mount -o noatime,noinit_itable,nobarrier "$SCRATCH" /scratch
+
+# Containers share one cgroup that leaves the agent and Docker enough memory and processes to answer.
+echo '+cpu +cpuset +io +memory +pids' > /sys/fs/cgroup/cgroup.subtree_control
+mkdir /sys/fs/cgroup/docker
+total_kib=$(sed -n 's/^MemTotal: *\([0-9]*\) kB/\1/p' /proc/meminfo)
+echo "$((total_kib - 256 * 1024))K" > /sys/fs/cgroup/docker/memory.max
+echo 4096 > /sys/fs/cgroup/docker/pids.max
+echo 32768 > /proc/sys/kernel/threads-max
+ulimit -n 1048576
+ulimit -p unlimited
+echo -1000 > /proc/self/oom_score_adj
+
+# Without forwarding, one Compose network cannot reach another, and Docker needs no firewall rules.
+cat > /etc/docker/daemon.json <<JSON
+{
+  "data-root": "/scratch/docker", "storage-driver": "overlay2",
+  "default-runtime": "crun", "runtimes": {"crun": {"path": "/usr/bin/crun"}},
+  "iptables": false, "ip-forward": false, "ip-masq": false,
+  "log-driver": "json-file", "log-opts": {"max-size": "10m"}
+}
+JSON
+dockerd > /run/dockerd.log 2>&1 &
+
+cd /opt
+exec python3 -m agent

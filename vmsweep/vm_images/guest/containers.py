@@ -1,0 +1,141 @@
+"""The running containers, each with its pool of helpers."""
+
+import contextlib
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import link
+from .errors import Refusal
+
+BUNDLES = "/run/docker/containerd/daemon/io.containerd.runtime.v2.task/moby"
+IDLE_HELPERS = 4  # per user; each counts as one process against the container's limit
+PF_EXITING = 0x4
+
+
+class Container:
+    def __init__(self, inspect: Callable[[], dict[str, Any]]) -> None:
+        info = inspect()
+        spec = json.loads(Path(BUNDLES, info["Id"], "config.json").read_bytes())
+        self.inspect = inspect
+        self.pid: int = info["State"]["Pid"]
+        self.user: str = info["Config"]["User"]
+        self.restarts = info["HostConfig"]["RestartPolicy"]["Name"] not in ("", "no")
+        self.cgroup = "/sys/fs/cgroup" + Path(f"/proc/{self.pid}/cgroup").read_text().split("0::")[1].strip()
+        self._init = os.open(f"/proc/{self.pid}/stat", os.O_RDONLY)
+        self._idle: dict[str, list[socket.socket]] = {}
+        self._forker, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen([sys.executable, "-S", "-m", "agent.helper"], stdin=theirs.fileno())
+        description = {
+            "pid": self.pid,
+            "cgroup": self.cgroup,
+            "process": spec["process"],
+            "seccomp": "seccomp" in spec["linux"],
+            "group_add": info["HostConfig"].get("GroupAdd") or [],
+        }
+        link.send(self._forker, description)
+
+    def running(self) -> bool:
+        try:
+            flags = os.pread(self._init, 512, 0).rpartition(b")")[2].split()[6]
+        except ProcessLookupError:
+            return False
+        return not int(flags) & PF_EXITING
+
+    def _user(self, user: str | None) -> str:
+        user = user or self.user
+        return "" if user in ("root", "0") else user
+
+    def ask(self, user: str | None, request: tuple[Any, ...], fds: Sequence[int] = ()) -> socket.socket:
+        """Hand a request to one of `user`'s helpers, and return the link that its answer will come on."""
+        while True:
+            try:
+                helper = self._idle[self._user(user)].pop()
+            except (KeyError, IndexError):
+                helper, theirs = socket.socketpair()
+                with theirs:
+                    link.send(self._forker, self._user(user), [theirs.fileno()])
+                break
+            if not select.select([helper], [], [], 0)[0]:
+                break
+            helper.close()  # killed while idle, when the container ran out of memory
+        with contextlib.suppress(ConnectionError):  # `answer` reports a helper that has died
+            link.send(helper, request, fds)
+        return helper
+
+    def answer(self, user: str | None, helper: socket.socket) -> tuple[str, Any, list[int]]:
+        """A helper's answer: `done`; `died`; or `stale`, if the accounts changed and it did nothing."""
+        try:
+            (status, value), fds = link.receive(helper)
+        except (EOFError, ConnectionError):
+            helper.close()
+            return "died", None, []
+        idle = self._idle.setdefault(self._user(user), [])
+        if len(idle) < IDLE_HELPERS and (status == "done" or (status == "refused" and value[0] == "os")):
+            idle.append(helper)
+        else:
+            helper.close()
+        if status == "refused":
+            raise Refusal(*value)
+        return status, value, fds
+
+
+_containers: dict[str, Container] = {}
+_restarting = threading.Lock()
+
+
+def attach(service: str, inspect: Callable[[], dict[str, Any]]) -> None:
+    _containers[service] = Container(inspect)
+
+
+def running(service: str) -> Container:
+    """A service's container. One with a restart policy is given time to come back."""
+    if _containers[service].running():
+        return _containers[service]
+    with _restarting:
+        for _ in range(60):
+            container = _containers[service]
+            if container.running():
+                return container
+            if not container.restarts:
+                break
+            state = container.inspect()["State"]
+            if not state["Running"]:
+                break
+            if state["Pid"] not in (0, container.pid):
+                with contextlib.suppress(OSError):  # it has stopped once more
+                    attach(service, container.inspect)
+            time.sleep(0.25)
+    raise Refusal("stopped", f"the container of service {service!r} has stopped")
+
+
+def health(service: str) -> dict[str, Any]:
+    """What has been done to the sandbox whose default service this is."""
+    disk = os.statvfs("/scratch")
+    report = {
+        "out_of_memory": _counter("/sys/fs/cgroup/docker/memory.events", b"oom_kill") > 0,
+        "out_of_processes": _counter("/sys/fs/cgroup/docker/pids.events", b"max") > 0,
+        "disk_full": disk.f_bavail * disk.f_frsize < 1 << 22 or disk.f_favail == 0,
+    }
+    try:
+        root = f"/proc/{running(service).pid}/root"
+    except Refusal:
+        return report | {"stopped": True}
+    # `bin` may be an absolute link, which from here would lead to the guest's own programs.
+    shell = os.path.lexists(f"{root}/bin/sh") and os.path.lexists(f"{root}/bin")
+    return report | {"no_shell": not shell}
+
+
+def _counter(path: str, name: bytes) -> int:
+    with open(path, "rb", buffering=0) as file:
+        words = file.read(1024).split()
+    return int(words[words.index(name) + 1])

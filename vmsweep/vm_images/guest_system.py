@@ -1,0 +1,113 @@
+"""The guest system: Debian's kernel and Docker Engine, and our agent on a disk of its own."""
+
+import asyncio
+import shutil
+import tarfile
+from pathlib import Path
+from typing import Any
+
+from vmsweep.records.hashing import fingerprint
+from vmsweep.vm_images import cache, debian, layers, progress
+
+PACKAGES = [
+    # tiny-initramfs is only there to keep the kernel package from pulling in a large generator.
+    *[
+        "linux-image-cloud-amd64",
+        "tiny-initramfs",
+        "busybox-static",
+        "kmod",
+        "mount",
+        "tini",
+        "e2fsprogs",
+        "iproute2",
+    ],
+    *["docker.io", "docker-cli", "docker-compose", "docker-buildx", "crun", "nftables"],
+    *["python3", "python3-docker"],
+]
+
+# Disks, by SCSI LUN: 0 is the system, 1 the agent, 2 the one writable disk; the rest are the task's.
+FIRST_TASK_LUN = 3
+
+_INIT = r"""#!/busybox sh
+set -e
+/busybox --install -s /bin
+export PATH=/bin
+mount -t devtmpfs dev /dev
+mount -t sysfs sys /sys
+for module in /modules/*; do
+    case $module in *scsi_mod*) insmod $module scan=manual ;; *) insmod $module ;; esac
+done
+disk() {
+    echo "0 0 $1" > /sys/class/scsi_host/host0/scan
+    until name=$(ls /sys/bus/scsi/devices/0:0:0:$1/block) && head -c 1 /dev/$name > /dev/null; do
+        sleep 0.05
+    done 2> /dev/null
+    echo /dev/$name
+}
+mount -t squashfs -o ro $(disk 0) /lower
+mount -t tmpfs tmpfs /rw
+mkdir /rw/upper /rw/work
+mount -t overlay -o lowerdir=/lower,upperdir=/rw/upper,workdir=/rw/work overlay /root
+tar -xf $(disk 1) -C /root/opt
+export SCRATCH=$(disk 2)
+umount /sys
+mount --move /dev /root/dev
+exec switch_root /root /usr/bin/tini-static -- /bin/sh /opt/agent/boot.sh
+"""
+
+_CUSTOMIZE = rf"""
+version=$(ls /lib/modules)
+mkdir /initramfs && cd /initramfs && mkdir bin dev sys lower rw root modules
+cp /usr/bin/busybox .
+cat > init <<'END'
+{_INIT}END
+chmod +x init
+count=10
+for module in $(modprobe -S $version -a --show-depends virtio_scsi sd_mod squashfs overlay \
+        | busybox awk '$1 == "insmod" && !seen[$2]++ {{print $2}}'); do
+    count=$((count + 1))
+    busybox xzcat $module > modules/$count-$(basename $module .xz)
+done
+find . | busybox cpio -o -H newc > /boot/initramfs
+cp /boot/vmlinuz-$version /boot/kernel
+cd / && rm -r /initramfs /boot/vmlinuz-* /boot/initrd.img-*
+"""
+
+
+async def system() -> cache.Entry:
+    """An entry that holds `kernel`, `initramfs` and `disk`."""
+    return await cache.obtain("system", fingerprint([debian.SUITE, PACKAGES, _CUSTOMIZE]), _build_system)
+
+
+async def _build_system(folder: Path) -> dict[str, Any]:
+    what = "Building the guest system"
+    with progress.step(what):
+        archive = folder / "root.tar"
+        await debian.bootstrap(what, PACKAGES, _CUSTOMIZE, archive)
+        await asyncio.to_thread(_copy_boot_files, archive, folder)
+        await layers.convert(archive, folder)
+        archive.unlink()
+    return {"name": "guest system"}
+
+
+def _copy_boot_files(archive: Path, folder: Path) -> None:
+    with tarfile.open(archive) as tar:
+        for name in ("kernel", "initramfs"):
+            source = tar.extractfile(f"./boot/{name}")
+            assert source is not None
+            with (folder / name).open("wb") as target:
+                shutil.copyfileobj(source, target)
+
+
+async def agent() -> cache.Entry:
+    """An entry that holds `disk`, a tar archive. It is apart so that a new vmsweep needs no new system."""
+    source = Path(__file__).with_name("guest")
+    files = sorted([*source.glob("*.py"), *source.glob("*.sh")])
+
+    async def build(folder: Path) -> dict[str, Any]:
+        with tarfile.open(folder / "disk", "w", format=tarfile.GNU_FORMAT, dereference=True) as tar:
+            for file in files:
+                tar.add(file, f"agent/{file.name}")
+        return {"name": "guest agent"}
+
+    return await cache.obtain("agent", fingerprint({file.name: file.read_text() for file in files}), build)

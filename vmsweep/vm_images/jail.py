@@ -1,0 +1,158 @@
+"""Run a program that handles hostile bytes: unprivileged, in its own namespaces, with only the files named."""
+
+import asyncio
+import contextlib
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from vmsweep.records.errors import InputError
+from vmsweep.vm_images.processes import Child
+
+NOBODY = 65534
+KVM = "/dev/kvm"
+
+# bubblewrap arms its parent-death signal a few milliseconds after it starts, and an owner that is killed
+# before then would leave the program running. So first write to a pipe that only the owner reads: if the
+# owner is gone that fails, and if not, the signal is armed by now. `ulimit -f` counts 512-byte blocks.
+_ENTER = 'echo >&0 && ulimit -c 0 && ulimit -f "$0" && exec "$@" </dev/null'
+
+
+class JailError(Exception):
+    """A jailed program failed. The message is the end of its standard error."""
+
+
+class Jailed(Child):
+    """A program in the jail. It sees `files` read-only under /in, and `fds` as /proc/self/fd/N."""
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        *,
+        files: Mapping[str, Path],
+        fds: Sequence[int] = (),
+        max_file_bytes: int,
+        stdout: IO[bytes] | None = None,
+        kvm: bool = False,
+    ) -> None:
+        self._stderr, stderr = os.pipe()
+        self._lifeline, lifeline = os.pipe()
+        os.set_blocking(self._stderr, False)
+        self._complaint = b""
+        theirs = [stderr, lifeline]
+
+        command = [shutil.which("bwrap") or "bwrap"]
+        # No network, no other process in sight, and no way to make further user namespaces.
+        command += ["--unshare-all", "--unshare-user", "--disable-userns", "--hostname", "jail"]
+        # As PID 1, the program takes everything else in the jail with it when it dies.
+        command += ["--die-with-parent", "--as-pid-1", "--cap-drop", "ALL"]
+        # Programs and libraries, but no /etc, home folder or cache.
+        command += ["--ro-bind", "/usr", "/usr", "--ro-bind-try", "/etc/ld.so.cache", "/etc/ld.so.cache"]
+        for name in ("bin", "lib", "lib64"):
+            command += ["--symlink", f"usr/{name}", f"/{name}"]
+        command += ["--proc", "/proc"]
+        for device in ["/dev/null", "/dev/urandom", *([KVM] if kvm else [])]:
+            command += ["--dev-bind", device, device]
+
+        as_root = os.geteuid() == 0
+        passed = list(fds)
+        for name, path in files.items():
+            if as_root:
+                # Root's jail runs as `nobody`, who cannot walk to root's cache, nor write root's files.
+                theirs.append(fd := os.open(path, os.O_RDONLY))
+                passed.append(fd)
+                command += ["--symlink", f"/proc/self/fd/{fd}", f"/in/{name}"]
+            else:
+                # An open file would not do here: its owner could reopen it for writing through /proc.
+                command += ["--ro-bind", str(path), f"/in/{name}"]
+        command += ["--remount-ro", "/", "--chdir", "/"]
+        command += ["/bin/sh", "-c", _ENTER, str(max_file_bytes // 512), *argv]
+
+        groups = [gid] if kvm and (gid := os.stat(KVM).st_gid) != 0 else []
+        try:
+            super().__init__(
+                command,
+                env={"PATH": "/usr/local/bin:/usr/bin"},
+                cwd="/",
+                stdin=lifeline,
+                stdout=stdout or stderr,
+                stderr=stderr,
+                pass_fds=passed,
+                **({"user": NOBODY, "group": NOBODY, "extra_groups": groups} if as_root else {}),
+            )
+        except BaseException:
+            theirs += [self._stderr, self._lifeline]
+            raise
+        finally:
+            for fd in theirs:
+                os.close(fd)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._stderr, self._listen)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            chunk = os.read(self._stderr, 1 << 16)
+            self._complaint = (self._complaint + chunk)[-4000:]
+            if not chunk:
+                self._loop.remove_reader(self._stderr)
+
+    @property
+    def complaint(self) -> str:
+        """The end of what the program has printed."""
+        return self._complaint.decode(errors="replace").strip()
+
+    def close(self) -> None:
+        """Kill the program if it still runs. This cannot be cancelled, so it is safe in any clean-up."""
+        if self._lifeline < 0:
+            return
+        self.kill()
+        self._process.wait()
+        self._listen()
+        self._loop.remove_reader(self._stderr)
+        os.close(self._stderr)
+        os.close(self._lifeline)
+        self._lifeline = -1
+
+
+def scratch_file(folder: Path) -> IO[bytes]:
+    """A file that a jailed program may write. It has no name, so it outlives nothing, even a SIGKILL."""
+    file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+    if os.geteuid() == 0:
+        os.fchown(file.fileno(), NOBODY, NOBODY)
+    return file
+
+
+async def run(
+    argv: Sequence[str],
+    *,
+    files: Mapping[str, Path],
+    fds: Sequence[int] = (),
+    max_file_bytes: int,
+    stdout: IO[bytes] | None = None,
+    seconds: float,
+    kvm: bool = False,
+) -> None:
+    with contextlib.closing(
+        Jailed(argv, files=files, fds=fds, max_file_bytes=max_file_bytes, stdout=stdout, kvm=kvm)
+    ) as jailed:
+        try:
+            status = await asyncio.wait_for(jailed.wait(), seconds)
+        except TimeoutError:
+            raise JailError(f"it took more than {seconds:.0f} s") from None
+    if status:
+        raise JailError(jailed.complaint or f"exit status {status}")
+
+
+async def require_jail() -> None:
+    try:
+        await run(["true"], files={}, max_file_bytes=0, seconds=60)
+    except JailError as error:
+        raise InputError(
+            f"The jail cannot be set up on {platform.node()} ({error}). It needs bubblewrap 0.8 or later, and "
+            "user namespaces for ordinary users. On Ubuntu, `make system` in vmsweep's checkout adds the "
+            "AppArmor profile that allows them; elsewhere, check the sysctl user.max_user_namespaces."
+        ) from None

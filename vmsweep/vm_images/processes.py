@@ -1,0 +1,42 @@
+"""Child processes that an event loop can wait for, and that can be tied to this process's life."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+# A parent-death signal fires when the spawning *thread* ends, so one lasting thread spawns every child.
+_spawner = ThreadPoolExecutor(1, thread_name_prefix="vmsweep-spawn")
+
+
+class Child:
+    """A process that leads its own session, so that Ctrl-C reaches its owner and not it."""
+
+    def __init__(self, argv: list[str], **options: Any) -> None:
+        self._process = _spawner.submit(lambda: subprocess.Popen(argv, start_new_session=True, **options)).result()
+        self.pid = self._process.pid
+
+    @property
+    def returncode(self) -> int | None:
+        return self._process.poll()
+
+    async def wait(self) -> int:
+        if self.returncode is None:
+            loop = asyncio.get_running_loop()
+            ended = asyncio.Event()
+            pidfd = os.pidfd_open(self.pid)
+            loop.add_reader(pidfd, ended.set)
+            try:
+                await ended.wait()
+            finally:
+                loop.remove_reader(pidfd)
+                os.close(pidfd)
+        return self._process.wait()
+
+    def kill(self, signum: int = signal.SIGKILL) -> None:
+        if self.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signum)

@@ -1,0 +1,26 @@
+"""The system programs that a worker needs."""
+
+import platform
+import shutil
+
+from vmsweep.records.errors import InputError
+
+DEBIAN_PACKAGES = {
+    "qemu-system-x86_64": "qemu-system-x86",
+    "qemu-img": "qemu-utils",
+    "bwrap": "bubblewrap",
+    "mmdebstrap": "mmdebstrap",
+    "sqfstar": "squashfs-tools",
+    "zstd": "zstd",
+    "setpriv": "util-linux",
+}
+
+
+def require_programs() -> None:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise InputError(f"VMs need an x86-64 Linux machine, and this is {platform.system()} on {platform.machine()}.")
+    if missing := {name: package for name, package in DEBIAN_PACKAGES.items() if not shutil.which(name)}:
+        raise InputError(
+            f"Missing on {platform.node()}: {', '.join(missing)}. "
+            f"Install with: sudo apt-get install {' '.join(missing.values())}"
+        )
