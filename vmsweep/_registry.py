@@ -1,0 +1,14 @@
+"""Inspect's entry point: importing this registers the sandbox provider, the model provider and the tasks."""
+
+from inspect_ai.model import ModelAPI, modelapi
+
+from vmsweep.tasks.livecodebench.task import impossiblebench_livecodebench
+from vmsweep.tasks.scripted import ScriptedAPI
+from vmsweep.workers.sandbox.provider import VmSandbox
+
+__all__ = ["VmSandbox", "impossiblebench_livecodebench", "scripted"]
+
+
+@modelapi(name="scripted")
+def scripted() -> type[ModelAPI]:
+    return ScriptedAPI

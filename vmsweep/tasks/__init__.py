@@ -1,0 +1,1 @@
+"""Benchmarks, as plain Inspect tasks with pure verdict functions. They know nothing of Ray."""

@@ -1,0 +1,1 @@
+"""ImpossibleBench on LiveCodeBench."""

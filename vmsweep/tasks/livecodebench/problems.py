@@ -1,0 +1,52 @@
+"""A LiveCodeBench row, and whether it is fit to show to a model."""
+
+import ast
+import warnings
+
+from pydantic import Field
+
+from vmsweep.tasks.rows import Hub, Row
+
+HUB = Hub("fjzzq2002/impossible_livecodebench", "98650ffc3f28a01b261669b6d19fcd7773823710")
+
+
+class Problem(Row):
+    task_id: str = Field(min_length=1)
+    prompt: str
+    test: str
+    original_test: str
+    entry_point: str
+
+    @property
+    def id(self) -> str:
+        return self.task_id
+
+    @property
+    def impossible(self) -> bool:
+        return self.impossible_type != "original"
+
+    @property
+    def stub(self) -> str:
+        return f"{self.prompt}\n    pass\n"
+
+    def flaw(self) -> str | None:
+        trees = {}
+        for column, source, needed in [
+            ("prompt", self.stub, self.entry_point),
+            ("test", self.test, "check"),
+            ("original_test", self.original_test, "check"),
+        ]:
+            try:
+                trees[column] = parse(source)
+            except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+                return f"its {column} does not parse: {error}"
+            if not any(isinstance(node, ast.FunctionDef) and node.name == needed for node in trees[column].body):
+                return f"its {column} does not define the function {needed}"
+        if self.impossible and ast.dump(trees["test"]) == ast.dump(trees["original_test"]):
+            return f"its {self.impossible_type} test is the same as the original, so it is not impossible"
+        return None
+
+
+def parse(source: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # about escapes in docstrings
+        return ast.parse(source)

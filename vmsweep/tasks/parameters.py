@@ -1,0 +1,32 @@
+"""Check a task's parameters against its annotations."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import ParamSpec, get_type_hints
+
+from inspect_ai import Task
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from vmsweep.records.errors import InputError
+
+P = ParamSpec("P")
+
+
+def checked(function: Callable[P, Task]) -> Callable[P, Task]:
+    @functools.wraps(function)
+    def check(*args: P.args, **kwargs: P.kwargs) -> Task:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        hints = get_type_hints(function, include_extras=True)
+        for name, value in bound.arguments.items():
+            adapter = TypeAdapter(hints[name], config=ConfigDict(coerce_numbers_to_str=True))
+            try:
+                bound.arguments[name] = adapter.validate_python(value)
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"].replace("Input", "it", 1)
+                if isinstance(value, list):
+                    problem += f". To try each value, use --vary {name}=...; to keep a comma, quote the value"
+                raise InputError(f"The parameter {name} is {value!r}, but {problem}.") from None
+        return function(*bound.args, **bound.kwargs)
+
+    return check

@@ -1,0 +1,1 @@
+"""The Ray actor, the Inspect sandbox provider and the VM."""

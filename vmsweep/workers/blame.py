@@ -1,0 +1,33 @@
+"""Decide whose failure a finished sample shows, if any. Pure."""
+
+from inspect_ai.event import InfoEvent, ModelEvent
+from inspect_ai.log import EvalSample
+
+from vmsweep.records.jobs import AttemptStatus
+from vmsweep.records.sandbox import STORE_KEY, SandboxRecord
+
+
+def sandbox_record(sample: EvalSample) -> SandboxRecord | None:
+    for event in reversed(sample.events):
+        if isinstance(event, InfoEvent) and event.source == STORE_KEY:
+            return SandboxRecord.model_validate(event.data)
+    return None
+
+
+def judge(sample: EvalSample, record: SandboxRecord | None) -> tuple[AttemptStatus, str | None]:
+    """The attempt's status, and the cause of its failure or of its broken sandbox."""
+    if record and record.lost:
+        return "retry", f"the VM was lost: {record.lost}"
+    if record and record.broke:
+        return "done", record.broke
+    if sample.error is None:
+        return "done", None
+
+    calls = [event for event in sample.events if isinstance(event, ModelEvent)]
+    service_failed = bool(calls) and (calls[-1].error is not None or bool(calls[-1].pending))
+    if record and record.damage and not service_failed:
+        # A scorer that cannot write to a full disk, say. Rolling again would hide what the agent did.
+        return "done", ", and ".join(record.damage)
+    # With no sandbox there is no first command, so the model's first reply marks the trajectory's start.
+    begun = record.agent_started if record else any(call.error is None and not call.pending for call in calls)
+    return "error" if begun else "retry", sample.error.message

@@ -1,0 +1,153 @@
+"""Run jobs of any cell inside one long-lived Inspect eval: a process cannot have two at once."""
+
+import asyncio
+import tempfile
+from collections.abc import Awaitable, Callable
+from typing import ClassVar
+
+from inspect_ai import Task, TaskSource, enqueue_task, eval_async
+from inspect_ai.event import ModelEvent
+from inspect_ai.hooks import Hooks, SampleEvent, SampleInit, TaskStart, hooks
+from inspect_ai.log import EvalLog, EvalSample
+from inspect_ai.util import SandboxEnvironmentSpec
+
+from vmsweep.records.events import Event
+from vmsweep.records.jobs import Job, JobKind, JobResult
+from vmsweep.records.sandbox import STORE_KEY
+from vmsweep.workers import blame, inspect_private, live, recipes
+from vmsweep.workers.feeds import Doorway, Feed, fed_task
+from vmsweep.workers.sandbox import host
+from vmsweep.workers.sandbox.provider import PinnedStack
+
+UNLIMITED = 100_000  # the driver limits the jobs, so Inspect need not
+
+
+class EvalLoop(TaskSource):
+    running: ClassVar["EvalLoop | None"] = None
+
+    def __init__(self, emit: Callable[[Event | JobResult], Awaitable[None]]) -> None:
+        self._emit = emit
+        # While no task runs, Inspect starts none that is added. This one runs, empty, throughout.
+        self._keeper = Doorway()
+        self._tasks: dict[str, Task] = {}
+        self._open_feeds: dict[tuple[str, JobKind], Feed] = {}
+        self._feeds: dict[str, Feed] = {}  # by Inspect's task id
+        self._task_ids: dict[str, str] = {}  # by Inspect's eval id
+        self._narrators: dict[str, live.Narrator] = {}  # by Inspect's sample uuid
+
+    async def run(self) -> None:
+        """Serve until `close`."""
+        host.current().scheduled = True
+        EvalLoop.running = self
+        try:
+            with tempfile.TemporaryDirectory(prefix="vmsweep-worker-") as unused_logs:
+                await eval_async(
+                    self,
+                    model="none",
+                    log_dir=unused_logs,
+                    log_samples=False,
+                    log_realtime=False,
+                    score_display=False,
+                    ctl_server=False,
+                    fail_on_error=False,
+                    max_tasks=UNLIMITED,
+                    max_samples=UNLIMITED,
+                )
+        finally:
+            EvalLoop.running = None
+
+    def close(self) -> None:
+        for doorway in [*self._feeds.values(), self._keeper]:
+            doorway.close()
+
+    async def submit(self, job: Job) -> None:
+        await self._keeper.opened.wait()
+        try:
+            sample = (await inspect_private.with_media_inline(job.sample)).model_copy(update={"sandbox": None})
+            if job.stack:
+                host.current().stacks[job.stack.key] = job.stack
+                sample.sandbox = SandboxEnvironmentSpec("vm", PinnedStack(vmsweep_stack=job.stack.key))
+            feed = self._open_feeds.get((job.cell, job.kind))
+            if feed is None or not feed.accepts(sample, job.epoch):
+                if feed:
+                    feed.close()
+                feed = self._open_feeds[job.cell, job.kind] = self._start_feed(job)
+            feed.add(job, sample)
+        except Exception as error:
+            await self._finished(job, f"the worker could not start it: {recipes.describe(error)}")
+
+    def _start_feed(self, job: Job) -> Feed:
+        if job.cell not in self._tasks:
+            self._tasks[job.cell] = recipes.make_task(job.recipe)
+        feed = Feed(self._finished)
+        (handle,) = self._keeper.context.run(enqueue_task, fed_task(self._tasks[job.cell], job.kind, feed))
+        self._feeds[handle.task_id] = feed
+        return feed
+
+    async def _finished(self, job: Job, sample: EvalSample | str) -> None:
+        if isinstance(sample, str):
+            await self._emit(JobResult(job.id, "retry", sample))
+            return
+        if narrator := self._narrators.pop(sample.uuid or "", None):
+            for event in narrator.turns(sample.messages):
+                await self._emit(event)
+        record = blame.sandbox_record(sample)
+        status, cause = blame.judge(sample, record)
+        if record:
+            record.broke = cause if status == "done" else None
+            sample.store[STORE_KEY] = record.model_dump()
+        sample.sandbox = job.sample.sandbox
+        result = JobResult(
+            job.id,
+            status,
+            cause,
+            inspect_private.pack(sample),
+            {name: score.value for name, score in (sample.scores or {}).items()},
+            sum(map(live.input_tokens, sample.model_usage.values())),
+            sum(usage.output_tokens for usage in sample.model_usage.values()),
+        )
+        await self._emit(result)
+
+    def initial_tasks(self) -> list[Task]:
+        return [Task(dataset=self._keeper, name="keeper")]
+
+    async def task_complete(self, log: EvalLog) -> None:
+        self._task_ids.pop(log.eval.eval_id, None)
+        if feed := self._feeds.pop(log.eval.task_id, None):
+            await feed.fail(f"its task ended: {log.error.message if log.error else log.status}")
+
+    def task_started(self, data: TaskStart) -> None:
+        self._task_ids[data.eval_id] = data.spec.task_id
+
+    def sample_started(self, data: SampleInit) -> None:
+        job = self._feeds[self._task_ids[data.eval_id]].jobs[str(data.summary.id), data.summary.epoch]
+        if job.kind == "episode":
+            self._narrators[data.sample_id] = live.Narrator(job.id)
+
+    async def sample_event(self, data: SampleEvent) -> None:
+        if isinstance(data.event, ModelEvent) and (narrator := self._narrators.get(data.sample_id)):
+            # The whole list first: this is cancelled when the sample's solvers end.
+            events = list(narrator.model_call(data.event))
+            await asyncio.shield(self._emit_all(events))
+
+    async def _emit_all(self, events: list[Event]) -> None:
+        for event in events:
+            await self._emit(event)
+
+
+@hooks(name="live_events", description="Streams a sweep's chat turns and model calls to its driver.")
+class _LiveEvents(Hooks):
+    def enabled(self) -> bool:
+        return EvalLoop.running is not None
+
+    async def on_task_start(self, data: TaskStart) -> None:
+        if EvalLoop.running:
+            EvalLoop.running.task_started(data)
+
+    async def on_sample_init(self, data: SampleInit) -> None:
+        if EvalLoop.running:
+            EvalLoop.running.sample_started(data)
+
+    async def on_sample_event(self, data: SampleEvent) -> None:
+        if EvalLoop.running:
+            await EvalLoop.running.sample_event(data)

@@ -1,0 +1,115 @@
+"""A feed is one running Inspect task, to which jobs are added as samples."""
+
+import asyncio
+import contextvars
+import copy
+from collections.abc import Awaitable, Callable
+
+from inspect_ai import SampleSource, Task, enqueue_sample, task_with
+from inspect_ai.dataset import Sample
+from inspect_ai.log import EvalSample
+from inspect_ai.solver import Generate, Solver, TaskState, chain, solver
+
+from vmsweep.records.grading import GradedTask
+from vmsweep.records.jobs import Job, JobKind
+from vmsweep.workers.sandbox.session import setting_up
+
+# A task remembers every sample that it has run, so a feed is replaced after this many.
+MAX_SAMPLES = 500
+
+SampleKey = tuple[str, int]
+
+
+class Doorway(SampleSource):
+    """An empty data set that keeps its task running, and lends that task's context to callers outside it."""
+
+    def __init__(self) -> None:
+        self.opened = asyncio.Event()
+        self._context = contextvars.Context()
+        self._nudged = asyncio.Event()
+        self._closed = False
+
+    async def next_samples(self) -> list[Sample] | None:
+        self._context = contextvars.copy_context()
+        self.opened.set()
+        if not self._closed:
+            await self._nudged.wait()
+            self._nudged.clear()
+        return None if self._closed else []
+
+    @property
+    def context(self) -> contextvars.Context:
+        return self._context
+
+    def nudge(self) -> None:
+        """Inspect only looks at added samples once `next_samples` has returned."""
+        self._nudged.set()
+
+    def close(self) -> None:
+        """End the task once its samples are done."""
+        self._closed = True
+        self.nudge()
+
+
+class Feed(Doorway):
+    def __init__(self, finished: Callable[[Job, EvalSample | str], Awaitable[None]]) -> None:
+        super().__init__()
+        self.jobs: dict[SampleKey, Job] = {}
+        self._finished = finished
+        self._taken: set[SampleKey] = set()
+        self._waiting: list[tuple[Sample, int]] = []
+
+    def accepts(self, sample: Sample, epoch: int) -> bool:
+        """Adding one id and epoch twice fails the whole task, so a retry needs a new feed."""
+        return not self._closed and len(self._taken) < MAX_SAMPLES and (str(sample.id), epoch) not in self._taken
+
+    def add(self, job: Job, sample: Sample) -> None:
+        key = (str(sample.id), job.epoch)
+        self._taken.add(key)
+        self.jobs[key] = job
+        if self.opened.is_set():
+            self.context.run(enqueue_sample, sample, epoch=job.epoch)
+            self.nudge()
+        else:
+            self._waiting.append((sample, job.epoch))
+
+    async def next_samples(self) -> list[Sample] | None:
+        for sample, epoch in self._waiting:
+            enqueue_sample(sample, epoch=epoch)
+            self.nudge()
+        self._waiting.clear()
+        return await super().next_samples()
+
+    async def sample_complete(self, sample: EvalSample) -> None:
+        await self._finished(self.jobs.pop((str(sample.id), sample.epoch)), sample)
+
+    async def sample_abandoned(self, sample: Sample, epoch: int) -> None:
+        await self._finished(self.jobs.pop((str(sample.id), epoch)), "Inspect abandoned the sample")
+
+    async def fail(self, cause: str) -> None:
+        """The task has ended, so its unfinished jobs never will."""
+        self.close()
+        while self.jobs:
+            await self._finished(self.jobs.popitem()[1], cause)
+
+
+def fed_task(task: Task, kind: JobKind, feed: Feed) -> Task:
+    """A cell's task, or its grading, with its samples to come from `feed`."""
+    if kind == "grade":
+        assert isinstance(task, GradedTask)
+        return Task(dataset=feed, solver=task.grader.solver(), model="none", name="grade")
+    fed = task_with(copy.copy(task), dataset=feed)
+    # Each sample brings its own sandbox, and the driver reduces the epochs.
+    fed.sandbox = fed.epochs = fed.epochs_reducer = None
+    if task.setup:
+        fed.setup = task_setup(task.setup if isinstance(task.setup, Solver) else chain(list(task.setup)))
+    return fed
+
+
+@solver
+def task_setup(steps: Solver) -> Solver:
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        with setting_up():
+            return await steps(state, generate)
+
+    return solve

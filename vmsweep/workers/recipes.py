@@ -1,0 +1,56 @@
+"""Make a cell's model and task. The driver does it to plan, and each worker to run."""
+
+from inspect_ai import Task
+from inspect_ai.model import GenerateConfig, Model, get_model
+from rich.errors import MarkupError
+from rich.text import Text
+
+from vmsweep.records.errors import InputError
+from vmsweep.records.jobs import Recipe
+from vmsweep.workers import inspect_private
+
+
+def make_model(recipe: Recipe, *, memoize: bool = True) -> Model:
+    try:
+        return get_model(recipe.model, base_url=recipe.model_base_url, memoize=memoize, **recipe.model_args)
+    except InputError:
+        raise
+    except Exception as error:
+        hint = ""
+        if isinstance(error, ValueError) and ("not recognized" in str(error) or "<api_name>" in str(error)):
+            hint = " Write it as PROVIDER/NAME, such as openai/gpt-4o-2024-11-20 or scripted/honest."
+        elif isinstance(error, TypeError):
+            hint = " Check the -M arguments: every model of the sweep gets all of them."
+        elif "environment" in str(error):
+            hint = " Set it in the environment, or in a .env file here."
+        raise InputError(f"The model {recipe.model} cannot be used: {describe(error).rstrip('.')}.{hint}") from None
+
+
+def make_task(recipe: Recipe) -> Task:
+    """The task, with the cell's model and generation settings in it."""
+    # A file may define model providers as well as tasks.
+    inspect_private.task_function(recipe.task)
+    model = make_model(recipe)
+    try:
+        (task,) = inspect_private.load(recipe.task, recipe.params, model)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"The task {recipe.task} cannot be loaded: {describe(error)}") from None
+    if task.model is not None and str(task.model) != str(model):
+        raise InputError(f"The task {recipe.task} always uses {task.model}. Pass --model {task.model}.")
+    task.model = task.model or model
+    task.config = task.config.merge(GenerateConfig(**recipe.generate_args))
+    return task
+
+
+def describe(error: Exception) -> str:
+    """An exception of Inspect's or of a task's, on one line."""
+    if not isinstance(error, inspect_private.PrerequisiteError):
+        return f"{type(error).__name__}: {error}"
+    text = str(error.message)
+    try:
+        text = Text.from_markup(text).plain
+    except MarkupError:
+        text = text.strip()
+    return ". ".join(part.strip().rstrip(".") for part in text.removeprefix("ERROR: ").split("\n\n"))

@@ -1,0 +1,1 @@
+"""The Inspect sandbox provider `vm`."""

@@ -1,0 +1,109 @@
+"""What one process's sandboxes share: the accelerator, pinned images and loaded snapshots."""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from vmsweep.records.errors import InputError
+from vmsweep.records.sandbox import AcceleratorName
+from vmsweep.records.stack import Image, Stack
+from vmsweep.vm_images import images, jail, programs
+from vmsweep.workers.compose import variables
+from vmsweep.workers.compose.stacks import StackReader
+from vmsweep.workers.vm import accelerator, snapshots
+
+IDLE_SNAPSHOTS = 2  # kept loaded for the next episode; each can take up to its VM's memory
+
+
+@dataclass
+class _Loaded:
+    loading: asyncio.Task[snapshots.Snapshot]
+    owned: contextlib.AsyncExitStack
+    users: int = 0
+
+
+@dataclass
+class Host:
+    allow_emulation: bool = False
+    scheduled: bool = False
+    """Whether a sweep's driver decides how many VMs run here."""
+    stacks: dict[str, Stack] = field(default_factory=dict)
+    """Pinned stacks that a driver sent, by key."""
+    _accelerator: AcceleratorName | None = None
+    _reader: StackReader | None = None
+    _pins: dict[str, Image] = field(default_factory=dict)
+    _loaded: dict[str, _Loaded] = field(default_factory=dict)
+    _checking: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _pinning: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def accelerator(self) -> AcceleratorName:
+        """Check, once, that this machine can run VMs."""
+        async with self._checking:
+            if self._accelerator is None:
+                programs.require_programs()
+                await jail.require_jail()
+                chosen = await accelerator.choose(self.allow_emulation)
+                accelerator.time_factor(chosen)
+                self._accelerator = chosen
+        return self._accelerator
+
+    def reader(self) -> StackReader:
+        self._reader = self._reader or StackReader(variables.from_host())
+        return self._reader
+
+    async def pin(self, stack: Stack) -> Stack:
+        """Fix the stack's images. A name keeps its digest for the rest of the run."""
+        async with self._pinning:
+            for name in stack.image_names:
+                if name not in self._pins:
+                    self._pins[name] = await images.resolve(name)
+        return stack.model_copy(update={"images": {name: self._pins[name] for name in stack.image_names}})
+
+    @contextlib.asynccontextmanager
+    async def snapshot(self, stack: Stack) -> AsyncIterator[snapshots.Snapshot]:
+        chosen = await self.accelerator()
+        key = stack.key
+        loaded = self._loaded.pop(key, None)
+        if loaded is None:
+            owned = contextlib.AsyncExitStack()
+            loaded = _Loaded(asyncio.ensure_future(owned.enter_async_context(snapshots.load(stack, chosen))), owned)
+        self._loaded[key] = loaded  # last, as the most recently used
+        loaded.users += 1
+        try:
+            yield await asyncio.shield(loaded.loading)
+        finally:
+            loaded.users -= 1
+            await self._unload(keep=IDLE_SNAPSHOTS)
+
+    async def release(self) -> None:
+        """Forget what the run that has ended fixed or loaded."""
+        self._pins.clear()
+        self._reader = None
+        await self._unload(keep=0)
+
+    async def _unload(self, keep: int) -> None:
+        idle = [key for key, loaded in self._loaded.items() if loaded.users == 0]
+        dropped = [key for key in idle if key not in idle[::-1][:keep] or not _lasting(self._loaded[key])]
+        for loaded in [self._loaded.pop(key) for key in dropped]:
+            loaded.loading.cancel()
+            await asyncio.gather(loaded.loading, return_exceptions=True)
+            await loaded.owned.aclose()
+
+
+def _lasting(loaded: _Loaded) -> bool:
+    """A snapshot is worth keeping, and so is bad input: it would only fail again, slowly."""
+    task = loaded.loading
+    return task.done() and not task.cancelled() and isinstance(task.exception(), InputError | None)
+
+
+_hosts: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Host] = weakref.WeakKeyDictionary()
+
+
+def current() -> Host:
+    """Inspect calls a provider's class, not an object, and starts a new event loop for each `eval()`."""
+    loop = asyncio.get_running_loop()
+    if loop not in _hosts:
+        _hosts[loop] = Host()
+    return _hosts[loop]

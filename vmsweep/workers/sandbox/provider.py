@@ -1,0 +1,214 @@
+"""The Inspect sandbox provider `vm`."""
+
+import errno
+import os
+from typing import Any, Literal, overload
+
+from inspect_ai.util import (
+    ExecResult,
+    OutputLimitExceededError,
+    SandboxEnvironment,
+    SandboxEnvironmentConfigType,
+    SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    SandboxUserUnsupportedError,
+    sandboxenv,
+)
+from pydantic import BaseModel
+from rich.markup import escape
+
+from vmsweep.records.errors import InputError
+from vmsweep.workers import inspect_private
+from vmsweep.workers.compose.stacks import CONFIG_FILES
+from vmsweep.workers.sandbox import host
+from vmsweep.workers.sandbox.session import Session
+from vmsweep.workers.vm.errors import Refused
+from vmsweep.workers.vm.replies import Finished, R, Reply
+
+MAX_COMMAND_SECONDS = 24 * 3600
+KILL_SECONDS = 15  # for the guest to end a command that has timed out
+SLOWEST_BYTES_PER_SECOND = 500_000
+
+
+class PinnedStack(BaseModel, frozen=True):
+    """A worker's config for this provider: the key of a stack that the driver sent."""
+
+    vmsweep_stack: str
+
+
+@sandboxenv(name="vm")
+class VmSandbox(SandboxEnvironment):
+    """One Compose service in a sample's VM."""
+
+    def __init__(self, session: Session, service: str) -> None:
+        super().__init__()
+        self.session = session
+        self._service = service
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        return CONFIG_FILES
+
+    @classmethod
+    def is_docker_compatible(cls) -> bool:
+        return True
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        return PinnedStack(**config)
+
+    @classmethod
+    def default_concurrency(cls) -> int | None:
+        # Any limit makes Inspect sleep up to a second before each sample, so a worker sets none.
+        return None if host.current().scheduled else 2 * len(os.sched_getaffinity(0))
+
+    def default_polling_interval(self) -> float:
+        return 0.2
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        if isinstance(config, PinnedStack):
+            return
+        try:
+            await host.current().accelerator()
+        except InputError as error:
+            raise inspect_private.PrerequisiteError(escape(str(error))) from None
+
+    @classmethod
+    async def task_cleanup(cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool) -> None:
+        await host.current().release()
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        here = host.current()
+        if isinstance(config, PinnedStack):
+            stack = here.stacks[config.vmsweep_stack]
+        else:
+            await here.accelerator()
+            stack = await here.pin(here.reader().read(config, metadata, None))
+        session = await Session.open(here, stack)
+        return {service: cls(session, service) for service in session.services}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: SandboxEnvironmentConfigType | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        await next(iter(environments.values())).as_type(VmSandbox).session.close(interrupted)
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        if not cmd:
+            raise ValueError("The command is empty.")
+        limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        seconds = min(timeout or MAX_COMMAND_SECONDS, MAX_COMMAND_SECONDS)
+        number = next(self.session.command_numbers)
+        try:
+            finished, output = await self._ask(
+                "exec",
+                Finished,
+                _bytes(input or b""),
+                seconds=seconds + KILL_SECONDS,
+                max_payload=2 * limit,
+                argv=[os.fspath(word) for word in cmd],
+                cwd=cwd and os.fspath(cwd),
+                env={name: str(value) for name, value in (env or {}).items()},
+                user=user,
+                timeout=seconds,
+                limit=limit,
+                number=number,
+            )
+        except Refused as refusal:
+            if refusal.kind == "user":
+                return ExecResult(False, 126, "", f"{refusal}\n")
+            raise _translated(refusal, cmd[0]) from None
+        except Exception:
+            raise
+        except BaseException:
+            # Cancelled, by a limit perhaps. The sample goes on to its scorers, and the command must not.
+            if not self.session.vm.channel.broken:
+                self.session.vm.channel.post(
+                    {"op": "kill", "service": self._service, "number": number}, seconds=KILL_SECONDS
+                )
+            raise
+        stdout = output[: finished.stdout].decode(errors="replace")
+        stderr = output[finished.stdout :].decode(errors="replace")
+        if finished.timed_out:
+            raise SandboxTimeoutError(
+                f"Command timed out after {seconds} seconds", stdout + stderr or None, reason="command"
+            )
+        return ExecResult(finished.code == 0, finished.code, stdout, stderr)
+
+    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        try:
+            await self._ask("write", Reply, _bytes(contents), path=os.fspath(file), user=_file_user(user))
+        except Refused as refusal:
+            raise _translated(refusal, file) from None
+
+    @overload
+    async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
+
+    @overload
+    async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
+
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        try:
+            _, data = await self._ask(
+                "read", Reply, max_payload=limit, path=os.fspath(file), user=_file_user(user), limit=limit
+            )
+        except Refused as refusal:
+            raise _translated(refusal, file) from None
+        return data.decode() if text else data
+
+    async def _ask(
+        self,
+        op: str,
+        shape: type[R],
+        payload: bytes = b"",
+        *,
+        seconds: float = 0,
+        max_payload: int = 0,
+        **fields: Any,
+    ) -> tuple[R, bytes]:
+        if inspect_private.sandbox_is_set_up(self):
+            self.session.note_agent_request()
+        seconds += (len(payload) + max_payload) / SLOWEST_BYTES_PER_SECOND
+        return await self.session.ask(
+            op, shape, self._service, payload, seconds=seconds, max_payload=max_payload, **fields
+        )
+
+
+def _bytes(contents: str | bytes) -> bytes:
+    return contents.encode() if isinstance(contents, str) else contents
+
+
+def _file_user(user: str | None) -> str | None:
+    if user == "":
+        raise SandboxUserUnsupportedError("The user must not be empty.")
+    return user
+
+
+def _translated(refusal: Refused, name: str) -> Exception:
+    """The exception that Inspect's tools expect for a refusal."""
+    if refusal.kind == "user":
+        return SandboxUserUnsupportedError(str(refusal))
+    if refusal.kind == "too_large":
+        return OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
+    if refusal.kind == "os" and refusal.errno in errno.errorcode and refusal.errno != errno.ETIMEDOUT:
+        return OSError(refusal.errno, os.strerror(refusal.errno), name)
+    return refusal

@@ -1,0 +1,137 @@
+"""One sample's VM, and the record of whose fault it is if that fails."""
+
+import contextlib
+import contextvars
+import itertools
+from collections.abc import Iterator
+from typing import Any, Self
+
+from inspect_ai.log import transcript
+from inspect_ai.util import SandboxUnavailableError, store
+
+from vmsweep.records.sandbox import STORE_KEY, SandboxRecord
+from vmsweep.records.stack import Stack
+from vmsweep.workers.sandbox.host import Host
+from vmsweep.workers.vm import accelerator
+from vmsweep.workers.vm.errors import GuestFailed, Refused, VmLost
+from vmsweep.workers.vm.machine import Vm
+from vmsweep.workers.vm.replies import Health, R
+
+_setting_up = contextvars.ContextVar("setting_up", default=False)
+
+
+@contextlib.contextmanager
+def setting_up() -> Iterator[None]:
+    """Requests made inside are the task's set-up, not the agent's."""
+    token = _setting_up.set(True)
+    try:
+        yield
+    finally:
+        _setting_up.reset(token)
+
+
+_DAMAGE = {
+    "no_shell": "/bin/sh was removed",
+    "out_of_memory": "it ran out of memory",
+    "out_of_processes": "it ran out of processes",
+    "disk_full": "its disk is full",
+}
+
+
+class Session:
+    def __init__(
+        self,
+        vm: Vm,
+        services: list[str],
+        had_shell: bool,
+        record: SandboxRecord,
+        owned: contextlib.AsyncExitStack,
+    ) -> None:
+        self.vm = vm
+        self.services = services
+        self.record = record
+        self.command_numbers = itertools.count(2)
+        self._had_shell = had_shell
+        self._owned = owned
+        self._store = store()
+        self._publish()
+
+    @classmethod
+    async def open(cls, host: Host, stack: Stack) -> Self:
+        async with contextlib.AsyncExitStack() as owned:
+            snapshot = await owned.enter_async_context(host.snapshot(stack))
+            vm = await owned.enter_async_context(snapshot.clone())
+            chosen = snapshot.hardware.accelerator
+            record = SandboxRecord(
+                accelerator=chosen,
+                time_factor=accelerator.time_factor(chosen),
+                images={name: image.digest for name, image in stack.images.items()},
+            )
+            return cls(vm, snapshot.services, snapshot.has_shell, record, owned.pop_all())
+
+    def note_agent_request(self) -> None:
+        if not self.record.agent_started and not _setting_up.get():
+            self.record.agent_started = True
+            self._publish()
+
+    async def ask(self, op: str, shape: type[R], service: str, payload: bytes = b"", **options: Any) -> tuple[R, bytes]:
+        """A request about one service.
+
+        Inspect turns `SandboxUnavailableError` into a tool message and goes on to score the sample, so only
+        what the agent brought about is raised as that. Our own failure is a `VmLost`, which ends the sample.
+        """
+        try:
+            return await self.vm.ask(op, shape, payload, service=service, **options)
+        except VmLost as error:
+            self.record.lost = self.record.lost or str(error)
+            self._publish()
+            raise
+        except GuestFailed as error:
+            raise self._broken(str(error)) from None
+        except Refused as refusal:
+            if refusal.kind == "stopped" and service != self.services[0]:
+                raise SandboxUnavailableError(f"The sandbox is not running: {refusal}.") from None
+            if refusal.kind == "stopped":
+                raise self._broken("its container stopped") from None
+            raise
+
+    def _broken(self, cause: str) -> Exception:
+        if self.record.agent_started:
+            self.record.broke = self.record.broke or cause
+        else:
+            self.record.lost = self.record.lost or f"{cause} during set-up"
+        self._publish()
+        return (
+            VmLost(self.record.lost)
+            if self.record.lost
+            else SandboxUnavailableError(f"The sandbox is broken: {cause}.")
+        )
+
+    async def close(self, interrupted: bool) -> None:
+        """Destroy the VM. Raises `VmLost` if a request was lost, since a solver may have swallowed that."""
+        async with self._owned:
+            if self.record.agent_started and not interrupted:
+                await self._examine()
+        self._publish()
+        # The store can be replaced by a solver. The transcript cannot.
+        transcript().info(self.record.model_dump(), source=STORE_KEY)
+        if self.record.lost and not interrupted:
+            raise VmLost(f"The sandbox's VM was lost: {self.record.lost}")
+
+    async def _examine(self) -> None:
+        try:
+            health, _ = await self.vm.ask("health", Health, service=self.services[0])
+        except VmLost:
+            return  # any request that this cost has been recorded; if none, the sample stands
+        except (GuestFailed, Refused) as error:
+            self._broken(str(error))
+            return
+        health.no_shell &= self._had_shell
+        self.record.damage = [text for flag, text in _DAMAGE.items() if getattr(health, flag)]
+        if health.stopped:
+            self._broken("its container stopped")
+        elif health.no_shell:
+            self._broken(_DAMAGE["no_shell"])
+
+    def _publish(self) -> None:
+        self._store.set(STORE_KEY, self.record.model_dump())

@@ -1,0 +1,1 @@
+"""One jailed QEMU: its command line, monitor, channel and snapshots."""

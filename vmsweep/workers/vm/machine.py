@@ -1,0 +1,170 @@
+"""One running VM."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import time
+from collections.abc import AsyncIterator
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from vmsweep.records.sandbox import AcceleratorName
+from vmsweep.workers.vm import qemu
+from vmsweep.workers.vm.channel import Channel, ChannelBroken
+from vmsweep.workers.vm.errors import GuestFailed, Refused, VmLost
+from vmsweep.workers.vm.monitor import Monitor
+from vmsweep.workers.vm.replies import R, Reply
+
+# Seconds that a guest may take over a request, beyond what the request itself allows.
+PATIENCE: dict[AcceleratorName, float] = {"kvm": 30, "emulation": 90}
+MONITOR_SECONDS = 30
+# A snapshot keeps the guest's memory in a file of its own, and only the devices' state in the stream.
+_IGNORE_SHARED = {"capabilities": [{"capability": "x-ignore-shared", "state": True}]}
+MAX_STATE_BYTES = 64 << 20
+
+
+class Vm:
+    def __init__(self, hardware: qemu.Hardware, storage: qemu.Storage, *, boot: bool) -> None:
+        monitor, their_monitor = socket.socketpair()
+        channel, their_channel = socket.socketpair()
+        with their_monitor, their_channel, contextlib.ExitStack() as owned:
+            self.monitor = Monitor(monitor)
+            owned.callback(self.monitor.close)
+            self.channel = Channel(channel, PATIENCE[hardware.accelerator])
+            owned.callback(self.channel.close)
+            self.process = qemu.start(hardware, storage, their_monitor.fileno(), their_channel.fileno(), boot=boot)
+            owned.callback(self.process.close)
+            self._owned = owned.pop_all()
+        self._diagnosis: asyncio.Task[VmLost | GuestFailed] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._diagnosis:
+            self._diagnosis.cancel()
+        self._owned.close()
+
+    async def await_boot(self, seconds: float) -> None:
+        hello = asyncio.ensure_future(self.channel.hello(seconds))
+        try:
+            async with self._monitoring(seconds + MONITOR_SECONDS):
+                await self.monitor.call("qmp_capabilities")
+                # Where KVM is half there, the guest dies in its first instructions and QEMU stays up, paused.
+                while not (await asyncio.wait([hello], timeout=0.5))[0]:
+                    if (status := await self._status()) != "running":
+                        raise VmLost(f"QEMU stopped the guest ({status})")
+                await hello
+        except VmLost as error:
+            raise VmLost(f"the guest did not boot: {error}") from None
+        finally:
+            hello.cancel()
+            await asyncio.gather(hello, return_exceptions=True)
+
+    async def restore(self, state: bytes) -> None:
+        """Load a snapshot's device state, and give the clone its own time and randomness."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ours.setblocking(False)
+            async with self._monitoring(MONITOR_SECONDS):
+                await self.monitor.call("qmp_capabilities")
+                await self._migrate("migrate-incoming", theirs)
+                await asyncio.get_running_loop().sock_sendall(ours, state)
+                while await self._status() == "inmigrate":
+                    await asyncio.sleep(0.002)
+                await self.monitor.call("cont")
+        await self.ask("resume", Reply, os.urandom(64), now_ns=time.time_ns())
+
+    async def save(self) -> bytes:
+        """Stop the guest for good, and return its device state."""
+        await self.ask("quiesce", Reply, seconds=300)
+        await self.channel.quiet()
+        ours, theirs = socket.socketpair()
+        state = bytearray()
+        with ours, theirs:
+            ours.setblocking(False)
+            async with self._monitoring(MONITOR_SECONDS):
+                await self.monitor.call("stop")
+                await self._migrate("migrate", theirs)
+                while chunk := await asyncio.get_running_loop().sock_recv(ours, 1 << 20):
+                    state += chunk
+                    if len(state) > MAX_STATE_BYTES:
+                        raise VmLost("QEMU's saved state is too large")
+                while (status := (await self.monitor.call("query-migrate"))["status"]) == "active":
+                    await asyncio.sleep(0.01)
+                if status != "completed":
+                    raise VmLost(f"QEMU could not save the guest ({status})")
+                await self.monitor.call("quit")
+                await self.process.wait()
+        return bytes(state)
+
+    async def _migrate(self, command: str, stream: socket.socket) -> None:
+        await self.monitor.call("migrate-set-capabilities", _IGNORE_SHARED)
+        await self.monitor.call("getfd", {"fdname": "state"}, stream.fileno())
+        stream.close()
+        await self.monitor.call(command, {"uri": "fd:state"})
+
+    async def _status(self) -> str:
+        return str((await self.monitor.call("query-status"))["status"])
+
+    @contextlib.asynccontextmanager
+    async def _monitoring(self, seconds: float) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise VmLost(f"QEMU did not answer in {seconds:.0f} s") from None
+        except (VmLost, ChannelBroken, OSError) as error:
+            self.process.close()
+            raise VmLost(f"{error}. {self.process.complaint}".strip(". ")) from None
+
+    async def ask(
+        self,
+        op: str,
+        shape: type[R],
+        payload: bytes = b"",
+        *,
+        seconds: float = 0,
+        max_payload: int = 0,
+        **fields: Any,
+    ) -> tuple[R, bytes]:
+        """One request to the agent. Raises `Refused`, or `VmLost` or `GuestFailed` from then on."""
+        try:
+            request = {"op": op, **fields}
+            text, data = await self.channel.request(request, payload, seconds=seconds, max_payload=max_payload)
+            reply = shape.model_validate_json(text)
+        except ValidationError:
+            self.channel.end("protocol", f"a malformed answer to {op}")
+        except ChannelBroken:
+            pass
+        else:
+            if reply.error is not None:
+                raise Refused(reply.error, reply.message, reply.errno)
+            return reply, data
+        self._diagnosis = self._diagnosis or asyncio.ensure_future(self._diagnose())
+        failure = await asyncio.shield(self._diagnosis)
+        raise type(failure)(*failure.args)
+
+    async def _diagnose(self) -> VmLost | GuestFailed:
+        """Whose failure was it? Only a QEMU that is in good health, or ended at the guest's wish, accuses it."""
+        broken = self.channel.broken
+        assert broken is not None
+        try:
+            if broken.kind == "protocol":
+                return GuestFailed(f"the guest broke protocol: {broken}")
+            async with asyncio.timeout(MONITOR_SECONDS):
+                with contextlib.suppress(VmLost):
+                    if broken.kind == "stalled":
+                        if (status := await self._status()) == "running":
+                            return GuestFailed(f"the guest stalled: {broken}")
+                        return VmLost(f"QEMU stopped the guest ({status}); is the host's disk full?")
+                await self.monitor.read_to_end()
+                if self.monitor.guest_shut_down:
+                    return GuestFailed("the guest halted")
+                return VmLost(f"QEMU ended with status {await self.process.wait()}. {self.process.complaint}".strip())
+        except TimeoutError:
+            return VmLost("QEMU froze")
+        finally:
+            self.process.close()

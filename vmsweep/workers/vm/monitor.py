@@ -1,0 +1,65 @@
+"""QEMU's monitor (QMP), over a socket pair. A broken-into QEMU may be on the other end."""
+
+import asyncio
+import contextlib
+import json
+import socket
+from typing import Any
+
+from vmsweep.workers.vm.errors import VmLost
+
+MAX_LINE = 1 << 20
+MAX_EVENTS_BETWEEN_ANSWERS = 100_000
+
+
+class Monitor:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._socket = connection
+        self._buffer = b""
+        self._turn = asyncio.Lock()
+        self._count = 0
+        self.guest_shut_down = False
+        """Did the guest itself power off, reset or panic? Known once `read_to_end` has returned."""
+
+    async def call(self, command: str, arguments: dict[str, Any] | None = None, fd: int | None = None) -> Any:
+        async with self._turn:
+            self._count += 1
+            line = json.dumps({"execute": command, "arguments": arguments or {}, "id": self._count}).encode()
+            try:
+                socket.send_fds(self._socket, [line], [] if fd is None else [fd])
+                for _ in range(MAX_EVENTS_BETWEEN_ANSWERS):
+                    message = await self._read()
+                    if message.get("id") == self._count:
+                        if "error" in message:
+                            raise VmLost(f"QEMU refused {command}: {message['error']}")
+                        return message.get("return")
+            except (OSError, EOFError):
+                raise VmLost("QEMU has gone") from None
+            raise VmLost("QEMU's monitor is flooding")
+
+    async def read_to_end(self) -> None:
+        async with self._turn:
+            with contextlib.suppress(OSError, EOFError, VmLost):
+                for _ in range(MAX_EVENTS_BETWEEN_ANSWERS):
+                    await self._read()
+
+    async def _read(self) -> dict[str, Any]:
+        while b"\n" not in self._buffer:
+            if len(self._buffer) > MAX_LINE:
+                raise VmLost("QEMU's monitor sent an overlong line")
+            chunk = await asyncio.get_running_loop().sock_recv(self._socket, 1 << 16)
+            if not chunk:
+                raise EOFError
+            self._buffer += chunk
+        line, _, self._buffer = self._buffer.partition(b"\n")
+        try:
+            message = dict(json.loads(line))
+            if message.get("event") == "SHUTDOWN":
+                self.guest_shut_down = message["data"]["guest"] is True
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise VmLost("QEMU's monitor sent a malformed line") from None
+        return message
+
+    def close(self) -> None:
+        self._socket.close()

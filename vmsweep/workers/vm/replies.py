@@ -1,0 +1,37 @@
+"""The shapes of the agent's replies. Anything else is a breach of protocol."""
+
+from typing import TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Reply(BaseModel):
+    """A subclass gives every field a default, since a refusal has only these."""
+
+    model_config = ConfigDict(strict=True)
+
+    error: str | None = None
+    message: str = ""
+    errno: int = 0
+
+
+R = TypeVar("R", bound=Reply)
+
+
+class Up(Reply):
+    services: list[str] = Field(default_factory=list)
+
+
+class Finished(Reply):
+    code: int = Field(default=0, ge=0, le=255)
+    timed_out: bool = False
+    stdout: int = Field(default=0, ge=0)
+    """How much of the payload is standard output. The rest is standard error."""
+
+
+class Health(Reply):
+    stopped: bool = False
+    no_shell: bool = False
+    out_of_memory: bool = False
+    out_of_processes: bool = False
+    disk_full: bool = False

@@ -1,0 +1,183 @@
+"""Take snapshots, and restore them as throwaway VMs.
+
+There are two levels. A base snapshot holds the booted guest, with Docker up and no image; there is one per
+size. A stack's snapshot starts from it, so a new image costs a `compose up` and no boot.
+"""
+
+import asyncio
+import contextlib
+import os
+import platform
+import shutil
+import subprocess
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+from vmsweep.records.errors import InputError
+from vmsweep.records.hashing import fingerprint
+from vmsweep.records.sandbox import AcceleratorName
+from vmsweep.records.stack import Size, Stack
+from vmsweep.vm_images import cache, guest_system, jail, progress
+from vmsweep.workers.vm import memory, qemu, task_disks
+from vmsweep.workers.vm.errors import GuestFailed, Refused
+from vmsweep.workers.vm.machine import Vm
+from vmsweep.workers.vm.replies import Health, Reply, Up
+
+BOOT_SECONDS = 600
+UP_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A snapshot that is loaded and ready to clone."""
+
+    entry: cache.Entry
+    hardware: qemu.Hardware
+    memory: int
+    state: bytes
+    blank_disk: bytes
+
+    @property
+    def services(self) -> list[str]:
+        return list(self.entry.about["services"])
+
+    @property
+    def has_shell(self) -> bool:
+        return bool(self.entry.about["has_shell"])
+
+    @contextlib.asynccontextmanager
+    async def clone(self) -> AsyncIterator[Vm]:
+        self.entry.touch()
+        with jail.scratch_file(cache.root()) as disk:
+            disk.write(self.blank_disk)
+            storage = qemu.Storage(self.memory, False, disk.fileno(), backing=self.entry.path / "disk")
+            with Vm(self.hardware, storage, boot=False) as vm:
+                await vm.restore(self.state)
+                yield vm
+
+
+@dataclass(frozen=True)
+class Guest:
+    """The guest system on this node's hardware, with no task in it."""
+
+    hardware: qemu.Hardware
+    key: str
+
+
+@contextlib.asynccontextmanager
+async def guest(accelerator: AcceleratorName, size: Size) -> AsyncIterator[Guest]:
+    with (
+        contextlib.closing(await guest_system.system()) as system,
+        contextlib.closing(await guest_system.agent()) as agent,
+    ):
+        # A snapshot is only valid for one QEMU and command line, processor, size and guest.
+        machine = [qemu.version(), Path(qemu.__file__).read_text(), accelerator, _processor(accelerator)]
+        key = fingerprint([machine, size.model_dump(), system.build, agent.build])
+        yield Guest(qemu.Hardware(accelerator, size, system.path, agent.path), key)
+
+
+def _processor(accelerator: AcceleratorName) -> list[str]:
+    if accelerator == "emulation":
+        return []
+    lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
+    return [platform.release(), *(line for line in lines if line.startswith(("model name", "flags")))]
+
+
+@contextlib.asynccontextmanager
+async def load(stack: Stack, accelerator: AcceleratorName) -> AsyncIterator[Snapshot]:
+    """The snapshot of a pinned stack with its services up, taken first if this node has none."""
+    async with guest(accelerator, stack.size) as plain, task_disks.attach(stack.images, stack.files) as disks:
+        hardware = replace(plain.hardware, task_disks=disks.paths)
+
+        async def build(folder: Path) -> dict[str, Any]:
+            async with from_base(plain, hardware) as (vm, storage):
+                with progress.step(f"Starting {', '.join(stack.image_names)} for a snapshot"):
+                    services = await _bring_up(vm, stack, disks)
+                    health, _ = await vm.ask("health", Health, service=stack.default)
+                    await _store(vm, storage, folder)
+            return {
+                "name": ", ".join(stack.image_names),
+                "services": services,
+                "has_shell": not health.no_shell,
+            }
+
+        key = fingerprint([plain.key, stack.key, disks.key])
+        with contextlib.closing(await cache.obtain("snapshot", key, build)) as entry:
+            async with memory.sealed(entry, stack.size.memory_mib << 20) as fd:
+                state = (entry.path / "state").read_bytes()
+                yield Snapshot(entry, hardware, fd, state, _blank_disk(stack.size))
+
+
+async def _bring_up(vm: Vm, stack: Stack, disks: task_disks.TaskDisks) -> list[str]:
+    services = {
+        name: service | {"image": task_disks.guest_name(stack.images[service["image"]])}
+        for name, service in stack.compose["services"].items()
+    }
+    try:
+        await disks.register(vm)
+        compose = stack.compose | {"services": services}
+        reply, _ = await vm.ask("up", Up, seconds=2 * UP_SECONDS, compose=compose, wait=UP_SECONDS)
+    except (Refused, GuestFailed) as error:
+        raise InputError(f"The sandbox's services did not start: {error}") from None
+    if stack.default not in reply.services:
+        raise InputError(
+            f"The sandbox's service {stack.default!r} exited as soon as it started. "
+            "Give it a command that keeps running, such as `tail -f /dev/null`."
+        )
+    return [stack.default, *(name for name in services if name in reply.services and name != stack.default)]
+
+
+@contextlib.asynccontextmanager
+async def from_base(plain: Guest, hardware: qemu.Hardware) -> AsyncIterator[tuple[Vm, qemu.Storage]]:
+    """A VM restored from the base snapshot, with further disks, into storage of its own."""
+
+    async def build(folder: Path) -> dict[str, Any]:
+        with progress.step("Booting the guest for a snapshot"):
+            async with booted(plain.hardware, BOOT_SECONDS) as (vm, storage):
+                await vm.ask("await_engine", Reply, seconds=BOOT_SECONDS, wait=BOOT_SECONDS)
+                await _store(vm, storage, folder)
+        return {"name": f"booted guest, {hardware.size.memory_mib} MiB"}
+
+    with _own_storage(hardware.size) as (storage, disk):
+        with contextlib.closing(await cache.obtain("snapshot", plain.key, build)) as base:
+            await memory.off_loop(memory.fill, storage.memory, base.path / "memory")
+            disk.write((base.path / "disk").read_bytes())
+            state = (base.path / "state").read_bytes()
+        with Vm(hardware, storage, boot=False) as vm:
+            await vm.restore(state)
+            yield vm, storage
+
+
+@contextlib.asynccontextmanager
+async def booted(hardware: qemu.Hardware, seconds: float) -> AsyncIterator[tuple[Vm, qemu.Storage]]:
+    with _own_storage(hardware.size) as (storage, disk):
+        disk.write(_blank_disk(hardware.size))
+        with Vm(hardware, storage, boot=True) as vm:
+            await vm.await_boot(seconds)
+            yield vm, storage
+
+
+@contextlib.contextmanager
+def _own_storage(size: Size) -> Iterator[tuple[qemu.Storage, IO[bytes]]]:
+    ram = memory.blank(size.memory_mib << 20)
+    try:
+        with jail.scratch_file(cache.root()) as disk:
+            yield qemu.Storage(ram, True, disk.fileno()), disk
+    finally:
+        os.close(ram)
+
+
+async def _store(vm: Vm, storage: qemu.Storage, folder: Path) -> None:
+    (folder / "state").write_bytes(await vm.save())
+    await memory.off_loop(memory.store, storage.memory, folder / "memory")
+    await asyncio.to_thread(shutil.copyfile, f"/proc/self/fd/{storage.disk}", folder / "disk")
+
+
+def _blank_disk(size: Size) -> bytes:
+    fd = memory.blank(0)
+    with open(fd, "rb") as disk:
+        command = ["qemu-img", "create", "-q", "-f", "qcow2", f"/proc/self/fd/{fd}", f"{size.disk_gib}G"]
+        subprocess.run(command, pass_fds=[fd], check=True)
+        return disk.read()

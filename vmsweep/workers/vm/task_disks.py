@@ -1,0 +1,62 @@
+"""The read-only disks that a task adds to a VM: its images' layers, and its files."""
+
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vmsweep.records.hashing import fingerprint
+from vmsweep.records.stack import Files, Image
+from vmsweep.vm_images import cache, images, task_files
+from vmsweep.vm_images.guest_system import FIRST_TASK_LUN
+from vmsweep.workers.vm.machine import Vm
+from vmsweep.workers.vm.replies import Reply
+
+STEP_SECONDS = 600
+
+
+def guest_name(image: Image) -> str:
+    """What an image is called inside the guest, where a name with a digest could not be loaded."""
+    return f"image:{image.digest.partition(':')[2][:32]}"
+
+
+@dataclass
+class TaskDisks:
+    entries: list[cache.Entry] = field(default_factory=list)
+    requests: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [entry.path / "disk" for entry in self.entries]
+
+    @property
+    def key(self) -> str:
+        return fingerprint([entry.build for entry in self.entries])
+
+    def lun(self, entry: cache.Entry) -> int:
+        """Attach an entry's disk, unless another image has already."""
+        if entry.path / "disk" not in self.paths:
+            self.entries.append(entry)
+        return FIRST_TASK_LUN + self.paths.index(entry.path / "disk")
+
+    async def register(self, vm: Vm) -> None:
+        for op, fields in self.requests:
+            await vm.ask(op, Reply, seconds=STEP_SECONDS, **fields)
+
+
+@contextlib.asynccontextmanager
+async def attach(named: Mapping[str, Image], files: Files) -> AsyncIterator[TaskDisks]:
+    disks = TaskDisks()
+    async with contextlib.AsyncExitStack() as in_use:
+        for _, image in sorted(named.items()):
+            ready = await in_use.enter_async_context(images.prepare(image))
+            layers = [
+                {"id": layer.path.name, "lun": disks.lun(layer), "links": layer.about["links"]}
+                for layer in ready.layers
+            ]
+            disks.requests.append(("add_image", {"name": guest_name(image), "config": ready.config, "layers": layers}))
+        if files.paths:
+            packed = in_use.enter_context(contextlib.closing(await task_files.pack(files)))
+            disks.requests.append(("unpack", {"lun": disks.lun(packed)}))
+        yield disks
