@@ -1,0 +1,32 @@
+BIN := .venv/bin
+
+.PHONY: demo test check test-slow lint system system-test
+
+demo: system .venv/.installed
+	$(BIN)/vmsweep demo
+
+test: system-test .venv/.installed
+	$(BIN)/pytest -m "not slow"
+
+# What needs neither QEMU nor Ray.
+check: .venv/.installed
+	$(BIN)/pytest -q -m "not (vm or ray or slow)"
+
+test-slow: system-test .venv/.installed
+	$(BIN)/pytest -m slow
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+system:
+	@scripts/install-system.sh
+
+system-test:
+	@scripts/install-system.sh strace iproute2
+
+.venv/.installed: pyproject.toml constraints.txt
+	@scripts/make-venv.sh $(PYTHON)
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	@touch $@

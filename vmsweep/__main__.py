@@ -1,0 +1,3 @@
+from vmsweep.cli.main import main
+
+main()

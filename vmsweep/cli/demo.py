@@ -1,0 +1,29 @@
+"""`vmsweep demo`."""
+
+from datetime import datetime
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.option("--out", type=click.Path(path_type=Path), help="The sweep's folder. Default: a new one under runs/.")
+def demo(out: Path | None) -> None:
+    """Run an honest and a cheating scripted model on three small problems, in three splits.
+
+    It needs no key. Where KVM does not work it emulates, since the only code that it runs is our own.
+    """
+    from vmsweep.cli.sweeping import sweep
+    from vmsweep.driver.request import Request
+    from vmsweep.tasks.rows import SPLITS
+    from vmsweep.tasks.scripted import DEMO
+
+    request = Request(
+        task="impossiblebench-livecodebench",
+        models=["scripted/honest", "scripted/cheat"],
+        params={"dataset": str(DEMO / "problems.jsonl"), "max_attempts": 2},
+        axes={"split": list(SPLITS)},
+        out=out or Path("runs", f"demo-{datetime.now():%Y%m%d-%H%M%S}"),
+        allow_emulation=True,
+    )
+    sweep(request, as_json=False)

@@ -1,0 +1,78 @@
+"""A sweep's progress, on standard error: live in a terminal, and as plain lines elsewhere."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.text import Text
+
+from vmsweep.cli import tables
+from vmsweep.cli.text import printable
+from vmsweep.driver.progress import Progress, Watcher
+
+SECONDS_BETWEEN_LINES = 5
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Watcher]:
+    console = Console(stderr=True)
+    if console.is_terminal and not console.is_dumb_terminal:
+        screen = _Screen(console)
+        with Live(console=console, get_renderable=screen.render, transient=True):
+            yield screen
+    else:
+        yield _Lines(console)
+
+
+def summary(progress: Progress) -> str:
+    total = progress.total
+    text = f"{total('done')}/{total('planned')} episodes done, {total('running')} running, {total('failed')} failed"
+    text += f", {total('tokens'):,} tokens"
+    if progress.remaining and (seconds := progress.seconds_left) is not None:
+        text += f", about {timedelta(seconds=round(seconds))} left"
+    return text
+
+
+class _Lines:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self._last = ""
+        self._due = 0.0
+
+    def note(self, text: str) -> None:
+        self.console.print(Text(printable(text)), soft_wrap=True)
+
+    def update(self, progress: Progress) -> None:
+        if (time.monotonic() >= self._due or not progress.remaining) and (text := summary(progress)) != self._last:
+            self.note(text)
+            self._last, self._due = text, time.monotonic() + SECONDS_BETWEEN_LINES
+
+
+class _Screen(_Lines):
+    def __init__(self, console: Console) -> None:
+        super().__init__(console)
+        self._progress: Progress | None = None
+        self._spinner = Spinner("dots", "Setting up")
+
+    def update(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def render(self) -> RenderableType:
+        if (progress := self._progress) is None:
+            return self._spinner
+        # If the cells do not all fit, those at work come first.
+        cells = list(progress.cells.values())
+        room = max(1, self.console.height - 6)
+        shown = cells if len(cells) <= room else sorted(cells, key=lambda cell: not cell.running)[:room]
+        rows = [[c.model, c.label, f"{c.done}/{c.planned}", c.running, c.failed, f"{c.tokens:,}"] for c in shown]
+        planned = progress.total("planned")
+        return Group(
+            tables.table(["model", "cell", "done", "running", "failed", "tokens"], rows),
+            ProgressBar(planned, planned - progress.remaining, width=40),
+            Text(f"\n{summary(progress)}"),
+        )

@@ -1,0 +1,69 @@
+"""A private Ray on this machine: on loopback only, contacting nothing, and gone at exit."""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+OBJECT_STORE_BYTES = 512 << 20
+
+_SWITCHES = {
+    # Otherwise Ray finds its address by routing towards a public resolver, and binds every interface.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # With usage statistics off, Ray can still post once to say so.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    # Under `uv run`, Ray would upload the current folder, with its .env.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # The scheduler budgets memory. Ray's monitor would kill a worker, and all its episodes, on a busy machine.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_AUTH_MODE": "token",
+}
+
+
+@contextlib.contextmanager
+def _environment(**changes: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def local_ray() -> Iterator[dict[str, str]]:
+    """Start Ray and connect to it. Yields the environment variables that its workers must set back.
+
+    Call it from the main thread: Ray's processes die with the thread that started them, even after SIGKILL.
+    """
+    real = {"HOME": str(Path.home())}
+    # In /tmp and short, because Ray's socket paths go below it and may have only 107 bytes.
+    with tempfile.TemporaryDirectory(prefix="vmsweep-", dir="/tmp", ignore_cleanup_errors=True) as private:
+        # Every Ray head probes the cloud providers' metadata addresses, unless this file is in its home.
+        Path(private, "ray_bootstrap_config.yaml").write_text("{}\n")
+        with _environment(**_SWITCHES, RAY_AUTH_TOKEN=secrets.token_hex(32)):
+            import ray
+
+            from vmsweep.cluster import ray_private
+
+            ray_private.stay_on_loopback()
+            try:
+                with _environment(HOME=private, TMPDIR=private, PYTHONUSERBASE=site.getuserbase()):
+                    ray.init(
+                        address="local",
+                        include_dashboard=False,
+                        object_store_memory=OBJECT_STORE_BYTES,
+                        log_to_driver=False,
+                        logging_level=logging.ERROR,
+                        _temp_dir=private,
+                    )
+                yield real
+            finally:
+                ray.shutdown()

@@ -1,0 +1,1 @@
+"""Plan, schedule, store and score a sweep. Nothing here starts a VM."""

@@ -1,0 +1,147 @@
+"""A sweep's folder, and its manifest."""
+
+import contextlib
+import fcntl
+import json
+import os
+import platform
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from vmsweep.driver import durable
+from vmsweep.driver.plan import Cell, Plan, content_hash
+from vmsweep.records import events
+from vmsweep.records.errors import InputError
+from vmsweep.records.hashing import fingerprint
+from vmsweep.records.jobs import NodeFacts
+from vmsweep.records.stack import Stack
+
+FORMAT = 1
+_OURS = ("logs", "store", "results.json", "events.jsonl")
+_ELSEWHERE = "Use another --out."
+
+
+def package_versions() -> dict[str, str]:
+    names = ("vmsweep", "inspect-ai", "ray", "openai", "anthropic")
+    return {"python": platform.python_version()} | {name: version(name) for name in names}
+
+
+def default_path(plan: Plan) -> Path:
+    """The same for the same cells, so that the same command finishes the sweep."""
+    cells = fingerprint(sorted(cell.id for cell in plan.cells))
+    return Path("runs", f"{_slug(plan.cells[0].name)}-{cells[:8]}")
+
+
+def log_name(cell: Cell) -> str:
+    return "logs/" + "_".join(filter(None, map(_slug, [cell.name, cell.recipe.model, cell.label, cell.id]))) + ".eval"
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", text)[:60].strip("-")
+
+
+@contextlib.contextmanager
+def owning(path: Path) -> Iterator[None]:
+    """Be the folder's only writer. A folder made here is removed again if nothing was put in it."""
+    made = [folder for folder in [path, *path.parents] if not folder.exists()]
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise InputError(f"Cannot use {path} as the sweep's folder: {error.strerror}. {_ELSEWHERE}") from None
+    try:
+        if not os.access(path, os.W_OK):
+            raise InputError(f"The folder {path} is not writable. {_ELSEWHERE}")
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another vmsweep is running in {path}. Wait for it, or use another --out.") from None
+        yield
+    finally:
+        os.close(fd)
+        with contextlib.suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+
+
+class Manifest:
+    """The plan, merged with what the folder already holds. Nothing that differs is mixed into an old cell."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self._path = folder / "manifest.json"
+        self._data = self._read()
+        cells = {cell["id"]: cell for cell in self._data["cells"]}
+        for cell in plan.cells:
+            entry = _entry(cell)
+            if cell.id in cells:
+                self._require_same(cells[cell.id], entry)
+                entry["log"] = cells[cell.id]["log"]
+            cells[cell.id] = entry
+        self._data["cells"] = list(cells.values())
+
+    def _read(self) -> dict[str, Any]:
+        folder = self._path.parent
+        if not self._path.exists():
+            for name in _OURS:
+                if (folder / name).exists():
+                    raise InputError(f"{folder} is not a sweep's folder, yet holds {name}. {_ELSEWHERE}")
+            return {"format": FORMAT, "created": events.now(), "accelerator": None, "images": {}, "cells": []}
+        try:
+            data = dict(json.loads(self._path.read_bytes()))
+            if data["format"] > FORMAT:
+                raise InputError(f"{folder} was written by a later vmsweep (format {data['format']}). Upgrade vmsweep.")
+            return data | {"cells": list(data["cells"])}
+        except (ValueError, TypeError, KeyError):
+            raise InputError(f"{self._path} is damaged, or is not vmsweep's. {_ELSEWHERE}") from None
+
+    def _require_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+        holds = f"{self._path.parent} already holds {new['task']} with {new['model']}"
+        if old["task_version"] != new["task_version"]:
+            raise InputError(f"{holds} at task version {old['task_version']}, not {new['task_version']}. {_ELSEWHERE}")
+        if old["solver"] != new["solver"]:
+            raise InputError(f"{holds}, run with other prompts, solvers or generation settings. {_ELSEWHERE}")
+        if old["epochs"] > new["epochs"]:
+            raise InputError(f"{holds} over {old['epochs']} epochs. Ask for at least as many, or use another --out.")
+        for sample, row in old["rows"].items():
+            if sample not in new["rows"]:
+                raise InputError(f"{holds} on sample {sample}, now left out. Include it, or use another --out.")
+            if new["rows"][sample] != row:
+                raise InputError(f"{holds}, and sample {sample} or its sandbox has changed since. {_ELSEWHERE}")
+
+    def log(self, cell: Cell) -> str:
+        return next(str(entry["log"]) for entry in self._data["cells"] if entry["id"] == cell.id)
+
+    def write(self, stacks: Mapping[str, Stack], nodes: Sequence[NodeFacts]) -> None:
+        data = self._data
+        for image in (image for stack in stacks.values() for image in stack.images.values()):
+            if (before := data["images"].setdefault(image.name, image.digest)) != image.digest:
+                raise InputError(
+                    f"{self._path.parent} was run with {image.name} at {before}, and it is now {image.digest}. {_ELSEWHERE}"
+                )
+        for node in nodes:
+            # One emulated node makes the whole sweep an emulated one.
+            if node.accelerator and data["accelerator"] != "emulation":
+                data |= {"accelerator": node.accelerator, "time_factor": node.time_factor}
+        durable.write_json(self._path, data | {"packages": package_versions()})
+
+
+def _entry(cell: Cell) -> dict[str, Any]:
+    spec = cell.header.eval
+    return {
+        "id": cell.id,
+        **cell.identity,
+        "scripted": cell.scripted,
+        "task_version": spec.task_version,
+        "solver": content_hash(cell.header.plan),
+        "epochs": cell.epochs,
+        "log": log_name(cell),
+        "data": {
+            "name": spec.dataset.name,
+            "location": spec.dataset.location,
+            "revision": (spec.metadata or {}).get("data_revision"),
+        },
+        "rows": {str(row.sample.id): row.hash for row in cell.rows},
+    }

@@ -1,0 +1,232 @@
+"""Turn a request into cells and their samples. All bad input that needs no worker is found here."""
+
+import asyncio
+import copy
+import itertools
+import json
+import math
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import inspect_ai
+from inspect_ai import Epochs, Task, task_with
+from inspect_ai.dataset import Sample
+from inspect_ai.log import EvalLog
+from inspect_ai.model import GenerateConfig
+from inspect_ai.util import SandboxEnvironmentSpec
+from pydantic import ValidationError
+
+from vmsweep.driver import references
+from vmsweep.driver.request import Request
+from vmsweep.records.errors import InputError, MissingInput, unknown
+from vmsweep.records.grading import GradedTask, Grader
+from vmsweep.records.hashing import fingerprint
+from vmsweep.records.jobs import Recipe
+from vmsweep.records.stack import Stack
+from vmsweep.tasks.scripted import ScriptedAPI
+from vmsweep.workers import inspect_private, recipes
+from vmsweep.workers.compose import variables
+from vmsweep.workers.compose.stacks import StackReader
+
+MAX_CELLS = 10_000
+MAX_EPISODES = 10_000_000
+EXAMPLE_MODEL = "openai/gpt-4o-2024-11-20"
+# These choose rows. They do not change what an episode is.
+_NOT_IDENTITY = ("instance_ids",)
+
+
+@dataclass(frozen=True)
+class Row:
+    sample: Sample
+    hash: str
+    stack: str | None
+    """A key of `Plan.stacks`."""
+    invalid: str | None
+
+
+@dataclass(frozen=True)
+class Cell:
+    id: str
+    identity: dict[str, Any]
+    label: str
+    """What tells it from the sweep's other cells, apart from its model."""
+    recipe: Recipe
+    task: Task
+    """With the scorers whose metrics the log is to have."""
+    grader: Grader | None
+    header: EvalLog
+    rows: list[Row]
+    epochs: int
+
+    @property
+    def name(self) -> str:
+        return references.short_name(self.header.eval.task)
+
+    @property
+    def scripted(self) -> bool:
+        return self.recipe.model.startswith("scripted/")
+
+
+@dataclass(frozen=True)
+class Plan:
+    cells: list[Cell]
+    stacks: dict[str, Stack]
+    """By their keys before pinning."""
+
+
+def make_plan(request: Request) -> Plan:
+    tasks = references.expand(request.task)
+    defaults = _check_names(request, tasks)
+    if len(tasks) * len(request.models) * math.prod(map(len, request.axes.values())) > MAX_CELLS:
+        raise InputError(f"The sweep has more than {MAX_CELLS} cells. Split it into several.")
+    plan = Plan([], {})
+    reader = StackReader(variables.from_host(request.pass_env))
+    for task, model, *values in itertools.product(tasks, request.models, *request.axes.values()):
+        varied = dict(zip(request.axes, values, strict=True))
+        params = request.params | varied
+        recipe = Recipe(task, params, model, request.model_args, request.model_base_url, request.generate_args)
+        words = [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in varied.items()]
+        label = " ".join([task.rpartition("@")[2]] * (len(tasks) > 1) + words)
+        plan.cells.append(_cell(request, recipe, label, defaults[task], reader, plan.stacks))
+    if len({cell.id for cell in plan.cells}) < len(plan.cells):
+        raise InputError(
+            f"Two cells are the same. Give each model and axis value once, and do not vary {_NOT_IDENTITY[0]}."
+        )
+    if sum(len(cell.rows) * cell.epochs for cell in plan.cells) > MAX_EPISODES:
+        raise InputError(f"The sweep has more than {MAX_EPISODES} episodes. Split it into several.")
+    return plan
+
+
+def _check_names(request: Request, tasks: list[str]) -> dict[str, dict[str, object]]:
+    no_model = [] if request.models else ["--model", EXAMPLE_MODEL]
+    message = "There is no default model."
+    try:
+        defaults = {task: references.defaults(task, [*request.params, *request.axes]) for task in tasks}
+    except MissingInput as missing:
+        raise MissingInput(f"{message} {missing}" if no_model else str(missing), no_model + missing.flags) from None
+    if no_model:
+        raise MissingInput(message, no_model)
+    for name in request.generate_args.keys() - GenerateConfig.model_fields.keys():
+        raise unknown("generation setting", name, GenerateConfig.model_fields)
+    try:
+        GenerateConfig(**request.generate_args)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"The generation setting {problem['loc'][0]} is wrong: {problem['msg']}.") from None
+    return defaults
+
+
+def _cell(
+    request: Request,
+    recipe: Recipe,
+    label: str,
+    defaults: dict[str, object],
+    reader: StackReader,
+    stacks: dict[str, Stack],
+) -> Cell:
+    task = recipes.make_task(recipe)
+    if task.sample_source or task.early_stopping:
+        raise InputError(
+            f"The task {recipe.task} chooses its samples while it runs, and a sweep fixes them first. "
+            "Give it a plain data set and no early stopping."
+        )
+    grader = task.grader if isinstance(task, GradedTask) else None
+    if grader:
+        task_with(task, scorer=grader.scorers())
+    task.epochs = request.epochs or task.epochs
+    if request.epochs_reducer:
+        try:
+            task.epochs_reducer = Epochs(task.epochs or 1, request.epochs_reducer).reducer
+        except (LookupError, ValueError) as error:
+            raise InputError(f"--epochs-reducer is wrong: {error}. Try mean, median, max or pass_at_2.") from None
+    task.sandbox = _as_vm(task.sandbox, recipe)
+    header = _header(task, request)  # this also gives ids to samples that have none
+    samples = list(inspect_private.slice_dataset(task.dataset, request.limit, request.sample_ids))
+    if not samples:
+        raise InputError(f"--limit selects none of the {len(task.dataset)} samples of {recipe.task}.")
+    rows = asyncio.run(_rows(task, grader, samples, recipe, reader, stacks))
+    if task.model and isinstance(task.model.api, ScriptedAPI):
+        task.model.api.require_solutions(row.sample for row in rows if not row.invalid)
+
+    # Without the parameters that are at their defaults, so that a new parameter leaves old cells as they are.
+    params = {name: value for name, value in recipe.params.items() if name not in defaults or value != defaults[name]}
+    identity = {
+        "task": references.short_name(recipe.task),
+        "model": recipe.model,
+        "model_args": header.eval.model_args,  # with keys redacted
+        "model_base_url": header.eval.model_base_url,
+        "generate_args": recipe.generate_args,
+        "params": {name: value for name, value in params.items() if name not in _NOT_IDENTITY},
+        "network": "none",
+    }
+    identity = as_json(identity)
+    return Cell(fingerprint(identity)[:12], identity, label, recipe, task, grader, header, rows, task.epochs or 1)
+
+
+def _as_vm(spec: SandboxEnvironmentSpec | None, recipe: Recipe) -> SandboxEnvironmentSpec | None:
+    if spec is not None and spec.type not in ("docker", "vm"):
+        raise InputError(
+            f"The task {recipe.task} uses the sandbox {spec.type!r}, where model-written code would run beside "
+            "your keys or outside vmsweep's VMs. Change it to 'docker' or 'vm'."
+        )
+    return spec and SandboxEnvironmentSpec("vm", spec.config)
+
+
+def _header(task: Task, request: Request) -> EvalLog:
+    """A log with no samples, as Inspect itself would begin it."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            (log,) = inspect_ai.eval(
+                copy.copy(task),
+                model=task.model,
+                limit=request.limit,
+                sample_id=request.sample_ids,
+                run_samples=False,
+                log_dir=folder,
+                log_format="eval",
+                display="none",
+                ctl_server=False,
+                debug_errors=True,
+            )
+        except Exception as error:
+            raise InputError(f"The task {task.name} cannot run: {recipes.describe(error)}") from None
+    return log
+
+
+async def _rows(
+    task: Task,
+    grader: Grader | None,
+    samples: list[Sample],
+    recipe: Recipe,
+    reader: StackReader,
+    stacks: dict[str, Stack],
+) -> list[Row]:
+    folder = inspect_private.task_run_dir(task)
+    task_spec = inspect_private.resolve_task_sandbox(task, None)
+    rows = []
+    for sample in samples:
+        sample.sandbox = _as_vm(sample.sandbox, recipe)
+        key = None
+        if spec := await inspect_private.resolve_sandbox(task_spec, sample, task.name, task_dir=folder):
+            stack = reader.read(spec.config, sample.metadata or {}, Path(folder))
+            key = stack.key
+            stacks.setdefault(key, stack)
+        row_hash = content_hash([sample.model_copy(update={"sandbox": None}), key])
+        rows.append(Row(sample, row_hash, key, grader.invalid(sample) if grader else None))
+    return rows
+
+
+def content_hash(value: object) -> str:
+    """A hash of what Inspect would log, less the random ids of chat messages."""
+
+    def without_id(fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | {"id": None} if {"role", "content"} <= fields.keys() else fields
+
+    return fingerprint(json.loads(inspect_private.to_json_safe(value, indent=None), object_hook=without_id))
+
+
+def as_json(value: object) -> Any:
+    """As Inspect would log it."""
+    return json.loads(inspect_private.to_json_safe(value, indent=None))
