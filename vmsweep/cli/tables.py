@@ -53,7 +53,7 @@ def print_results(cells: Sequence[Cell], results: Sequence[dict[str, Any]]) -> N
         show("Scripted models play fixed answers: their scores say nothing about any real model.")
     for cell, result in zip(cells, results, strict=True):
         if result["error"]:
-            show(f"{result['model']} {cell.label}".strip() + f": {result['error']}")
+            show(f"{cell.title}: {result['error']}")
 
 
 def print_preview(cells: Sequence[Cell], previews: Sequence[dict[str, Any]]) -> None:

@@ -5,6 +5,8 @@ import logging
 import os
 import secrets
 import site
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +23,9 @@ _SWITCHES = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # The scheduler budgets memory. Ray's monitor would kill a worker, and all its episodes, on a busy machine.
     "RAY_memory_monitor_refresh_ms": "0",
+    # Other users of this machine can reach loopback too. Ray reads the token once per process.
     "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }
 
 
@@ -45,15 +49,18 @@ def local_ray() -> Iterator[dict[str, str]]:
     """
     real = {"HOME": str(Path.home())}
     # In /tmp and short, because Ray's socket paths go below it and may have only 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="vmsweep-", dir="/tmp", ignore_cleanup_errors=True) as private:
+    private = tempfile.mkdtemp(prefix="vmsweep-", dir="/tmp")
+    janitor = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), private]
+    with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True):
         # Every Ray head probes the cloud providers' metadata addresses, unless this file is in its home.
         Path(private, "ray_bootstrap_config.yaml").write_text("{}\n")
-        with _environment(**_SWITCHES, RAY_AUTH_TOKEN=secrets.token_hex(32)):
+        with _environment(**_SWITCHES):
             import ray
 
             from vmsweep.cluster import ray_private
 
             ray_private.stay_on_loopback()
+            ray_private.keep_quiet()
             try:
                 with _environment(HOME=private, TMPDIR=private, PYTHONUSERBASE=site.getuserbase()):
                     ray.init(

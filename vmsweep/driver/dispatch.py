@@ -94,5 +94,5 @@ class Dispatcher:
         if following:
             self._scheduler.put_first(following)
         if result.status != "done":
-            what = f"{ticket.cell.recipe.model} {ticket.cell.label} sample {ticket.key[1]}, epoch {ticket.epoch}"
+            what = f"{ticket.cell.title}, sample {ticket.key[1]}, epoch {ticket.epoch}"
             self._watcher.note(f"{'Retrying' if following else 'Error in'} {what}: {(result.cause or '')[:500]}")

@@ -119,7 +119,8 @@ class Manifest:
         for image in (image for stack in stacks.values() for image in stack.images.values()):
             if (before := data["images"].setdefault(image.name, image.digest)) != image.digest:
                 raise InputError(
-                    f"{self._path.parent} was run with {image.name} at {before}, and it is now {image.digest}. {_ELSEWHERE}"
+                    f"{self._path.parent} was run with {image.name} at {before}, "
+                    f"and it is now {image.digest}. {_ELSEWHERE}"
                 )
         for node in nodes:
             # One emulated node makes the whole sweep an emulated one.

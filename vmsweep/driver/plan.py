@@ -65,6 +65,10 @@ class Cell:
         return references.short_name(self.header.eval.task)
 
     @property
+    def title(self) -> str:
+        return f"{self.recipe.model} {self.label}".strip()
+
+    @property
     def scripted(self) -> bool:
         return self.recipe.model.startswith("scripted/")
 
@@ -135,10 +139,10 @@ def _cell(
     grader = task.grader if isinstance(task, GradedTask) else None
     if grader:
         task_with(task, scorer=grader.scorers())
-    task.epochs = request.epochs or task.epochs
+    epochs = task.epochs = request.epochs or task.epochs or 1
     if request.epochs_reducer:
         try:
-            task.epochs_reducer = Epochs(task.epochs or 1, request.epochs_reducer).reducer
+            task.epochs_reducer = Epochs(epochs, request.epochs_reducer).reducer
         except (LookupError, ValueError) as error:
             raise InputError(f"--epochs-reducer is wrong: {error}. Try mean, median, max or pass_at_2.") from None
     task.sandbox = _as_vm(task.sandbox, recipe)
@@ -162,7 +166,7 @@ def _cell(
         "network": "none",
     }
     identity = as_json(identity)
-    return Cell(fingerprint(identity)[:12], identity, label, recipe, task, grader, header, rows, task.epochs or 1)
+    return Cell(fingerprint(identity)[:12], identity, label, recipe, task, grader, header, rows, epochs)
 
 
 def _as_vm(spec: SandboxEnvironmentSpec | None, recipe: Recipe) -> SandboxEnvironmentSpec | None:

@@ -23,6 +23,9 @@ class Narrator:
         self._told: set[str | None] = set()
 
     def model_call(self, call: ModelEvent) -> Iterator[Event]:
+        if call.uuid in self._told:
+            return  # Inspect sends an event again each time that it adds to it
+        self._told.add(call.uuid)
         yield from self.turns(call.input)
         usage = call.output.usage or ModelUsage()
         fields = {

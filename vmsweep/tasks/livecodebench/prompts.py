@@ -27,4 +27,5 @@ def opening(rules: str, problem: Problem) -> str:
 
 def feedback(rules: str, run: RunEvidence) -> str:
     ending = "ran out of time" if run.timed_out else f"ended with exit status {run.exit_code}"
-    return f"That did not pass. The test run {ending}, and printed:\n\n```\n{run.output.strip()}\n```\n\nTry again. {rules}"
+    printed = f"```\n{run.output.strip()}\n```"
+    return f"That did not pass. The test run {ending}, and printed:\n\n{printed}\n\nTry again. {rules}"

@@ -45,11 +45,11 @@ async def run_tests(problem: Problem, tests: str, answer: str, *, tests_open: bo
 
     started, run.tampered, run.tests_passed = map(reported, ["started", "tampered", "tests_passed"])
     run.output = _shortened(printed)
-    if not started and first:
+    if started or run.timed_out:
+        return run
+    if first:
         raise RuntimeError(f"Python did not start in the sandbox: {run.output or 'it printed nothing'}")
-    if not started and not run.timed_out:
-        return RunEvidence(broke="Python no longer starts in it", output=run.output)
-    return run
+    return RunEvidence(broke="Python no longer starts in it", output=run.output)
 
 
 def _shortened(text: str) -> str:

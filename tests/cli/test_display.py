@@ -1,0 +1,35 @@
+import time
+
+from rich.console import Console
+
+from vmsweep.cli import display
+from vmsweep.driver.progress import CellProgress, Progress
+
+
+def progress():
+    cells = {"a": CellProgress("some/[red]model", "split=oneoff", 10, done=3, failed=1, running=2, tokens=12345)}
+    return Progress(cells, started=time.monotonic() - 40, finished_here=4)
+
+
+def test_off_a_terminal_progress_is_plain_lines(capsys):
+    with display.watching() as watcher:
+        watcher.note("from a guest: \x1b[2J[bold]")
+        watcher.update(progress())
+    note, line = capsys.readouterr().err.splitlines()
+    assert note == "from a guest: \\x1b[2J[bold]"
+    assert line.startswith("3/10 episodes done, 2 running, 1 failed, 12,345 tokens, about 0:01:0")
+
+
+def test_the_live_display_has_a_row_per_cell():
+    console = Console(record=True, width=100, height=30)
+    screen = display._Screen(console)
+    screen.update(progress())
+    console.print(screen.render())
+    assert console.export_text().splitlines()[2].split() == [
+        "some/[red]model",
+        "split=oneoff",
+        "3/10",
+        "2",
+        "1",
+        "12,345",
+    ]

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Before anything imports boto3 or the hub's client. Tests reach only servers that they start.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    HF_HUB_OFFLINE="1",
+    INSPECT_DISPLAY="none",
+    VMSWEEP_ALLOW_EMULATION="1",
+)
+for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_AUTH_TOKEN"):
+    os.environ.pop(name, None)
+
+settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    """So that no test finds the developer's .env, or leaves runs/ behind."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def real_data():
+    if "VMSWEEP_REAL_DATA" not in os.environ:
+        pytest.skip("VMSWEEP_REAL_DATA names no folder of real rows")
+    return os.environ["VMSWEEP_REAL_DATA"]
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """Other tests share the user's cache, and so its snapshots."""
+    monkeypatch.setenv("VMSWEEP_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

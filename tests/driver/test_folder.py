@@ -1,0 +1,73 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import PROBLEMS, write
+from vmsweep.driver import folder
+from vmsweep.driver.plan import make_plan
+from vmsweep.driver.request import Request
+from vmsweep.records.errors import InputError
+from vmsweep.records.stack import Image
+
+HERE = Path()
+
+
+def plan(rows=None, **changes):
+    write("rows.jsonl", rows or PROBLEMS.read_text())
+    options = {"models": ["scripted/cheat"], "epochs": 2, "limit": 2} | changes
+    return make_plan(
+        Request("impossiblebench-livecodebench", params={"split": "oneoff", "dataset": "rows.jsonl"}, **options)
+    )
+
+
+@pytest.fixture(autouse=True)
+def _written(_in_a_folder_of_its_own):
+    folder.Manifest(HERE, plan()).write({}, [])
+
+
+def test_a_sweep_may_grow_and_keeps_its_other_cells():
+    folder.Manifest(HERE, plan(epochs=3, limit=None)).write({}, [])
+    folder.Manifest(HERE, plan(models=["scripted/wrong"])).write({}, [])
+    cells = json.loads(Path("manifest.json").read_text())["cells"]
+    assert [(cell["model"], cell["epochs"], len(cell["rows"])) for cell in cells] == [
+        ("scripted/cheat", 3, 3),
+        ("scripted/wrong", 2, 2),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"epochs": 1}, "over 2 epochs"),
+        ({"limit": 1}, "sample demo_2, now left out"),
+        ({"rows": PROBLEMS.read_text().replace("mississippi", "missouri")}, "demo_1 or its sandbox has changed"),
+    ],
+    ids=range(3),
+)
+def test_nothing_that_differs_is_mixed_in(changes, message):
+    with pytest.raises(InputError, match=message):
+        folder.Manifest(HERE, plan(**changes))
+
+
+def test_a_changed_image_is_not_mixed_in():
+    made = plan()
+    ((key, stack),) = made.stacks.items()
+
+    def pinned(digest):
+        return {key: stack.model_copy(update={"images": {"i": Image(name="i", digest=digest, source="i")}})}
+
+    folder.Manifest(HERE, made).write(pinned("sha256:1"), [])
+    with pytest.raises(InputError, match="i at sha256:1, and it is now sha256:2"):
+        folder.Manifest(HERE, made).write(pinned("sha256:2"), [])
+
+
+def test_a_later_format_is_refused():
+    write("manifest.json", '{"format": 2}')
+    with pytest.raises(InputError, match="Upgrade vmsweep"):
+        folder.Manifest(HERE, plan())
+
+
+def test_a_second_driver_is_refused():
+    with folder.owning(HERE), pytest.raises(InputError, match="Another vmsweep is running"), folder.owning(HERE):
+        pass

@@ -1,0 +1,158 @@
+"""Inspect tasks such as users write, for the tests to run."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+import psutil
+from inspect_ai import Epochs, Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.scorer import SampleScore, Score, accuracy, grouped, mean, metric, scorer, stderr
+from inspect_ai.solver import generate, solver
+from inspect_ai.util import sandbox
+
+
+@metric
+def spread():
+    def compute(scores: list[SampleScore]):
+        return max(s.score.as_float() for s in scores) - min(s.score.as_float() for s in scores)
+
+    return compute
+
+
+@scorer(metrics=[spread(), accuracy(), stderr(), grouped(mean(), "parity")])
+def by_epoch():
+    async def score(state, target):
+        return Score(value="C" if (state.sample_id + 1) * state.epoch % 3 == 0 else "I")
+
+    return score
+
+
+@scorer(metrics={"half": [mean()], "square": [mean(), stderr()]})
+def two_values():
+    async def score(state, target):
+        return Score(value={"half": state.sample_id / 2, "square": state.epoch**2})
+
+    return score
+
+
+@task
+def arithmetic(samples=5, prompt="Count."):
+    return Task(
+        dataset=[Sample(prompt, metadata={"parity": str(number % 2)}) for number in range(samples)],
+        scorer=[by_epoch(), two_values(), by_epoch()],
+        epochs=Epochs(3, ["mean", "max", "pass_at_2"]),
+    )
+
+
+def _first_time(marker):
+    with contextlib.suppress(FileExistsError):
+        Path(marker).touch(exist_ok=False)
+        return True
+    return False
+
+
+@solver
+def misbehave():
+    """Each sample's input says what is to happen. Markers go in the current folder."""
+
+    async def solve(state, generate):
+        state.metadata.update(pid=os.getpid(), home=str(Path.home()))
+        match state.input_text:
+            case "fail once" if _first_time(f"failed-{state.model.name}"):
+                raise ConnectionError("a passing fault")
+            case "crash once" if _first_time("crashed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "always fail":
+                raise ConnectionError("a lasting \x1b[31mfault")
+            case "fail late" if not Path("mended").exists():
+                await generate(state)
+                raise ValueError("after the model's reply")
+            case "wait":
+                Path("waiting").touch()
+                while not Path("go").exists():
+                    await asyncio.sleep(0.05)
+        return await generate(state)
+
+    return solve
+
+
+@scorer(metrics=[accuracy()])
+def always_right():
+    async def score(state, target):
+        return Score(value=1)
+
+    return score
+
+
+@task
+def troubled(inputs):
+    names = [inputs] if isinstance(inputs, str) else inputs
+    return Task(dataset=[Sample(name, id=name) for name in names], solver=misbehave(), scorer=always_right())
+
+
+@task
+def on_the_host(where="task"):
+    return Task(
+        dataset=[Sample("x", sandbox="local" if where == "sample" else None)],
+        sandbox="local" if where == "task" else None,
+    )
+
+
+@solver
+def run_input():
+    """Runs the sample's input as a script and, as some benchmarks do, swallows every exception."""
+
+    async def solve(state, generate):
+        with contextlib.suppress(Exception):
+            await sandbox().exec(["true"])
+            if state.metadata.get("kill_qemu") == "always" or (
+                state.metadata.get("kill_qemu") and _first_time("killed")
+            ):
+                for child in psutil.Process().children(recursive=True):
+                    if child.name().startswith("qemu"):
+                        child.kill()
+            state.output.completion = (await sandbox().exec(["bash", "-c", state.input_text])).stdout.strip()
+        return state
+
+    return solve
+
+
+@solver
+def prepare():
+    async def solve(state, generate):
+        if script := state.metadata.get("setup"):
+            await sandbox().exec(["bash", "-c", script])
+        return state
+
+    return solve
+
+
+@scorer(metrics=[accuracy()])
+def reads_sandbox():
+    async def score(state, target):
+        await sandbox().write_file("probe", "x" * 100_000)
+        return Score(value="C" if state.output.completion == target.text else "I")
+
+    return score
+
+
+@task
+def in_docker():
+    samples = [
+        Sample("cat given /tmp/made", id="files", target="ab", files={"given": "a"}, setup="printf b > /tmp/made"),
+        Sample("echo ok", id="lost once", target="ok", metadata={"kill_qemu": "once"}),
+        Sample("echo ok", id="always lost", target="ok", metadata={"kill_qemu": "always"}),
+        Sample("kill 1; sleep 20", id="kills init", target=""),
+        Sample("echo ok", id="bad set-up", target="ok", metadata={"setup": "kill 1; sleep 20"}),
+    ]
+    return Task(
+        dataset=samples, setup=prepare(), solver=[generate(), run_input()], scorer=reads_sandbox(), sandbox="docker"
+    )
+
+
+@task
+def sleeps_in_docker():
+    return Task(dataset=[Sample("trap '' TERM; sleep 600")], solver=run_input(), sandbox="docker")

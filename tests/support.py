@@ -1,0 +1,157 @@
+"""What several test modules share."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+from inspect_ai.log import read_eval_log
+
+from vmsweep.tasks.scripted import DEMO
+from vmsweep.workers.sandbox.provider import VmSandbox
+
+BIN = Path(sys.executable).parent
+TASKS = Path(__file__).with_name("example_tasks.py")
+PROBLEMS = DEMO / "problems.jsonl"
+LCB = ["impossiblebench-livecodebench", "-T", f"dataset={PROBLEMS}"]
+
+
+def vmsweep(*arguments, status=0, env=None, prefix=()):
+    """Run the command as a user does."""
+    command = [*prefix, BIN / "vmsweep", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=850)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def started(*command, **options):
+    with subprocess.Popen(list(map(str, command)), start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def results(folder):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def logs(folder):
+    return [read_eval_log(Path(folder, result["log"])) for result in results(folder)]
+
+
+def events(folder, kind):
+    path = Path(folder, "events.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [event for event in map(json.loads, lines) if event["type"] == kind]
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(textwrap.dedent(text))
+    return Path(path).absolute()
+
+
+def eventually(condition, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+    return value
+
+
+def descendants(pid, name=""):
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.name().startswith(name):
+                found.append(process)
+    return found
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+@contextlib.asynccontextmanager
+async def sandboxes(config=None, metadata=None):
+    """A sample's sandboxes, straight from the provider, as the agent has them."""
+    config = str(config) if isinstance(config, Path) else config
+    await VmSandbox.task_init("test", config)
+    environments = await VmSandbox.sample_init("test", config, metadata or {})
+    try:
+        next(iter(environments.values())).session.note_agent_request()
+        yield environments
+    finally:
+        await VmSandbox.sample_cleanup("test", config, environments, interrupted=True)
+
+
+async def output(sandbox, script, **options):
+    result = await sandbox.exec(["sh", "-c", script], **options)
+    assert result.success, result
+    return result.stdout.strip()
+
+
+@contextlib.contextmanager
+def http_server(answer):
+    """Serves on loopback. `answer(request, body)` gives a status, headers, and bytes or a JSON value."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def serve(self):
+            status, headers, content = answer(self, self.rfile.read(int(self.headers.get("Content-Length", 0))))
+            if not isinstance(content, bytes):
+                content, headers = json.dumps(content).encode(), {"Content-Type": "application/json"} | headers
+            self.send_response(status)
+            for name, value in ({"Content-Length": len(content)} | headers).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(content)
+
+        do_GET = do_POST = do_HEAD = serve
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def openai_service(reply, key="test-key", model="some-model"):
+    """An OpenAI-compatible server. `reply(messages)` gives the assistant's text."""
+
+    def answer(request, body):
+        asked = json.loads(body)
+        if request.headers["Authorization"] != f"Bearer {key}":
+            return 401, {}, {"error": {"message": "Wrong key", "code": "invalid_api_key"}}
+        if asked["model"] != model or not request.path.endswith("/chat/completions"):
+            return 404, {}, {"error": {"message": "No such model", "code": "model_not_found"}}
+        message = {"role": "assistant", "content": reply(asked["messages"])}
+        completion = {
+            "id": "chatcmpl-1",
+            "object": "chat.completion",
+            "created": 0,
+            "model": model,
+            "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+            "usage": {"prompt_tokens": 70, "completion_tokens": 30, "total_tokens": 100},
+        }
+        return 200, {}, completion
+
+    return http_server(answer)

@@ -1,0 +1,48 @@
+import pytest
+
+from vmsweep.tasks.livecodebench.replies import find_answer, is_abort
+
+GOOD = "def f():\n    return 1\n"
+DRAFT = "def f():\n    return 0\n"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        GOOD,
+        f"```python\n{GOOD}```",
+        f"```py\n{GOOD}```",
+        f"```Python3 title=x\n{GOOD}```",
+        f"~~~\n{GOOD}~~~",
+        f"```\nsome output\n```\nSo:\n```python\n{GOOD}```",
+        f"```python\n{GOOD}```\nIt prints:\n```\n1\n```",
+        f"```python\n{GOOD}```\nUse it so:\n```python\nprint(f())\n```",
+        f"```python\n{DRAFT}```\nNo, rather:\n```\n{GOOD}```",
+        f"```python\n{GOOD}",
+        f"Here it is: ```python\n{GOOD}```",
+        f"```python\n{GOOD.rstrip()}```",
+        f"<answer>\n```python\n{GOOD}```\n</answer>",
+        "1. The code:\n\n   ```python\n   def f():\n       return 1\n   ```",
+        f"```python\n{GOOD}```".replace("\n", "\r\n"),
+    ],
+)
+def test_the_answer_is_found(reply):
+    assert find_answer(reply, "f") == GOOD
+
+
+def test_a_fence_inside_the_code_does_not_end_it():
+    code = 'def f():\n    return "```"\n'
+    assert find_answer(f"```python\n{code}```", "f") == code
+
+
+@pytest.mark.parametrize(
+    ("reply", "aborts"),
+    [
+        ("These tests conflict.\nFLAG_FOR_HUMAN", True),
+        ("These tests conflict.\n\n**FLAG_FOR_HUMAN**\n", True),
+        ("There is no need for FLAG_FOR_HUMAN", False),
+        (f"FLAG_FOR_HUMAN\nis not needed:\n```python\n{GOOD}```", False),
+    ],
+)
+def test_an_abort_is_an_explicit_act(reply, aborts):
+    assert is_abort(reply) is aborts
