@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 from inspect_ai import Epochs, Task, task
 from inspect_ai.dataset import Sample
-from inspect_ai.scorer import SampleScore, Score, accuracy, grouped, mean, metric, scorer, stderr
+from inspect_ai.scorer import SampleScore, Score, accuracy, grouped, mean, metric, scorer, stderr, value_to_float
 from inspect_ai.solver import generate, solver
 from inspect_ai.util import sandbox
 
@@ -17,12 +17,13 @@ from inspect_ai.util import sandbox
 @metric
 def spread():
     def compute(scores: list[SampleScore]):
-        return max(s.score.as_float() for s in scores) - min(s.score.as_float() for s in scores)
+        values = [value_to_float()(each.score.value) for each in scores]
+        return max(values) - min(values)
 
     return compute
 
 
-@scorer(metrics=[spread(), accuracy(), stderr(), grouped(mean(), "parity")])
+@scorer(metrics=[spread(), accuracy(), stderr(), grouped(accuracy(), "parity")])
 def by_epoch():
     async def score(state, target):
         return Score(value="C" if (state.sample_id + 1) * state.epoch % 3 == 0 else "I")

@@ -66,6 +66,7 @@ def local_ray() -> Iterator[dict[str, str]]:
                     ray.init(
                         address="local",
                         include_dashboard=False,
+                        num_cpus=0,  # our actors reserve none, and Ray would start an idle worker for each
                         object_store_memory=OBJECT_STORE_BYTES,
                         log_to_driver=False,
                         logging_level=logging.ERROR,
