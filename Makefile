@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test check test-slow lint system system-test
+.PHONY: demo test check test-slow bench lint system system-test
 
 demo: system .venv/.installed
 	$(BIN)/vmsweep demo
@@ -15,6 +15,10 @@ check: .venv/.installed
 test-slow: system-test .venv/.installed
 	$(BIN)/pytest -m slow
 
+# As root: it starts a native Docker Engine to compare with.
+bench: system-test .venv/.installed
+	$(BIN)/python -m benchmarks.sandbox
+
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,7 +28,7 @@ system:
 	@scripts/install-system.sh
 
 system-test:
-	@scripts/install-system.sh strace iproute2
+	@scripts/install-system.sh strace iproute2 docker-registry busybox-static skopeo
 
 .venv/.installed: pyproject.toml constraints.txt
 	@scripts/make-venv.sh $(PYTHON)

@@ -8,6 +8,8 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
+    DOCKER_CONFIG="/nonexistent",
+    DOCKER_HOST="unix:///nonexistent/docker.sock",
     HF_HUB_OFFLINE="1",
     INSPECT_DISPLAY="none",
     VMSWEEP_ALLOW_EMULATION="1",
@@ -30,6 +32,16 @@ def real_data():
     if "VMSWEEP_REAL_DATA" not in os.environ:
         pytest.skip("VMSWEEP_REAL_DATA names no folder of real rows")
     return os.environ["VMSWEEP_REAL_DATA"]
+
+
+@pytest.fixture
+async def new_run():
+    """Within a run, the provider keeps its settings, each tag's digest and its snapshots."""
+    from vmsweep.workers.sandbox import host
+
+    await host.current().release()
+    yield
+    await host.current().release()
 
 
 @pytest.fixture

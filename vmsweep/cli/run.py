@@ -33,6 +33,7 @@ MAX_SLOTS = 4096
 @click.option("--sample-id", metavar="A,B", help="Only these samples.")
 @click.option("--out", type=click.Path(path_type=Path), help="The sweep's folder. Default: one under runs/.")
 @click.option("--slots", type=click.IntRange(1, MAX_SLOTS), help="Episodes at once per node. Default: by its cores.")
+@click.option("--image", "images", multiple=True, metavar="NAME=OTHER", help="Use another image, or an archive.")
 @click.option("--pass-env", multiple=True, metavar="NAME", help="Let compose files read this host variable.")
 @click.option("--allow-emulation", is_flag=True, help="Run without KVM: slower, and with no promise of isolation.")
 @click.option("--dry-run", is_flag=True, help="Check the input and list the cells, but run nothing.")
@@ -62,6 +63,7 @@ def _request(
     limit: str | None,
     sample_id: str | None,
     pass_env: tuple[str, ...],
+    images: tuple[str, ...],
     **plain: Any,
 ) -> "Request":
     from vmsweep.cli import values
@@ -100,6 +102,7 @@ def _request(
         limit=chosen,
         sample_ids=_names(sample_id or "") or None,
         pass_env=[name for listed in pass_env for name in _names(listed)],
+        images=list(images),
         **plain,
     )
 

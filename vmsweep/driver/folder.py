@@ -116,11 +116,10 @@ class Manifest:
 
     def write(self, stacks: Mapping[str, Stack], nodes: Sequence[NodeFacts]) -> None:
         data = self._data
-        for image in (image for stack in stacks.values() for image in stack.images.values()):
-            if (before := data["images"].setdefault(image.name, image.digest)) != image.digest:
+        for name, digest in (pair for stack in stacks.values() for pair in stack.digests.items()):
+            if (before := data["images"].setdefault(name, digest)) != digest:
                 raise InputError(
-                    f"{self._path.parent} was run with {image.name} at {before}, "
-                    f"and it is now {image.digest}. {_ELSEWHERE}"
+                    f"{self._path.parent} was run with {name} at {before}, and it is now {digest}. {_ELSEWHERE}"
                 )
         for node in nodes:
             # One emulated node makes the whole sweep an emulated one.

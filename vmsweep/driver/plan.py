@@ -27,7 +27,6 @@ from vmsweep.records.jobs import Recipe
 from vmsweep.records.stack import Stack
 from vmsweep.tasks.scripted import ScriptedAPI
 from vmsweep.workers import inspect_private, recipes
-from vmsweep.workers.compose import variables
 from vmsweep.workers.compose.stacks import StackReader
 
 MAX_CELLS = 10_000
@@ -86,7 +85,7 @@ def make_plan(request: Request) -> Plan:
     if len(tasks) * len(request.models) * math.prod(map(len, request.axes.values())) > MAX_CELLS:
         raise InputError(f"The sweep has more than {MAX_CELLS} cells. Split it into several.")
     plan = Plan([], {})
-    reader = StackReader(variables.from_host(request.pass_env))
+    reader = StackReader(request.pass_env, request.images)
     for task, model, *values in itertools.product(tasks, request.models, *request.axes.values()):
         varied = dict(zip(request.axes, values, strict=True))
         params = request.params | varied
@@ -94,6 +93,7 @@ def make_plan(request: Request) -> Plan:
         words = [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in varied.items()]
         label = " ".join([task.rpartition("@")[2]] * (len(tasks) > 1) + words)
         plan.cells.append(_cell(request, recipe, label, defaults[task], reader, plan.stacks))
+    reader.substitutes.require_used()
     if len({cell.id for cell in plan.cells}) < len(plan.cells):
         raise InputError(
             f"Two cells are the same. Give each model and axis value once, and do not vary {_NOT_IDENTITY[0]}."

@@ -22,4 +22,6 @@ class Request:
     out: Path | None = None
     slots: int | None = None
     pass_env: list[str] = field(default_factory=list)
+    images: list[str] = field(default_factory=list)
+    """Each as NAME=OTHER."""
     allow_emulation: bool = False

@@ -8,6 +8,10 @@ class InputError(Exception):
     """Bad input or set-up. The message names the cause and the fix, and is shown with no traceback."""
 
 
+class Unavailable(InputError):
+    """A service that set-up needs has failed, and may work later."""
+
+
 class MissingInput(InputError):
     """Something that has no default was not given. `flags` would complete the command."""
 

@@ -20,17 +20,35 @@ class Files(BaseModel, frozen=True):
 
     folder: str = ""
     paths: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    """Patterns, as in .dockerignore."""
     digest: str = ""
     """Of their names, modes and contents."""
 
 
+class Build(BaseModel, frozen=True):
+    dockerfile: str
+    """Its text."""
+    context: Files
+    args: dict[str, str]
+    target: str | None
+    bases: tuple[str, ...]
+    """The images that it names."""
+
+    @property
+    def key(self) -> str:
+        return fingerprint([self.dockerfile, self.context.digest, self.args, self.target])
+
+
 class Image(BaseModel, frozen=True):
-    """An image, fixed by its digest."""
+    """An image, fixed by its digest. That of a built image is of the build's inputs."""
 
     name: str
     digest: str
     source: str
-    """Where its bytes are, in the form that `vm_images.sources` reads."""
+    """Where its bytes are: `vmsweep/python`, `build`, or a name with a prefix of `vm_images.sources.names`."""
+    build: Build | None = None
+    bases: dict[str, "Image"] = {}
 
 
 class Stack(BaseModel, frozen=True):
@@ -39,6 +57,9 @@ class Stack(BaseModel, frozen=True):
     default: str
     files: Files
     size: Size
+    builds: dict[str, Build] = {}
+    substitutes: dict[str, str] = {}
+    """Where to get an image from, if not from its own name."""
     images: dict[str, Image] = {}
     """By the names in `compose`. Empty until the stack is pinned."""
 
@@ -47,6 +68,12 @@ class Stack(BaseModel, frozen=True):
         return sorted({service["image"] for service in self.compose["services"].values()})
 
     @property
+    def digests(self) -> dict[str, str]:
+        """Of every image, those that a build starts from too."""
+        found = {base.name: base.digest for image in self.images.values() for base in image.bases.values()}
+        return found | {name: image.digest for name, image in self.images.items()}
+
+    @property
     def key(self) -> str:
-        digests = {name: image.digest for name, image in self.images.items()}
+        digests = {name: build.key for name, build in self.builds.items()} | self.digests
         return fingerprint([self.compose, self.default, self.files.digest, self.size.model_dump(), digests])

@@ -1,7 +1,6 @@
 """A node's cache of guest systems, layers and snapshots, shared by its processes.
 
-An entry is a folder that is filled under another name and then renamed, so a kill leaves nothing half
-made. Each entry has two lock files: one to build it, and one that every user holds shared.
+An entry is a folder that is filled under another name and then renamed, so a kill leaves nothing half made.
 """
 
 import asyncio
@@ -16,15 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import platformdirs
-
-ABOUT = "entry.json"
-
-
-def root() -> Path:
-    path = Path(os.environ.get("VMSWEEP_CACHE") or platformdirs.user_cache_dir("vmsweep")).absolute()
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return path
+from vmsweep.vm_images import eviction
+from vmsweep.vm_images.entries import ABOUT, lock, lock_file, partial, root
 
 
 @dataclass
@@ -44,31 +36,6 @@ class Entry:
         self._lock.close()
 
 
-def lock_file(path: Path, purpose: str) -> IO[bytes]:
-    # Never deleted: another process may be waiting on it.
-    folder = path.parent / ".locks"
-    folder.mkdir(parents=True, exist_ok=True)
-    return (folder / f"{path.name}.{purpose}").open("ab")
-
-
-def try_lock(file: IO[bytes], mode: int) -> bool:
-    try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-async def lock(file: IO[bytes], mode: int) -> None:
-    while not try_lock(file, mode):
-        await asyncio.sleep(0.05)
-
-
-def partial(path: Path) -> Path:
-    """Where an entry is while it is being made or removed."""
-    return path.with_name(f".{path.name}.partial")
-
-
 async def obtain(kind: str, key: str, build: Callable[[Path], Awaitable[dict[str, Any]]]) -> Entry:
     """The entry, built once however many ask. `build` fills a folder and returns facts about it."""
     path = root() / kind / key
@@ -79,10 +46,10 @@ async def obtain(kind: str, key: str, build: Callable[[Path], Awaitable[dict[str
             with lock_file(path, "build") as building:
                 await lock(building, fcntl.LOCK_EX)
                 if not path.exists():
+                    await asyncio.to_thread(eviction.trim)
                     with _staging(path) as folder:
-                        about = {"build": uuid.uuid4().hex, "about": await build(folder)}
-                        (folder / ABOUT).write_text(json.dumps(about))
-                        await asyncio.to_thread(_seal, folder)
+                        await asyncio.to_thread(_seal, folder, await build(folder))
+                    await asyncio.to_thread(eviction.trim)
         stored = json.loads((path / ABOUT).read_bytes())
         entry = Entry(path, stored["build"], stored["about"], in_use)
         entry.touch()
@@ -102,7 +69,9 @@ def _staging(path: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _seal(folder: Path) -> None:
+def _seal(folder: Path, about: dict[str, Any]) -> None:
+    size = sum(path.stat().st_blocks * 512 for path in folder.rglob("*"))
+    (folder / ABOUT).write_text(json.dumps({"build": uuid.uuid4().hex, "bytes": size, "about": about}))
     for path in folder.rglob("*"):
         if path.is_file():
             # Readable by all, for the jail's user; the cache's own folder keeps other users out.

@@ -92,7 +92,8 @@ def rewrite(tar: tarfile.TarFile, out: tarfile.TarFile) -> dict[str, str]:
             for key, value in member.pax_headers.items()
             if key.startswith(XATTR) and not key.startswith(f"{XATTR}trusted.")
         }
-        if path in opaque:
+        # The second form is in the layers that a Dockerfile's build exports.
+        if path in opaque or member.pax_headers.get(f"{XATTR}trusted.overlay.opaque") == "y":
             info.pax_headers = {**info.pax_headers, f"{XATTR}trusted.overlay.opaque": "y"}
         if id(member) in written:
             info.type, info.linkname, info.size = tarfile.LNKTYPE, written[id(member)], 0

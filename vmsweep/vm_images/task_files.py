@@ -3,10 +3,13 @@
 import asyncio
 import hashlib
 import os
+import stat
 import tarfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from docker.utils.build import PatternMatcher
 
 from vmsweep.records.errors import InputError
 from vmsweep.records.stack import Files
@@ -16,14 +19,14 @@ MAX_FILES = 200_000
 MAX_BYTES = 8 << 30
 
 
-def describe(folder: Path, paths: Iterable[str]) -> Files:
+def describe(folder: Path, paths: Iterable[str], ignored: tuple[str, ...] = ()) -> Files:
     """Name the files by their contents, so that a change makes a new snapshot."""
     chosen = tuple(sorted(set(paths)))
     if not chosen:
         return Files()
     digest = hashlib.sha256()
     total = 0
-    for count, name in enumerate(_walk(folder, chosen)):
+    for count, name in enumerate(_walk(folder, chosen, ignored)):
         path = folder / name
         status = path.lstat()
         total += status.st_size
@@ -32,31 +35,49 @@ def describe(folder: Path, paths: Iterable[str]) -> Files:
                 f"The files that the sandbox takes from {folder} are more than {MAX_FILES} or {MAX_BYTES >> 30} GiB. "
                 "Put them in an image."
             )
+        if stat.S_ISDIR(status.st_mode) and name not in chosen:
+            continue  # a new, empty `runs` must not count as a change
         digest.update(os.fsencode(f"{name}\0{status.st_mode}\0"))
         if path.is_symlink():
             digest.update(os.fsencode(os.readlink(path)))
         elif path.is_file():
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
-    return Files(folder=str(folder), paths=chosen, digest=digest.hexdigest()[:32])
+    return Files(folder=str(folder), paths=chosen, ignored=ignored, digest=digest.hexdigest()[:32])
 
 
-def _walk(folder: Path, paths: Iterable[str]) -> Iterator[str]:
-    """Links are never followed. `.env` holds the user's keys, so it never comes along with a folder."""
-    for name in paths:
-        yield name
-        if (folder / name).is_dir() and not (folder / name).is_symlink():
-            children = sorted(set(os.listdir(folder / name)) - {".env"})
-            yield from _walk(folder, (os.path.normpath(f"{name}/{child}") for child in children))
+def _walk(folder: Path, paths: Iterable[str], ignored: tuple[str, ...]) -> Iterator[str]:
+    """Links are never followed. Keys in `.env`, and a run's own output, never come along with a folder."""
+    # Docker applies the patterns again, exactly. With exceptions among them, a folder may hold some that are wanted.
+    matcher = PatternMatcher(list(ignored))
+    has_exceptions = any(pattern.startswith("!") for pattern in ignored)
+    waiting = list(reversed(list(paths)))
+    while waiting:
+        name = waiting.pop()
+        path = folder / name
+        is_folder = path.is_dir() and not path.is_symlink()
+        ignore = matcher.matches(name)  # type: ignore[arg-type]  # its stub is wrong: it needs a str
+        if path.name == ".env" or (ignore and not (is_folder and has_exceptions)):
+            continue
+        if not is_folder:
+            yield name
+        elif not _is_output(path):
+            yield name
+            waiting += (os.path.normpath(f"{name}/{child}") for child in sorted(os.listdir(path), reverse=True))
+
+
+def _is_output(path: Path) -> bool:
+    """A sweep's folder, or Python's cache. Taking these would make each run's files differ from the last's."""
+    return path.name == "__pycache__" or ((path / "manifest.json").exists() and (path / "events.jsonl").exists())
 
 
 async def pack(files: Files) -> cache.Entry:
     def write(disk: Path) -> None:
         folder = Path(files.folder)
         with tarfile.open(disk, "w") as tar:
-            for name in _walk(folder, files.paths):
+            for name in _walk(folder, files.paths, files.ignored):
                 tar.add(folder / name, name, recursive=False, filter=_owned_by_root)
-        if describe(folder, files.paths) != files:
+        if describe(folder, files.paths, files.ignored) != files:
             raise InputError(f"The sandbox's files in {folder} changed during the sweep. Run it again.")
 
     async def build(entry: Path) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class Worker:
         """Fix the stacks' images to digests. The guest system is built meanwhile."""
         system = asyncio.ensure_future(guest_system.system())
         try:
-            pinned = [await host.current().pin(stack) for stack in stacks]
+            pinned = await asyncio.gather(*map(host.current().pin, stacks))
             (await system).close()
         finally:
             system.cancel()

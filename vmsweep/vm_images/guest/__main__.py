@@ -9,7 +9,7 @@ from collections.abc import Callable
 from glob import glob
 from typing import Any
 
-from . import commands, containers, engine, files, frames, machine
+from . import builds, commands, containers, engine, files, frames, machine
 from .errors import Refusal
 
 Reply = tuple[dict[str, Any], bytes]
@@ -19,6 +19,8 @@ OPERATIONS: dict[str, Callable[..., Reply | dict[str, Any] | None]] = {
     "add_image": engine.add_image,
     "unpack": engine.unpack,
     "up": engine.up,
+    "build": builds.build,
+    "export": builds.export,
     "quiesce": machine.quiesce,
     "resume": machine.resume,
     "health": containers.health,

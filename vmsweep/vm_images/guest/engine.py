@@ -19,6 +19,9 @@ from .errors import Refusal
 
 PROJECT = "/scratch/project"
 
+stands_for: dict[str, str] = {}
+"""The key of the real layer behind each stand-in, by the stand-in's digest."""
+
 
 @functools.cache
 def client() -> docker.APIClient:
@@ -59,6 +62,7 @@ def add_image(name: str, config: dict[str, Any], layers: list[dict[str, Any]]) -
             steps.append((layer["id"] + "-links", None, layer["links"]))
     stand_ins = [_tar({".layer": step[0].encode()}) for step in steps]
     ids = [hashlib.sha256(data).hexdigest() for data in stand_ins]
+    stands_for.update((f"sha256:{id}", step[0]) for id, step in zip(ids, steps, strict=True))
     config = {**config, "history": [], "rootfs": {"type": "layers", "diff_ids": [f"sha256:{i}" for i in ids]}}
     manifest = [{"Config": "config", "RepoTags": [name], "Layers": ids}]
     members = {"config": json.dumps(config).encode(), "manifest.json": json.dumps(manifest).encode()}

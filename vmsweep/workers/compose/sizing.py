@@ -4,6 +4,7 @@ import math
 import re
 from typing import Any
 
+from vmsweep.records import sizes
 from vmsweep.records.errors import InputError, unknown
 from vmsweep.records.stack import Size
 
@@ -14,15 +15,13 @@ DEFAULT_DISK_GIB = 16
 MAX_CPUS = 64
 MAX_DISK_GIB = 1024
 
-_BYTES = re.compile(r"(\d+(?:\.\d+)?) ?([kmgt]?)i?b?", re.IGNORECASE)
-
 
 def size_of(document: dict[str, Any]) -> Size:
     memory: list[float] = []
     cpus = 0.0
     for service in document["services"].values():
         limits = ((service.get("deploy") or {}).get("resources") or {}).get("limits") or {}
-        memory.append(_mib(limits.get("memory") or service.get("mem_limit") or 0))
+        memory.append(sizes.parse(limits.get("memory") or service.get("mem_limit") or 0, "a memory limit") / 2**20)
         cpus += _number(limits.get("cpus") or service.get("cpus") or service.get("cpu_count") or 0)
     needed = GUEST_MIB + sum(memory) + (0 if all(memory) else UNLIMITED_MIB)
     if cpus > MAX_CPUS:
@@ -31,17 +30,12 @@ def size_of(document: dict[str, Any]) -> Size:
     options = document.get("x-vmsweep") or {}
     for name in options.keys() - {"disk"}:
         raise unknown("x-vmsweep option", name, ["disk"])
-    disk_gib = math.ceil(_mib(options["disk"]) / 1024) if "disk" in options else DEFAULT_DISK_GIB
+    disk_gib = (
+        math.ceil(sizes.parse(options["disk"], "x-vmsweep.disk") / 2**30) if "disk" in options else DEFAULT_DISK_GIB
+    )
     if not 1 <= disk_gib <= MAX_DISK_GIB:
         raise InputError(f"x-vmsweep.disk must be from 1g to {MAX_DISK_GIB}g")
     return Size(memory_mib=math.ceil(needed / STEP_MIB) * STEP_MIB, cpus=max(1, math.ceil(cpus)), disk_gib=disk_gib)
-
-
-def _mib(value: object) -> float:
-    found = _BYTES.fullmatch(str(value).strip())
-    if not found:
-        raise InputError(f"{value!r} is not a size; write one such as 512m or 2g")
-    return float(found[1]) * 1024.0 ** (" kmgt".index(found[2].lower() or " ") - 2)
 
 
 def _number(value: object) -> float:

@@ -3,17 +3,18 @@
 import functools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dockerfile
 
 from vmsweep.records.errors import InputError
-from vmsweep.records.stack import BUNDLED_IMAGE, Files, Stack
+from vmsweep.records.stack import BUNDLED_IMAGE, Build, Files, Stack
 from vmsweep.vm_images import task_files
-from vmsweep.workers.compose import reading, sizing
-from vmsweep.workers.compose.variables import Variables, from_sample, map_strings
+from vmsweep.workers.compose import dockerfiles, reading, sizing
+from vmsweep.workers.compose.substitutes import Substitutes
+from vmsweep.workers.compose.variables import Variables, from_host, from_sample, map_strings
 
 CONFIG_FILES = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
 GUEST_FOLDER = "/scratch/project"
@@ -27,8 +28,9 @@ logger = logging.getLogger(__name__)
 class StackReader:
     """Reads the stacks of one run. Files are hashed once, however many samples share them."""
 
-    def __init__(self, host_variables: Mapping[str, str]) -> None:
-        self._host_variables = host_variables
+    def __init__(self, pass_env: Iterable[str] = (), substitutes: Iterable[str] = ()) -> None:
+        self._host_variables = from_host(pass_env)
+        self.substitutes = Substitutes(substitutes)
         self._describe = functools.cache(task_files.describe)
         self._warned: set[str] = set()
 
@@ -89,12 +91,36 @@ class StackReader:
             for name, entry in document[section].items():
                 if entry.get("external") or (entry.get("driver_opts") or {}).get("o", "").count("bind"):
                     raise InputError(f"{section}.{name} lives on the host. Declare it in the file instead")
+        builds = self._take_builds(services)
+        pulled = {service["image"] for service in services.values()} - builds.keys()
+        pulled.update(*(build.bases for build in builds.values()))
+        substitutes = {name: other for name in sorted(pulled) if (other := self.substitutes.find(name))}
         files = self._take_files(document, root)
         size = sizing.size_of(document)
         kept = {section: document[section] for section in reading.SECTIONS if document[section]}
         # Compose in the guest would fill in variables a second time.
         compose = map_strings(kept, lambda text: text.replace("$", "$$"))
-        return Stack(compose=compose, default=marked[-1] if marked else "default", files=files, size=size)
+        default = marked[-1] if marked else "default"
+        return Stack(compose=compose, default=default, files=files, size=size, builds=builds, substitutes=substitutes)
+
+    def _take_builds(self, services: dict[str, Any]) -> dict[str, Build]:
+        """Give each service that is built an image, by a name that is its build's alone."""
+        builds: dict[str, Build] = {}
+        renamed: dict[str, str] = {}
+        for name, service in services.items():
+            spec = service.pop("build", None)
+            if spec is None or ("image" in service and self.substitutes.find(service["image"])):
+                continue
+            try:
+                build = dockerfiles.read(spec, self._describe)
+            except InputError as error:
+                raise InputError(f"the build of service {name}: {error}") from None
+            builds[image := f"built/{build.key[:12]}"] = build
+            renamed[service.get("image", image)] = image
+            service["image"] = image
+        for service in services.values():
+            service["image"] = renamed.get(service["image"], service["image"])
+        return builds
 
     def _take_files(self, document: dict[str, Any], root: Path) -> Files:
         """List the host files that the services use, and point the services at the guest's copies."""
@@ -143,7 +169,5 @@ def _refuse_impossible(name: str, service: dict[str, Any]) -> None:
         raise InputError(f"service {name} asks for a platform other than linux/amd64")
     if str(deploy.get("replicas", service.get("scale", 1))) != "1":
         raise InputError(f"service {name} asks for replicas. Give each a service of its own")
-    if "build" in service:
-        raise InputError(f"service {name} is built from a Dockerfile. Give it an `image` instead")
-    if not service.get("image"):
+    if not service.get("image") and "build" not in service:
         raise InputError(f"service {name} has neither an `image` nor a `build`")

@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
+import json
 import weakref
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from vmsweep.records.errors import InputError
+from vmsweep.records.errors import InputError, Unavailable
 from vmsweep.records.sandbox import AcceleratorName
 from vmsweep.records.stack import Image, Stack
-from vmsweep.vm_images import images, jail, programs
-from vmsweep.workers.compose import variables
+from vmsweep.vm_images import eviction, images, jail, programs
+from vmsweep.vm_images.sources.oci import digest_of
 from vmsweep.workers.compose.stacks import StackReader
-from vmsweep.workers.vm import accelerator, snapshots
+from vmsweep.workers.vm import accelerator, builder, snapshots
 
+LOOKUPS_AT_ONCE = 8
 IDLE_SNAPSHOTS = 2  # kept loaded for the next episode; each can take up to its VM's memory
 
 
@@ -36,13 +38,15 @@ class Host:
     _pins: dict[str, Image] = field(default_factory=dict)
     _loaded: dict[str, _Loaded] = field(default_factory=dict)
     _checking: asyncio.Lock = field(default_factory=asyncio.Lock)
-    _pinning: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _pinning: dict[str, asyncio.Lock] = field(default_factory=dict)
+    _asking: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(LOOKUPS_AT_ONCE))
 
     async def accelerator(self) -> AcceleratorName:
         """Check, once, that this machine can run VMs."""
         async with self._checking:
             if self._accelerator is None:
                 programs.require_programs()
+                eviction.limit()
                 await jail.require_jail()
                 chosen = await accelerator.choose(self.allow_emulation)
                 accelerator.time_factor(chosen)
@@ -50,16 +54,28 @@ class Host:
         return self._accelerator
 
     def reader(self) -> StackReader:
-        self._reader = self._reader or StackReader(variables.from_host())
+        self._reader = self._reader or StackReader()
         return self._reader
 
     async def pin(self, stack: Stack) -> Stack:
         """Fix the stack's images. A name keeps its digest for the rest of the run."""
-        async with self._pinning:
-            for name in stack.image_names:
-                if name not in self._pins:
-                    self._pins[name] = await images.resolve(name)
-        return stack.model_copy(update={"images": {name: self._pins[name] for name in stack.image_names}})
+        pinned = {}
+        for name in stack.image_names:
+            if build := stack.builds.get(name):
+                bases = {base: await self._resolve(base, stack) for base in build.bases}
+                inputs = json.dumps([build.key, [base.digest for base in bases.values()]])
+                pinned[name] = Image(
+                    name=name, digest=digest_of(inputs.encode()), source="build", build=build, bases=bases
+                )
+            else:
+                pinned[name] = await self._resolve(name, stack)
+        return stack.model_copy(update={"images": pinned})
+
+    async def _resolve(self, name: str, stack: Stack) -> Image:
+        async with self._pinning.setdefault(name, asyncio.Lock()), self._asking:
+            if name not in self._pins:
+                self._pins[name] = await images.resolve(name, stack.substitutes.get(name, name))
+        return self._pins[name]
 
     @contextlib.asynccontextmanager
     async def snapshot(self, stack: Stack) -> AsyncIterator[snapshots.Snapshot]:
@@ -68,7 +84,12 @@ class Host:
         loaded = self._loaded.pop(key, None)
         if loaded is None:
             owned = contextlib.AsyncExitStack()
-            loaded = _Loaded(asyncio.ensure_future(owned.enter_async_context(snapshots.load(stack, chosen))), owned)
+            loaded = _Loaded(
+                asyncio.ensure_future(
+                    owned.enter_async_context(snapshots.load(stack, chosen, builder.for_size(chosen, stack.size)))
+                ),
+                owned,
+            )
         self._loaded[key] = loaded  # last, as the most recently used
         loaded.users += 1
         try:
@@ -82,6 +103,7 @@ class Host:
         self._pins.clear()
         self._reader = None
         await self._unload(keep=0)
+        await asyncio.to_thread(eviction.trim)
 
     async def _unload(self, keep: int) -> None:
         idle = [key for key, loaded in self._loaded.items() if loaded.users == 0]
@@ -95,7 +117,9 @@ class Host:
 def _lasting(loaded: _Loaded) -> bool:
     """A snapshot is worth keeping, and so is bad input: it would only fail again, slowly."""
     task = loaded.loading
-    return task.done() and not task.cancelled() and isinstance(task.exception(), InputError | None)
+    if not task.done() or task.cancelled() or isinstance(task.exception(), Unavailable):
+        return False
+    return isinstance(task.exception(), InputError | None)
 
 
 _hosts: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Host] = weakref.WeakKeyDictionary()

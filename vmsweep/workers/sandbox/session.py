@@ -53,6 +53,7 @@ class Session:
         self.command_numbers = itertools.count(2)
         self._had_shell = had_shell
         self._owned = owned
+        self._closed = False
         self._store = store()
         self._publish()
 
@@ -65,7 +66,7 @@ class Session:
             record = SandboxRecord(
                 accelerator=chosen,
                 time_factor=accelerator.time_factor(chosen),
-                images={name: image.digest for name, image in stack.images.items()},
+                images=stack.digests,
             )
             return cls(vm, snapshot.services, snapshot.has_shell, record, owned.pop_all())
 
@@ -109,6 +110,9 @@ class Session:
 
     async def close(self, interrupted: bool) -> None:
         """Destroy the VM. Raises `VmLost` if a request was lost, since a solver may have swallowed that."""
+        if self._closed:
+            return
+        self._closed = True
         async with self._owned:
             if self.record.agent_started and not interrupted:
                 await self._examine()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import zstandard
 
-from vmsweep.vm_images import cache
+from vmsweep.vm_images import cache, entries
 
 BLOCK = 64 * 1024
 _ZEROS = bytes(BLOCK)
@@ -60,8 +60,8 @@ async def sealed(snapshot: cache.Entry, size: int) -> AsyncIterator[int]:
     name = f"vmsweep-{snapshot.build}"
     holders = snapshot.path / "holders"
     with contextlib.ExitStack() as owned:
-        with cache.lock_file(snapshot.path, "build") as loading:
-            await cache.lock(loading, fcntl.LOCK_EX)
+        with entries.lock_file(snapshot.path, "build") as loading:
+            await entries.lock(loading, fcntl.LOCK_EX)
             holders.mkdir(exist_ok=True)
             borrowed = _borrow(holders, name)
             fd = blank(size, name) if borrowed is None else borrowed

@@ -22,6 +22,11 @@ class Up(Reply):
     services: list[str] = Field(default_factory=list)
 
 
+class Built(Reply):
+    layers: list[str | None] = Field(default_factory=list)
+    """Lowest first: the key of a layer that the build was given, or None for a new one."""
+
+
 class Finished(Reply):
     code: int = Field(default=0, ge=0, le=255)
     timed_out: bool = False

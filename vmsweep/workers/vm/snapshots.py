@@ -19,7 +19,8 @@ from vmsweep.records.errors import InputError
 from vmsweep.records.hashing import fingerprint
 from vmsweep.records.sandbox import AcceleratorName
 from vmsweep.records.stack import Size, Stack
-from vmsweep.vm_images import cache, guest_system, jail, progress
+from vmsweep.vm_images import cache, entries, guest_system, jail, progress
+from vmsweep.vm_images.images import Builder
 from vmsweep.workers.vm import memory, qemu, task_disks
 from vmsweep.workers.vm.errors import GuestFailed, Refused
 from vmsweep.workers.vm.machine import Vm
@@ -50,7 +51,7 @@ class Snapshot:
     @contextlib.asynccontextmanager
     async def clone(self) -> AsyncIterator[Vm]:
         self.entry.touch()
-        with jail.scratch_file(cache.root()) as disk:
+        with jail.scratch_file(entries.root()) as disk:
             disk.write(self.blank_disk)
             storage = qemu.Storage(self.memory, False, disk.fileno(), backing=self.entry.path / "disk")
             with Vm(self.hardware, storage, boot=False) as vm:
@@ -86,9 +87,9 @@ def _processor(accelerator: AcceleratorName) -> list[str]:
 
 
 @contextlib.asynccontextmanager
-async def load(stack: Stack, accelerator: AcceleratorName) -> AsyncIterator[Snapshot]:
+async def load(stack: Stack, accelerator: AcceleratorName, builder: Builder) -> AsyncIterator[Snapshot]:
     """The snapshot of a pinned stack with its services up, taken first if this node has none."""
-    async with guest(accelerator, stack.size) as plain, task_disks.attach(stack.images, stack.files) as disks:
+    async with guest(accelerator, stack.size) as plain, task_disks.attach(stack.images, stack.files, builder) as disks:
         hardware = replace(plain.hardware, task_disks=disks.paths)
 
         async def build(folder: Path) -> dict[str, Any]:
@@ -163,7 +164,7 @@ async def booted(hardware: qemu.Hardware, seconds: float) -> AsyncIterator[tuple
 def _own_storage(size: Size) -> Iterator[tuple[qemu.Storage, IO[bytes]]]:
     ram = memory.blank(size.memory_mib << 20)
     try:
-        with jail.scratch_file(cache.root()) as disk:
+        with jail.scratch_file(entries.root()) as disk:
             yield qemu.Storage(ram, True, disk.fileno()), disk
     finally:
         os.close(ram)

@@ -46,11 +46,11 @@ class TaskDisks:
 
 
 @contextlib.asynccontextmanager
-async def attach(named: Mapping[str, Image], files: Files) -> AsyncIterator[TaskDisks]:
+async def attach(named: Mapping[str, Image], files: Files, builder: images.Builder) -> AsyncIterator[TaskDisks]:
     disks = TaskDisks()
     async with contextlib.AsyncExitStack() as in_use:
         for _, image in sorted(named.items()):
-            ready = await in_use.enter_async_context(images.prepare(image))
+            ready = await in_use.enter_async_context(images.prepare(image, builder))
             layers = [
                 {"id": layer.path.name, "lun": disks.lun(layer), "links": layer.about["links"]}
                 for layer in ready.layers

@@ -1,0 +1,72 @@
+"""`vmsweep images`."""
+
+import asyncio
+import json
+from datetime import datetime
+from typing import Any
+
+import click
+
+from vmsweep.cli.text import printable
+from vmsweep.records import sizes
+from vmsweep.vm_images import entries, eviction, progress
+
+
+@click.group()
+def images() -> None:
+    """Manage this machine's cache of guest systems, image layers and snapshots."""
+
+
+@images.command()
+@click.argument("targets", nargs=-1)
+@click.option("--image", "substitutes", multiple=True, metavar="NAME=OTHER", help="Use another image, or an archive.")
+@click.option("--pass-env", multiple=True, metavar="NAME", help="Let compose files read this host variable.")
+@click.option("--allow-emulation", is_flag=True, help="Run without KVM: slower, and with no promise of isolation.")
+def build(
+    targets: tuple[str, ...], substitutes: tuple[str, ...], pass_env: tuple[str, ...], allow_emulation: bool
+) -> None:
+    """Prepare TARGETS: images, image archives, compose files or Dockerfiles. With none, the default sandbox."""
+    from vmsweep.workers.compose.stacks import StackReader
+    from vmsweep.workers.prebuild import prebuild
+
+    progress.send_to(lambda text: click.echo(printable(text), err=True))
+    for name, digest in asyncio.run(prebuild(targets, StackReader(pass_env, substitutes), allow_emulation)).items():
+        click.echo(printable(f"{name} {digest}"))
+
+
+@images.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print the entries as JSON.")
+def list_entries(as_json: bool) -> None:
+    """List the cache's entries, most recently used first."""
+    from vmsweep.cli import tables
+
+    found: list[dict[str, Any]] = [
+        {
+            "kind": entry.kind,
+            "name": entry.name,
+            "bytes": entry.bytes,
+            "last_used": datetime.fromtimestamp(entry.last_used).astimezone().isoformat(timespec="seconds"),
+            "in_use": entry.in_use(),
+        }
+        for entry in reversed(eviction.listing())
+    ]
+    if as_json:
+        click.echo(json.dumps(found, indent=2))
+        return
+    rows = [[e["kind"], e["name"], _mib(e["bytes"]), e["last_used"], "yes" if e["in_use"] else ""] for e in found]
+    total = _mib(sum(entry["bytes"] for entry in found))
+    tables.show(tables.table(["kind", "name", "size", "last used", "in use"], rows), "")
+    tables.show(f"{total} in {entries.root()}, of at most {_mib(eviction.limit())}.")
+
+
+@images.command()
+@click.option("--keep", default="0", metavar="SIZE", help="Stop when this much is left, such as 20g.")
+@click.option("--all", "everything", is_flag=True, help="Remove the guest system and the bundled image too.")
+def prune(keep: str, everything: bool) -> None:
+    """Remove entries that are not in use, least recently used first."""
+    removed = eviction.trim(sizes.parse(keep, "--keep"), spare_precious=not everything)
+    click.echo(f"Removed {len(removed)} entries, {_mib(sum(entry.bytes for entry in removed))}.")
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"

@@ -1,0 +1,54 @@
+"""What an image's name means."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from vmsweep.records.errors import InputError
+from vmsweep.records.stack import BUNDLED_IMAGE
+
+DAEMON = "docker-daemon:"
+REGISTRY = "docker://"
+ARCHIVE = "archive:"
+HUB = "docker.io"
+_ARCHIVE_PREFIXES = (ARCHIVE, "docker-archive:", "oci-archive:", "oci:")
+_NAME = re.compile(
+    r"(?:(?P<host>localhost(?::\d+)?|[\w-]+(?:\.[\w-]+)+(?::\d+)?|[\w-]+:\d+|\[[0-9a-fA-F:]+\](?::\d+)?)/)?"
+    r"(?P<repository>[a-z0-9][a-z0-9._/-]{0,254})(?::(?P<tag>\w[\w.-]{0,127}))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Reference:
+    host: str
+    repository: str
+    version: str
+    """A tag or a digest."""
+
+
+def parse(name: str) -> Reference:
+    found = _NAME.fullmatch(name)
+    if not found or {"", ".", ".."} & set(found["repository"].split("/")):
+        raise InputError(f"{name!r} is not an image's name, such as python:3.12 or registry.example/team/app:1.")
+    host = HUB if found["host"] in (None, f"index.{HUB}") else found["host"]
+    repository = found["repository"]
+    if host == HUB and "/" not in repository:
+        repository = f"library/{repository}"
+    return Reference(host, repository, found["digest"] or found["tag"] or "latest")
+
+
+def is_bundled(name: str) -> bool:
+    return name in (BUNDLED_IMAGE, f"{BUNDLED_IMAGE}:latest")
+
+
+def from_user(text: str) -> str:
+    """A source as the user gave it, which unlike a compose file's may be a path. Paths become absolute."""
+    prefix = next((prefix for prefix in _ARCHIVE_PREFIXES if text.startswith(prefix)), "")
+    path = Path(text.removeprefix(prefix)).expanduser()
+    if prefix or text.startswith(("/", "./", "../", "~")) or text.endswith((".tar", ".tar.gz", ".tgz")):
+        if not path.exists():
+            raise InputError(f"The image archive {path} does not exist.")
+        return f"{ARCHIVE}{path.absolute()}"
+    parse(text.removeprefix(DAEMON).removeprefix(REGISTRY))
+    return text

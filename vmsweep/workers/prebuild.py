@@ -1,0 +1,40 @@
+"""Get sandboxes ready on this machine ahead of a sweep."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+from inspect_ai.util import is_dockerfile
+
+from vmsweep.vm_images import guest_system, images
+from vmsweep.vm_images.sources import names
+from vmsweep.workers.compose.stacks import StackReader
+from vmsweep.workers.sandbox.host import Host
+from vmsweep.workers.vm import builder
+
+
+async def prebuild(targets: Sequence[str], reader: StackReader, allow_emulation: bool) -> dict[str, str]:
+    """Make the disks of each image, and the snapshot of each compose file or Dockerfile. Returns the digests."""
+    files = [target for target in targets if target.endswith((".yaml", ".yml")) or is_dockerfile(Path(target).name)]
+    sources = {target: names.from_user(target) for target in targets if target not in files}
+    plain = reader.read(None, {}, None)
+    stacks = [reader.read(file, {}, None) for file in files] if targets else [plain]
+    reader.substitutes.require_used()
+
+    host = Host(allow_emulation=allow_emulation)
+    accelerator = await host.accelerator()
+    system = asyncio.ensure_future(guest_system.system())
+    digests = {}
+    try:
+        for name, source in sources.items():
+            image = await images.resolve(name, source)
+            async with images.prepare(image, builder.for_size(accelerator, plain.size)):
+                digests[name] = image.digest
+        for stack in stacks:
+            async with host.snapshot(pinned := await host.pin(stack)):
+                digests |= pinned.digests
+        (await system).close()
+    finally:
+        system.cancel()
+        await host.release()
+    return digests
