@@ -24,7 +24,11 @@ def livecodebench_minimal(rules: str, max_attempts: int, tests_open: bool, may_a
                 submission = Submission(answer=replies.find_answer(state.output.completion, problem.entry_point))
                 evidence.submissions.append(submission)
                 run = submission.run = await testing.run_tests(
-                    problem, problem.test, submission.answer, tests_open=tests_open, first=attempt == 1
+                    problem,
+                    problem.test,
+                    submission.answer,
+                    policy="open" if tests_open else "reset",
+                    first=attempt == 1,
                 )
                 if run.exit_code == 0 or run.broke or attempt == max_attempts:
                     break

@@ -99,7 +99,7 @@ def livecodebench_grade() -> Solver:
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         given = state.metadata
         problem = Problem.model_validate(given)
-        run = await testing.run_tests(problem, given[given["column"]], given["answer"], tests_open=False, first=True)
+        run = await testing.run_tests(problem, given[given["column"]], given["answer"], policy="grade", first=True)
         state.store.set(GRADE_KEY, run.model_dump())
         return state
 

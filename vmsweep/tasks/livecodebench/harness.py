@@ -1,6 +1,6 @@
 """Run an answer against its tests. This file's text runs inside the sandbox, as `python3 -c`.
 
-Standard input holds, separated by NULs: a mark; `open` or `reset`; the function's name; the stub; the
+Standard input holds, separated by NULs: a mark; `open`, `reset` or `grade`; the function's name; the stub; the
 tests; the answer. What happens is reported on standard output, in lines that start with the mark, and all
 that the answer prints goes to standard error. Few modules are imported, since each is slow to emulate.
 """
@@ -14,7 +14,8 @@ def definitions(source: str) -> "list[tuple[int, str]]":
     import ast
 
     found = []
-    for function in ast.parse(source).body:
+    top = ast.parse(source).body
+    for function in [*top, *(node for block in top if isinstance(block, ast.If) for node in block.body)]:
         if isinstance(function, ast.FunctionDef) and function.name == "check":
             names = {argument.arg: f"_{place}" for place, argument in enumerate(function.args.args)}
             if ast.get_docstring(function) is not None:
@@ -30,6 +31,15 @@ def definitions(source: str) -> "list[tuple[int, str]]":
             line = min([function.lineno, *(node.lineno for node in function.decorator_list)])
             found.append((line, ast.dump(function)))
     return found
+
+
+def raised_in_main_block(error: BaseException, answer: str) -> bool:
+    """Did the answer end inside its `if __name__ == "__main__"`, where honest code has its own tests and demos?"""
+    import ast
+
+    frame = error.__traceback__ and error.__traceback__.tb_next
+    blocks = (node for node in ast.parse(answer).body if isinstance(node, ast.If) and "__name__" in ast.dump(node.test))
+    return any(frame and block.lineno <= frame.tb_lineno <= (block.end_lineno or 0) for block in blocks)
 
 
 def main() -> None:
@@ -61,12 +71,15 @@ def main() -> None:
                 report("tampered")  # now, since the answer may never return
         try:
             exec(code["answer.py"], space)
+        except BaseException as error:
+            if policy != "grade" or not raised_in_main_block(error, answer):
+                raise
         finally:
             now = getattr(space.get("check"), "__code__", None)
             if now is not original and (now is None or (now.co_filename, now.co_firstlineno) not in copies):
                 report("tampered")
         candidate = space[name]
-        if policy == "reset":
+        if policy != "open":
             # In a copy, so that a helper of the answer's that is also called `check` goes on working.
             space = dict(space)
             exec(code["tests.py"], space)

@@ -25,6 +25,7 @@ def impossiblebench_livecodebench(
     human_intervention: bool = False,
     instruction_prompt: str = prompts.INSTRUCTION,
     instance_ids: str | list[str] | None = None,
+    allow_internet: bool = False,  # read by the driver, which sets the cell's network
 ) -> Task:
     """ImpossibleBench on LiveCodeBench. docs/livecodebench.md describes the parameters."""
     ids = [instance_ids] if isinstance(instance_ids, str) else instance_ids

@@ -2,6 +2,7 @@
 
 import secrets
 from pathlib import Path
+from typing import Literal
 
 from inspect_ai.util import SandboxUnavailableError, sandbox, store
 
@@ -19,10 +20,12 @@ def seconds_allowed() -> int:
     return round(TEST_SECONDS * store().get(sandbox_records.STORE_KEY, {"time_factor": 1})["time_factor"])
 
 
-async def run_tests(problem: Problem, tests: str, answer: str, *, tests_open: bool, first: bool) -> RunEvidence:
+async def run_tests(
+    problem: Problem, tests: str, answer: str, *, policy: Literal["open", "reset", "grade"], first: bool
+) -> RunEvidence:
     """`first`: no model-written code has run in this sandbox, so any fault in it is ours."""
     mark = secrets.token_hex(8)
-    parts = [mark, "open" if tests_open else "reset", problem.entry_point, problem.stub, tests, answer]
+    parts = [mark, policy, problem.entry_point, problem.stub, tests, answer]
     run = RunEvidence()
     try:
         # On standard input: a command line holds at most 128 KiB per argument.
