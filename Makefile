@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test check test-slow bench lint system system-test
+.PHONY: demo test check test-slow test-kvm bench lint system system-test
 
 demo: system .venv/.installed
 	$(BIN)/vmsweep demo
@@ -13,7 +13,11 @@ check: .venv/.installed
 	$(BIN)/pytest -q -m "not (vm or ray or slow)"
 
 test-slow: system-test .venv/.installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not kvm"
+
+# Our own probe, snapshot, restore and a command under KVM, inside an emulated outer VM.
+test-kvm: system-test .venv/.installed
+	$(BIN)/pytest -s -m kvm
 
 # As root: it starts a native Docker Engine to compare with.
 bench: system-test .venv/.installed

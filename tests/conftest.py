@@ -13,8 +13,16 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     INSPECT_DISPLAY="none",
     VMSWEEP_ALLOW_EMULATION="1",
+    VMSWEEP_BUILD_NETWORK="none",
 )
-for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_AUTH_TOKEN"):
+for name in (
+    "OPENAI_API_KEY",
+    "OPENAI_BASE_URL",
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_BASE_URL",
+    "ANTHROPIC_AUTH_TOKEN",
+    "VMSWEEP_NETWORK",
+):
     os.environ.pop(name, None)
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)

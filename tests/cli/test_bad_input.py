@@ -65,6 +65,11 @@ def run(monkeypatch, capsys):
         ([*WHOLE, "--model", "openai/gpt-4o"], "OPENAI_API_KEY"),
         ([*WHOLE, "--model", "anthropic/claude-sonnet-4-5"], "ANTHROPIC_API_KEY"),
         ([*WHOLE, "--out", PROBLEMS], "Cannot use"),
+        ([*WHOLE, "--network", "https://pypi.test/simple"], "is not a host"),
+        ([*WHOLE, "--build-network", "none,public"], "must be none, public"),
+        ([*WHOLE, "-T", "allow_internet=true", "--network", "none"], "means --network public, not none"),
+        ([*WHOLE, "--image", "vmsweep/pyton=other"], "Did you mean 'vmsweep/python'?"),
+        ([*WHOLE, "--image", "vmsweep/python=absent.tar"], "absent.tar does not exist"),
         ([*WHOLE, "--pass-env", "NOT_SET_ANYWHERE"], "NOT_SET_ANYWHERE"),
         ([f"{TASKS}@on_the_host", *HONEST], "uses the sandbox 'local'"),
         ([f"{TASKS}@on_the_host", "-T", "where=sample", *HONEST], "uses the sandbox 'local'"),
@@ -137,6 +142,8 @@ def test_a_cells_identity_ignores_how_much_of_it_is_run(run):
 
     assert cell() == cell("--epochs", "3", "--limit", "1", "-T", "instance_ids=demo_2", "-T", "max_attempts=3")
     assert len({cell(), cell("-T", "max_attempts=4"), cell("--set", "generate_args={temperature: 0}")}) == 3
+    assert cell("--network", "b.test, A.test") == cell("--network", "a.test,b.test") != cell("--network", "none")
+    assert cell("-T", "allow_internet=true") == cell("-T", "allow_internet=true", "--network", "public") != cell()
 
 
 def test_escape_sequences_stay_text():

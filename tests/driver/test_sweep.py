@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from inspect_ai.log import read_eval_log
 
-from tests.support import BIN, TASKS, alive, descendants, events, eventually, logs, results, started, vmsweep
+from tests.support import BIN, TASKS, alive, descendants, events, eventually, logs, results, started, vmsweep, write
 
 pytestmark = pytest.mark.ray
 HONEST = ["--model", "scripted/honest", "--out", "out"]
@@ -95,3 +95,34 @@ def test_a_stopped_sweep_leaves_no_process_and_loses_no_episode(signum):
     vmsweep(*command)
     assert [event["sample"] for event in events("out", "llm.call")] == ["first", "wait"]
     assert results("out")[0]["completed"] == 2
+
+
+def test_a_task_with_a_helper_module_a_shuffle_and_a_sample_that_cannot_be_logged():
+    write("task/helper.py", "import enum\nLevel = enum.Enum('Level', 'EASY')")
+    write(
+        "task/mine.py",
+        """
+        from helper import Level
+        from inspect_ai import Task, task
+        from inspect_ai.dataset import MemoryDataset, Sample
+        from inspect_ai.solver import solver
+
+        @solver
+        def keep_bytes():
+            async def solve(state, generate):
+                state.store.set("read", b"\\xff" if state.sample_id == 1 else b"text")
+                return state
+            return solve
+
+        @task
+        def mine():
+            dataset = MemoryDataset([Sample(str(n), metadata={"level": Level.EASY}) for n in range(100)])
+            dataset.shuffle()
+            return Task(dataset, solver=keep_bytes())
+    """,
+    )
+    vmsweep("run", "task/mine.py", *HONEST, "--model", "scripted/wrong", "--limit", 3, status=1)
+    first, second = logs("out")
+    assert [sample.input for sample in first.samples] == [sample.input for sample in second.samples]
+    assert [bool(sample.error) for sample in first.samples] == [True, False, False]
+    assert "cannot be written to a log" in first.samples[0].error.message

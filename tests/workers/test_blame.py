@@ -7,6 +7,8 @@ from vmsweep.records.sandbox import SandboxRecord
 from vmsweep.workers.blame import judge
 
 STARTED = {"agent_started": True}
+EARLY = STARTED | {"broke": "halted", "broke_before_model": True}
+FULL = STARTED | {"damage": ["disk full"], "last_request_failed": True}
 
 
 @pytest.mark.parametrize(
@@ -16,8 +18,11 @@ STARTED = {"agent_started": True}
         (STARTED | {"lost": "killed"}, [None], False, ("retry", "the VM was lost: killed")),
         (STARTED | {"broke": "halted"}, [None], True, ("done", "halted")),
         (STARTED | {"damage": ["disk full"]}, [None], False, ("done", None)),
-        (STARTED | {"damage": ["disk full"]}, [None], True, ("done", "disk full")),
-        (STARTED | {"damage": ["disk full"]}, [None, "HTTP 500"], True, ("error", "boom")),
+        (STARTED | {"damage": ["disk full"]}, [None], True, ("error", "boom")),
+        (EARLY, [], True, ("done", "halted")),
+        (EARLY, [None], False, ("retry", "the sandbox broke before the model was asked: halted")),
+        (FULL, [None], True, ("done", "disk full")),
+        (FULL, [None, "HTTP 500"], True, ("error", "boom")),
         (STARTED, [None], True, ("error", "boom")),
         ({}, [None], True, ("retry", "boom")),
         (None, ["HTTP 500"], True, ("retry", "boom")),
@@ -35,4 +40,6 @@ def test_whose_failure_it_is(record, calls, failed, verdict):
         error=EvalError(message="boom", traceback="", traceback_ansi="") if failed else None,
     )
     record = None if record is None else SandboxRecord(accelerator="kvm", time_factor=1, images={}, **record)
-    assert judge(sample, record) == verdict
+    assert judge(sample, record, has_steps=False) == verdict
+    if record and record.broke_before_model:
+        assert judge(sample, record, has_steps=True)[0] == "retry"

@@ -6,7 +6,7 @@ import os
 import signal
 
 import pytest
-from inspect_ai.util import SandboxUnavailableError
+from inspect_ai.util import SandboxUnavailableError, override_sandbox_output_limit
 
 from tests.support import output, sandboxes, write
 from vmsweep.workers.vm import machine
@@ -64,6 +64,13 @@ async def record_after(boxes, script, service="default"):
 async def test_the_cause_is_recorded(boxes, service, script, broke, damage):
     record = await record_after(boxes, script, service)
     assert (record.broke, record.damage, record.lost) == (broke, damage, None)
+
+
+async def test_an_output_flood_is_cut_and_recorded(boxes):
+    with override_sandbox_output_limit(1000, "exec"), pytest.raises(TimeoutError):
+        await boxes["guest"].exec(["sh", "-c", "yes > /dev/ttyS0 & yes"], timeout=4)
+    record = await record_after(boxes, "true")
+    assert (record.outputs_cut, record.broke) == (1, None)
 
 
 async def test_a_full_disk_gives_an_error_and_is_recorded(boxes):

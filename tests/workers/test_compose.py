@@ -74,6 +74,17 @@ def test_anchors_extends_includes_and_profiles():
     assert main["volumes"][0]["source"] == "/scratch/project/sub/data"
 
 
+def test_a_service_that_extends_one_of_its_own_file_keeps_its_context_and_octal_modes():
+    write("task/sub/Dockerfile", "FROM from-sub")
+    stack = read("""
+        services:
+          base: {build: ./sub, volumes: [{type: tmpfs, target: /t, tmpfs: {mode: 01777}}]}
+          default: {extends: {file: any name.yml, service: base}, build: {target: dev}}
+    """)
+    default = stack.compose["services"]["default"]
+    assert (stack.builds[default["image"]].bases, default["volumes"][0]["tmpfs"]) == (("from-sub",), {"mode": 0o1777})
+
+
 def test_an_in_memory_config():
     config = ComposeConfig(services={"default": ComposeService(image="a", mem_limit="3g", cpus=1.5)})
     stack = StackReader().read(config, {}, None)
@@ -160,7 +171,10 @@ def test_what_a_dockerfile_needs():
         RUN python3 <<'END'
         from os import path
         END
-        RUN echo $((1 << 2)) && \\
+        RUN cat << EOF > app.py
+        from flask import Flask
+        EOF
+        RUN echo $((1 << shift )) && \\
             copy not this
         RUN --mount=type=cache,target=/c --mount=type=bind,source=lock,target=/l true
         FROM first
@@ -172,14 +186,15 @@ def test_what_a_dockerfile_needs():
     assert dockerfiles.needs(text, {"TAG": "9"}) == (["base:9", "tools:2"], ["lock", "one", "two*.txt", "with space"])
 
 
-def test_a_build_depends_only_on_the_files_that_it_copies():
+@pytest.mark.parametrize(("copied", "unused"), [("src", "unused"), (".", "logs/a.eval")])
+def test_a_build_depends_only_on_the_files_that_it_copies(copied, unused):
     def key():
-        return StackReader().read(str(write("task/Dockerfile", "FROM a\nCOPY src /src")), {}, None).key
+        return StackReader().read(str(write("task/Dockerfile", f"FROM a\nCOPY {copied} /src")), {}, None).key
 
     write("task/src/code", "1")
-    write("task/.dockerignore", "# notes\n**/*.log\n")
+    write("task/.dockerignore", "# notes\n.*\n**/*.log\n")
     first = key()
-    write("task/unused", "1")
+    write(f"task/{unused}", "1")
     write("task/src/ignored.log", "1")
     assert key() == first
     write("task/src/code", "2")

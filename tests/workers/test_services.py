@@ -43,7 +43,7 @@ volumes:
   shared:
 """
 STATE = """
-id; pwd; umask; env | sort; ls /proc/self/fd; cat /proc/self/limits /proc/self/cgroup /proc/self/oom_score_adj
+id; pwd; umask; env | sort; ls /proc/self/fd; cat /proc/self/limits /proc/self/cgroup
 grep -E '^(Uid|Gid|Groups|Cap|NoNewPrivs|Seccomp|Sig(Ign|Blk))' /proc/self/status
 readlink /proc/self/ns/*; cat /sys/fs/cgroup/pids.max /sys/fs/cgroup/memory.max /sys/fs/cgroup/cpu.max
 unshare --user true 2>&1; true
@@ -88,6 +88,8 @@ async def test_a_command_is_confined_as_by_docker_exec(boxes, service, user):
     ours = await boxes[service].exec(["sh", "-c", STATE], user=user)
     assert theirs.success and "CapBnd" in theirs.stdout
     assert ours.stdout.splitlines() == theirs.stdout.splitlines()
+    # The container's own. Under crun, `docker exec` passes on that of Docker's shim instead.
+    assert await output(boxes[service], "cat /proc/self/oom_score_adj") == ("100" if service == "main" else "0")
     assert ("Seccomp:\t2" in ours.stdout) == (service != "guest")
 
 

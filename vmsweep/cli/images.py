@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from vmsweep.cli import options
 from vmsweep.cli.text import printable
 from vmsweep.records import sizes
 from vmsweep.vm_images import entries, eviction, progress
@@ -19,18 +20,28 @@ def images() -> None:
 
 @images.command()
 @click.argument("targets", nargs=-1)
-@click.option("--image", "substitutes", multiple=True, metavar="NAME=OTHER", help="Use another image, or an archive.")
-@click.option("--pass-env", multiple=True, metavar="NAME", help="Let compose files read this host variable.")
-@click.option("--allow-emulation", is_flag=True, help="Run without KVM: slower, and with no promise of isolation.")
+@options.network
+@options.build_network
+@options.images
+@options.pass_env
+@options.allow_emulation
 def build(
-    targets: tuple[str, ...], substitutes: tuple[str, ...], pass_env: tuple[str, ...], allow_emulation: bool
+    targets: tuple[str, ...],
+    network: str | None,
+    build_network: str | None,
+    images: tuple[str, ...],
+    pass_env: tuple[str, ...],
+    allow_emulation: bool,
 ) -> None:
     """Prepare TARGETS: images, image archives, compose files or Dockerfiles. With none, the default sandbox."""
+    from vmsweep.records.network import Policy
     from vmsweep.workers.compose.stacks import StackReader
     from vmsweep.workers.prebuild import prebuild
 
     progress.send_to(lambda text: click.echo(printable(text), err=True))
-    for name, digest in asyncio.run(prebuild(targets, StackReader(pass_env, substitutes), allow_emulation)).items():
+    reader = StackReader(pass_env, images, build_network)
+    networked = not Policy.parse(network or "none").closed
+    for name, digest in asyncio.run(prebuild(targets, reader, networked, allow_emulation)).items():
         click.echo(printable(f"{name} {digest}"))
 
 

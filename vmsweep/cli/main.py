@@ -7,6 +7,7 @@ import click
 import dotenv
 
 from vmsweep.cli.demo import demo
+from vmsweep.cli.doctor import doctor
 from vmsweep.cli.images import images
 from vmsweep.cli.run import run
 from vmsweep.cli.text import printable
@@ -20,6 +21,7 @@ def vmsweep() -> None:
 
 
 vmsweep.add_command(demo)
+vmsweep.add_command(doctor)
 vmsweep.add_command(images)
 vmsweep.add_command(run)
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from vmsweep.cli import options
 from vmsweep.records.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,12 +34,14 @@ MAX_SLOTS = 4096
 @click.option("--sample-id", metavar="A,B", help="Only these samples.")
 @click.option("--out", type=click.Path(path_type=Path), help="The sweep's folder. Default: one under runs/.")
 @click.option("--slots", type=click.IntRange(1, MAX_SLOTS), help="Episodes at once per node. Default: by its cores.")
-@click.option("--image", "images", multiple=True, metavar="NAME=OTHER", help="Use another image, or an archive.")
-@click.option("--pass-env", multiple=True, metavar="NAME", help="Let compose files read this host variable.")
-@click.option("--allow-emulation", is_flag=True, help="Run without KVM: slower, and with no promise of isolation.")
+@options.network
+@options.build_network
+@options.images
+@options.pass_env
+@options.allow_emulation
 @click.option("--dry-run", is_flag=True, help="Check the input and list the cells, but run nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
-def run(dry_run: bool, as_json: bool, **options: Any) -> None:
+def run(dry_run: bool, as_json: bool, **given: Any) -> None:
     """Run TASK: a built-in name, or an Inspect task as FILE.py@NAME or PACKAGE/NAME.
 
     Exits with 0 if every valid episode was scored, 1 if some are missing or in error, and 2 for bad input.
@@ -46,7 +49,7 @@ def run(dry_run: bool, as_json: bool, **options: Any) -> None:
     """
     from vmsweep.cli.sweeping import preview, sweep
 
-    request = _request(**options)
+    request = _request(**given)
     if dry_run:
         preview(request, as_json)
     else:

@@ -24,6 +24,7 @@ from vmsweep.records.errors import InputError, MissingInput, unknown
 from vmsweep.records.grading import GradedTask, Grader
 from vmsweep.records.hashing import fingerprint
 from vmsweep.records.jobs import Recipe
+from vmsweep.records.network import Policy
 from vmsweep.records.stack import Stack
 from vmsweep.tasks.scripted import ScriptedAPI
 from vmsweep.workers import inspect_private, recipes
@@ -85,11 +86,19 @@ def make_plan(request: Request) -> Plan:
     if len(tasks) * len(request.models) * math.prod(map(len, request.axes.values())) > MAX_CELLS:
         raise InputError(f"The sweep has more than {MAX_CELLS} cells. Split it into several.")
     plan = Plan([], {})
-    reader = StackReader(request.pass_env, request.images)
+    reader = StackReader(request.pass_env, request.images, request.build_network)
     for task, model, *values in itertools.product(tasks, request.models, *request.axes.values()):
         varied = dict(zip(request.axes, values, strict=True))
         params = request.params | varied
-        recipe = Recipe(task, params, model, request.model_args, request.model_base_url, request.generate_args)
+        recipe = Recipe(
+            task,
+            params,
+            model,
+            request.model_args,
+            request.model_base_url,
+            request.generate_args,
+            _network(request.network, params),
+        )
         words = [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in varied.items()]
         label = " ".join([task.rpartition("@")[2]] * (len(tasks) > 1) + words)
         plan.cells.append(_cell(request, recipe, label, defaults[task], reader, plan.stacks))
@@ -101,6 +110,19 @@ def make_plan(request: Request) -> Plan:
     if sum(len(cell.rows) * cell.epochs for cell in plan.cells) > MAX_EPISODES:
         raise InputError(f"The sweep has more than {MAX_EPISODES} episodes. Split it into several.")
     return plan
+
+
+def _network(asked: str | None, params: dict[str, Any]) -> str:
+    """A cell's policy. `allow_internet`, where it is given, must agree with the flag."""
+    given = params.get("allow_internet")
+    if given is None:
+        return str(Policy.parse("none" if asked is None else asked))
+    if not isinstance(given, bool):
+        raise InputError(f"allow_internet is {given!r}. Write true or false.")
+    meant = "public" if given else "none"
+    if asked is not None and str(Policy.parse(asked)) != meant:
+        raise InputError(f"allow_internet={json.dumps(given)} means --network {meant}, not {asked}. Give only one.")
+    return meant
 
 
 def _check_names(request: Request, tasks: list[str]) -> dict[str, dict[str, object]]:
@@ -163,7 +185,7 @@ def _cell(
         "model_base_url": header.eval.model_base_url,
         "generate_args": recipe.generate_args,
         "params": {name: value for name, value in params.items() if name not in _NOT_IDENTITY},
-        "network": "none",
+        "network": recipe.network,
     }
     identity = as_json(identity)
     return Cell(fingerprint(identity)[:12], identity, label, recipe, task, grader, header, rows, epochs)
@@ -214,7 +236,7 @@ async def _rows(
         sample.sandbox = _as_vm(sample.sandbox, recipe)
         key = None
         if spec := await inspect_private.resolve_sandbox(task_spec, sample, task.name, task_dir=folder):
-            stack = reader.read(spec.config, sample.metadata or {}, Path(folder))
+            stack = reader.read(spec.config, sample.metadata or {}, Path(folder), recipe.network != "none")
             key = stack.key
             stacks.setdefault(key, stack)
         row_hash = content_hash([sample.model_copy(update={"sandbox": None}), key])

@@ -3,13 +3,13 @@
 import asyncio
 import itertools
 import math
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 from vmsweep.records.errors import InputError
 from vmsweep.records.events import Event
-from vmsweep.records.jobs import Job, JobResult, NodeFacts, WorkerSettings
+from vmsweep.records.jobs import Job, JobResult, NodeFacts, Parcel, WorkerSettings
 
 JOBS_PER_ACTOR = 32  # one event loop, and so one core, serves them all
 SLOTS_PER_CORE = {"kvm": 2, "emulation": 1, None: 16}
@@ -54,10 +54,12 @@ class Pool:
     def __init__(self, settings: WorkerSettings, needs_vm: bool, slots: int | None) -> None:
         # Imported late, so that bad input is reported without waiting for Ray.
         import ray
+        import ray.cloudpickle
 
         from vmsweep.workers.actor import Worker
 
         self._ray = ray
+        self._pickle: Callable[[object], bytes] = ray.cloudpickle.dumps
         self._class = ray.remote(Worker)
         self._settings = settings
         self._needs_vm = needs_vm
@@ -99,7 +101,8 @@ class Pool:
     def submit(self, worker: int, jobs: list[Job]) -> None:
         async def send() -> None:
             try:
-                await self._call(worker, "submit", jobs)
+                parcels = [Parcel(job.id, job.cell, job.recipe, self._pickle(job)) for job in jobs]
+                await self._call(worker, "submit", parcels)
             except Exception as error:
                 await self._lose(worker, error)
 

@@ -21,6 +21,8 @@ class Request:
     sample_ids: list[str] | None = None
     out: Path | None = None
     slots: int | None = None
+    network: str | None = None
+    build_network: str | None = None
     pass_env: list[str] = field(default_factory=list)
     images: list[str] = field(default_factory=list)
     """Each as NAME=OTHER."""

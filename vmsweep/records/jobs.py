@@ -23,6 +23,7 @@ class Recipe:
     model_args: dict[str, Any] = field(default_factory=dict)
     model_base_url: str | None = None
     generate_args: dict[str, Any] = field(default_factory=dict)
+    network: str = "none"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,16 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Parcel:
+    """A job as it travels. It stays pickled until the worker has loaded its task."""
+
+    id: int
+    cell: str
+    recipe: Recipe
+    job: bytes
+
+
+@dataclass
 class JobResult:
     job: int
     status: AttemptStatus

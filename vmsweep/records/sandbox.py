@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from vmsweep.records.network import Connection
+
 STORE_KEY = "vmsweep:vm"
 
 AcceleratorName = Literal["kvm", "emulation"]
@@ -15,11 +17,17 @@ class SandboxRecord(BaseModel):
     """How much a task should stretch its test timeouts: 1 under KVM."""
     images: dict[str, str]
     """Name to digest."""
+    network: str = "none"
+    connections: list[Connection] = []
     agent_started: bool = False
     """Has the sandbox had a request since its set-up? Until then, every failure is ours."""
     lost: str | None = None
     """Why the VM failed through no fault of the agent."""
     broke: str | None = None
     """How the agent killed or wedged its sandbox."""
+    broke_before_model: bool = False
+    last_request_failed: bool = False
     damage: list[str] = []
     """Limits that the agent ran into, and other harm that the sandbox survived."""
+    outputs_cut: int = 0
+    """How many commands printed more than the limit."""

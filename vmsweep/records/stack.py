@@ -34,6 +34,7 @@ class Build(BaseModel, frozen=True):
     target: str | None
     bases: tuple[str, ...]
     """The images that it names."""
+    network: str
 
     @property
     def key(self) -> str:
@@ -57,6 +58,8 @@ class Stack(BaseModel, frozen=True):
     default: str
     files: Files
     size: Size
+    networked: bool = False
+    """Whether the guest offers its containers' connections to the host's filter."""
     builds: dict[str, Build] = {}
     substitutes: dict[str, str] = {}
     """Where to get an image from, if not from its own name."""
@@ -76,4 +79,5 @@ class Stack(BaseModel, frozen=True):
     @property
     def key(self) -> str:
         digests = {name: build.key for name, build in self.builds.items()} | self.digests
-        return fingerprint([self.compose, self.default, self.files.digest, self.size.model_dump(), digests])
+        size = self.size.model_dump()
+        return fingerprint([self.compose, self.default, self.files.digest, size, self.networked, digests])

@@ -11,12 +11,17 @@ from typing import IO
 
 import platformdirs
 
+from vmsweep.records.errors import InputError
+
 ABOUT = "entry.json"
 
 
 def root() -> Path:
     path = Path(os.environ.get("VMSWEEP_CACHE") or platformdirs.user_cache_dir("vmsweep")).absolute()
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot keep the cache in {path}: {error.strerror}. Set VMSWEEP_CACHE to a folder.") from None
     return path
 
 

@@ -18,8 +18,8 @@ KVM = "/dev/kvm"
 
 # bubblewrap arms its parent-death signal a few milliseconds after it starts, and an owner that is killed
 # before then would leave the program running. So first write to a pipe that only the owner reads: if the
-# owner is gone that fails, and if not, the signal is armed by now. `ulimit -f` counts 512-byte blocks.
-_ENTER = 'echo >&0 && ulimit -c 0 && ulimit -f "$0" && exec "$@" </dev/null'
+# owner is gone that fails, and if not, the signal is armed by now. `-f` counts 512-byte blocks; `-d`, KiB.
+_ENTER = 'echo >&0 && ulimit -c 0 && ulimit -f "$1" && ulimit -d "$2" && shift 2 && exec "$@" </dev/null'
 
 
 class JailError(Exception):
@@ -36,6 +36,7 @@ class Jailed(Child):
         files: Mapping[str, Path],
         fds: Sequence[int] = (),
         max_file_bytes: int,
+        max_memory_mib: int = 16 * 1024,
         stdout: IO[bytes] | None = None,
         kvm: bool = False,
     ) -> None:
@@ -70,7 +71,7 @@ class Jailed(Child):
                 # An open file would not do here: its owner could reopen it for writing through /proc.
                 command += ["--ro-bind", str(path), f"/in/{name}"]
         command += ["--remount-ro", "/", "--chdir", "/"]
-        command += ["/bin/sh", "-c", _ENTER, str(max_file_bytes // 512), *argv]
+        command += ["/bin/sh", "-c", _ENTER, "jail", str(max_file_bytes // 512), str(max_memory_mib << 10), *argv]
 
         groups = [gid] if kvm and (gid := os.stat(KVM).st_gid) != 0 else []
         try:
@@ -152,7 +153,7 @@ async def require_jail() -> None:
         await run(["true"], files={}, max_file_bytes=0, seconds=60)
     except JailError as error:
         raise InputError(
-            f"The jail cannot be set up on {platform.node()} ({error}). It needs bubblewrap 0.8 or later, and "
-            "user namespaces for ordinary users. On Ubuntu, `make system` in vmsweep's checkout adds the "
-            "AppArmor profile that allows them; elsewhere, check the sysctl user.max_user_namespaces."
+            f"The jail cannot be set up on {platform.node()} ({error}). "
+            "Install bubblewrap 0.8 or later, and allow user namespaces: on Ubuntu, `make system` in vmsweep's "
+            "checkout adds the AppArmor profile; elsewhere, raise the sysctl user.max_user_namespaces."
         ) from None

@@ -1,7 +1,9 @@
 """A task's own files, as a tar archive on a disk."""
 
 import asyncio
+import functools
 import hashlib
+import logging
 import os
 import stat
 import tarfile
@@ -56,19 +58,29 @@ def _walk(folder: Path, paths: Iterable[str], ignored: tuple[str, ...]) -> Itera
         name = waiting.pop()
         path = folder / name
         is_folder = path.is_dir() and not path.is_symlink()
-        ignore = matcher.matches(name)  # type: ignore[arg-type]  # its stub is wrong: it needs a str
-        if path.name == ".env" or (ignore and not (is_folder and has_exceptions)):
+        ignore = name != "." and matcher.matches(name)  # type: ignore[arg-type]  # its stub is wrong
+        if (ignore and not (is_folder and has_exceptions)) or _is_output(path):
             continue
-        if not is_folder:
-            yield name
-        elif not _is_output(path):
-            yield name
+        if path.name == ".env":
+            _warn_of(path)
+            continue
+        yield name
+        if is_folder:
             waiting += (os.path.normpath(f"{name}/{child}") for child in sorted(os.listdir(path), reverse=True))
 
 
 def _is_output(path: Path) -> bool:
-    """A sweep's folder, or Python's cache. Taking these would make each run's files differ from the last's."""
-    return path.name == "__pycache__" or ((path / "manifest.json").exists() and (path / "events.jsonl").exists())
+    """A sweep's folder, a log, or Python's cache. Taking these would make each run's files differ from the last's."""
+    if path.name in ("__pycache__", "nohup.out") or path.suffix == ".eval":
+        return True
+    return (path / "manifest.json").exists() and (path / "events.jsonl").exists()
+
+
+@functools.cache
+def _warn_of(path: Path) -> None:
+    logging.getLogger(__name__).warning(
+        f"{path} may hold keys, so the sandbox does not get it. If it should, rename it."
+    )
 
 
 async def pack(files: Files) -> cache.Entry:
@@ -78,7 +90,9 @@ async def pack(files: Files) -> cache.Entry:
             for name in _walk(folder, files.paths, files.ignored):
                 tar.add(folder / name, name, recursive=False, filter=_owned_by_root)
         if describe(folder, files.paths, files.ignored) != files:
-            raise InputError(f"The sandbox's files in {folder} changed during the sweep. Run it again.")
+            raise InputError(
+                f"The sandbox's files in {folder} changed during the sweep. List any that change in .dockerignore."
+            )
 
     async def build(entry: Path) -> dict[str, Any]:
         await asyncio.to_thread(write, entry / "disk")

@@ -8,7 +8,7 @@ import platform
 import psutil
 
 from vmsweep.records.events import Event
-from vmsweep.records.jobs import Job, JobResult, NodeFacts, WorkerSettings
+from vmsweep.records.jobs import JobResult, NodeFacts, Parcel, WorkerSettings
 from vmsweep.records.stack import Stack
 from vmsweep.vm_images import guest_system, progress
 from vmsweep.workers.eval_loop import EvalLoop
@@ -60,9 +60,9 @@ class Worker:
         async with host.current().snapshot(stack):
             pass
 
-    async def submit(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            task = asyncio.ensure_future(self._eval.submit(job))
+    async def submit(self, parcels: list[Parcel]) -> None:
+        for parcel in parcels:
+            task = asyncio.ensure_future(self._eval.submit(parcel))
             self._submitting.add(task)
             task.add_done_callback(self._submitting.discard)
 

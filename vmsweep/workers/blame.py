@@ -14,18 +14,24 @@ def sandbox_record(sample: EvalSample) -> SandboxRecord | None:
     return None
 
 
-def judge(sample: EvalSample, record: SandboxRecord | None) -> tuple[AttemptStatus, str | None]:
-    """The attempt's status, and the cause of its failure or of its broken sandbox."""
+def judge(sample: EvalSample, record: SandboxRecord | None, has_steps: bool) -> tuple[AttemptStatus, str | None]:
+    """The attempt's status, and the cause of its failure or of its broken sandbox.
+
+    `has_steps`: the task's solver is a chain, whose first links may be set-up.
+    """
+    calls = [event for event in sample.events if isinstance(event, ModelEvent)]
     if record and record.lost:
         return "retry", f"the VM was lost: {record.lost}"
     if record and record.broke:
+        # Only a lone solver that never asks the model is itself the agent.
+        if record.broke_before_model and (calls or has_steps):
+            return "retry", f"the sandbox broke before the model was asked: {record.broke}"
         return "done", record.broke
     if sample.error is None:
         return "done", None
 
-    calls = [event for event in sample.events if isinstance(event, ModelEvent)]
     service_failed = bool(calls) and (calls[-1].error is not None or bool(calls[-1].pending))
-    if record and record.damage and not service_failed:
+    if record and record.damage and record.last_request_failed and not service_failed:
         # A scorer that cannot write to a full disk, say. Rolling again would hide what the agent did.
         return "done", ", and ".join(record.damage)
     # With no sandbox there is no first command, so the model's first reply marks the trajectory's start.

@@ -1,8 +1,9 @@
 """Run jobs of any cell inside one long-lived Inspect eval: a process cannot have two at once."""
 
 import asyncio
+import pickle
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import ClassVar
 
 from inspect_ai import Task, TaskSource, enqueue_task, eval_async
@@ -12,7 +13,7 @@ from inspect_ai.log import EvalLog, EvalSample
 from inspect_ai.util import SandboxEnvironmentSpec
 
 from vmsweep.records.events import Event
-from vmsweep.records.jobs import Job, JobKind, JobResult
+from vmsweep.records.jobs import Job, JobKind, JobResult, Parcel
 from vmsweep.records.sandbox import STORE_KEY
 from vmsweep.workers import blame, inspect_private, live, recipes
 from vmsweep.workers.feeds import Doorway, Feed, fed_task
@@ -60,13 +61,19 @@ class EvalLoop(TaskSource):
         for doorway in [*self._feeds.values(), self._keeper]:
             doorway.close()
 
-    async def submit(self, job: Job) -> None:
+    async def submit(self, parcel: Parcel) -> None:
         await self._keeper.opened.wait()
         try:
+            # The task first: its samples may hold objects of modules that only its own folder has.
+            if parcel.cell not in self._tasks:
+                self._tasks[parcel.cell] = recipes.make_task(parcel.recipe)
+            job: Job = pickle.loads(parcel.job)
             sample = (await inspect_private.with_media_inline(job.sample)).model_copy(update={"sandbox": None})
             if job.stack:
                 host.current().stacks[job.stack.key] = job.stack
-                sample.sandbox = SandboxEnvironmentSpec("vm", PinnedStack(vmsweep_stack=job.stack.key))
+                sample.sandbox = SandboxEnvironmentSpec(
+                    "vm", PinnedStack(vmsweep_stack=job.stack.key, network=job.recipe.network)
+                )
             feed = self._open_feeds.get((job.cell, job.kind))
             if feed is None or not feed.accepts(sample, job.epoch):
                 if feed:
@@ -74,11 +81,9 @@ class EvalLoop(TaskSource):
                 feed = self._open_feeds[job.cell, job.kind] = self._start_feed(job)
             feed.add(job, sample)
         except Exception as error:
-            await self._finished(job, f"the worker could not start it: {recipes.describe(error)}")
+            await self._emit(JobResult(parcel.id, "retry", f"the worker could not start it: {recipes.describe(error)}"))
 
     def _start_feed(self, job: Job) -> Feed:
-        if job.cell not in self._tasks:
-            self._tasks[job.cell] = recipes.make_task(job.recipe)
         feed = Feed(self._finished)
         (handle,) = self._keeper.context.run(enqueue_task, fed_task(self._tasks[job.cell], job.kind, feed))
         self._feeds[handle.task_id] = feed
@@ -91,22 +96,25 @@ class EvalLoop(TaskSource):
         if narrator := self._narrators.pop(sample.uuid or "", None):
             for event in narrator.turns(sample.messages):
                 await self._emit(event)
+        try:
+            result = self._result(job, sample)
+        except Exception as error:
+            result = JobResult(job.id, "error", f"its sample cannot be written to a log: {recipes.describe(error)}")
+        result.tokens_input = sum(map(live.input_tokens, sample.model_usage.values()))
+        result.tokens_output = sum(usage.output_tokens for usage in sample.model_usage.values())
+        await self._emit(result)
+
+    def _result(self, job: Job, sample: EvalSample) -> JobResult:
         record = blame.sandbox_record(sample)
-        status, cause = blame.judge(sample, record)
+        solver = self._tasks[job.cell].solver
+        has_steps = job.kind == "episode" and isinstance(solver, Sequence) and len(solver) > 1
+        status, cause = blame.judge(sample, record, has_steps)
         if record:
             record.broke = cause if status == "done" else None
             sample.store[STORE_KEY] = record.model_dump()
         sample.sandbox = job.sample.sandbox
-        result = JobResult(
-            job.id,
-            status,
-            cause,
-            inspect_private.pack(sample),
-            {name: score.value for name, score in (sample.scores or {}).items()},
-            sum(map(live.input_tokens, sample.model_usage.values())),
-            sum(usage.output_tokens for usage in sample.model_usage.values()),
-        )
-        await self._emit(result)
+        scores = {name: score.value for name, score in (sample.scores or {}).items()}
+        return JobResult(job.id, status, cause, inspect_private.pack(sample), scores)
 
     def initial_tasks(self) -> list[Task]:
         return [Task(dataset=self._keeper, name="keeper")]

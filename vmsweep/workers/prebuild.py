@@ -13,12 +13,14 @@ from vmsweep.workers.sandbox.host import Host
 from vmsweep.workers.vm import builder
 
 
-async def prebuild(targets: Sequence[str], reader: StackReader, allow_emulation: bool) -> dict[str, str]:
+async def prebuild(
+    targets: Sequence[str], reader: StackReader, networked: bool, allow_emulation: bool
+) -> dict[str, str]:
     """Make the disks of each image, and the snapshot of each compose file or Dockerfile. Returns the digests."""
     files = [target for target in targets if target.endswith((".yaml", ".yml")) or is_dockerfile(Path(target).name)]
     sources = {target: names.from_user(target) for target in targets if target not in files}
-    plain = reader.read(None, {}, None)
-    stacks = [reader.read(file, {}, None) for file in files] if targets else [plain]
+    plain = reader.read(None, {}, None, networked)
+    stacks = [reader.read(file, {}, None, networked) for file in files] if targets else [plain]
     reader.substitutes.require_used()
 
     host = Host(allow_emulation=allow_emulation)

@@ -1,5 +1,7 @@
 """Make a cell's model and task. The driver does it to plan, and each worker to run."""
 
+import random
+
 from inspect_ai import Task
 from inspect_ai.model import GenerateConfig, Model, get_model
 from rich.errors import MarkupError
@@ -31,12 +33,17 @@ def make_task(recipe: Recipe) -> Task:
     # A file may define model providers as well as tasks.
     inspect_private.task_function(recipe.task)
     model = make_model(recipe)
+    # Seeded, so that a task that shuffles or draws its samples gives every cell, and every run, the same ones.
+    unseeded = random.getstate()
+    random.seed(0)
     try:
         (task,) = inspect_private.load(recipe.task, recipe.params, model)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"The task {recipe.task} cannot be loaded: {describe(error)}") from None
+    finally:
+        random.setstate(unseeded)
     if task.model is not None and str(task.model) != str(model):
         raise InputError(f"The task {recipe.task} always uses {task.model}. Pass --model {task.model}.")
     task.model = task.model or model

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from glob import glob
 from typing import Any
 
-from . import builds, commands, containers, engine, files, frames, machine
+from . import builds, commands, containers, engine, files, frames, machine, network
 from .errors import Refusal
 
 Reply = tuple[dict[str, Any], bytes]
@@ -28,6 +28,10 @@ OPERATIONS: dict[str, Callable[..., Reply | dict[str, Any] | None]] = {
     "kill": commands.kill,
     "read": files.read,
     "write": files.write,
+    "accept": network.accept,
+    "receive": network.receive,
+    "send": network.send,
+    "close": network.close,
     "ping": lambda: None,
 }
 # These never block, so they skip the hand-over to a thread.

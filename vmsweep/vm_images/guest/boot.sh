@@ -33,7 +33,7 @@ cat > /etc/docker/daemon.json <<JSON
 {
   "data-root": "/scratch/docker", "storage-driver": "overlay2",
   "default-runtime": "crun", "runtimes": {"crun": {"path": "/usr/bin/crun"}},
-  "iptables": false, "ip-forward": false, "ip-masq": false,
+  "iptables": false, "ip-forward": false, "ip-masq": false, "dns": ["198.18.0.1"],
   "log-driver": "json-file", "log-opts": {"max-size": "10m"}
 }
 JSON

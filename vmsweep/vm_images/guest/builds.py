@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from . import engine
+from . import engine, network
 from .errors import Refusal
 
 TAG = "built:latest"
@@ -15,12 +15,15 @@ _folders: list[str] = []
 
 
 def build(
-    payload: bytes, args: dict[str, str], target: str | None, bases: dict[str, str]
+    payload: bytes, args: dict[str, str], target: str | None, bases: dict[str, str], networked: bool
 ) -> tuple[dict[str, Any], bytes]:
     """`payload` is the Dockerfile. Returns the image's layers and its config."""
     os.makedirs(engine.PROJECT, exist_ok=True)
     Path("/scratch/Dockerfile").write_bytes(payload)
-    command = ["docker", "buildx", "build", "--progress=plain", "--network=none", "--provenance=false"]
+    if networked:
+        network.catch(os.getpid())
+    command = ["docker", "buildx", "build", "--progress=plain", "--provenance=false"]
+    command += ["--network=host" if networked else "--network=none"]
     command += [f"--build-arg={name}={value}" for name, value in args.items()]
     command += [f"--build-context={name}=docker-image://{loaded}" for name, loaded in bases.items()]
     command += [f"--target={target}"] if target else []

@@ -30,10 +30,12 @@ class _Tail:
         self._limit = limit
         self._chunks: deque[bytes] = deque()
         self._size = 0
+        self.cut = False
 
     def add(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
         self._size += len(chunk)
+        self.cut |= self._size > self._limit
         while self._size - len(self._chunks[0]) >= self._limit:
             self._size -= len(self._chunks.popleft())
 
@@ -144,7 +146,13 @@ def run(
         if code > 125 and not container.restarts:
             containers.running(service)  # was it the whole container that was killed?
         stdout = streams.stdout.value()
-        return {"code": code, "timed_out": timed_out, "stdout": len(stdout)}, stdout + streams.stderr.value()
+        cut = streams.stdout.cut or streams.stderr.cut
+        return {
+            "code": code,
+            "timed_out": timed_out,
+            "cut": cut,
+            "stdout": len(stdout),
+        }, stdout + streams.stderr.value()
 
 
 def _outcome(

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import link
+from . import link, network
 from .errors import Refusal
 
 BUNDLES = "/run/docker/containerd/daemon/io.containerd.runtime.v2.task/moby"
@@ -22,10 +22,11 @@ PF_EXITING = 0x4
 
 
 class Container:
-    def __init__(self, inspect: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, inspect: Callable[[], dict[str, Any]], networked: bool) -> None:
         info = inspect()
         spec = json.loads(Path(BUNDLES, info["Id"], "config.json").read_bytes())
         self.inspect = inspect
+        self.networked = networked
         self.pid: int = info["State"]["Pid"]
         self.user: str = info["Config"]["User"]
         self.restarts = info["HostConfig"]["RestartPolicy"]["Name"] not in ("", "no")
@@ -43,6 +44,8 @@ class Container:
             "group_add": info["HostConfig"].get("GroupAdd") or [],
         }
         link.send(self._forker, description)
+        if networked:
+            network.catch(self.pid)
 
     def running(self) -> bool:
         try:
@@ -93,8 +96,8 @@ _containers: dict[str, Container] = {}
 _restarting = threading.Lock()
 
 
-def attach(service: str, inspect: Callable[[], dict[str, Any]]) -> None:
-    _containers[service] = Container(inspect)
+def attach(service: str, inspect: Callable[[], dict[str, Any]], networked: bool) -> None:
+    _containers[service] = Container(inspect, networked)
 
 
 def running(service: str) -> Container:
@@ -113,7 +116,7 @@ def running(service: str) -> Container:
                 break
             if state["Pid"] not in (0, container.pid):
                 with contextlib.suppress(OSError):  # it has stopped once more
-                    attach(service, container.inspect)
+                    attach(service, container.inspect, container.networked)
             time.sleep(0.25)
     raise Refusal("stopped", f"the container of service {service!r} has stopped")
 

@@ -89,7 +89,7 @@ def layer_folders(image: str) -> list[str]:
 
 def _link(links: dict[str, str], lower: list[str], upper: str) -> None:
     """Make a layer's hard links to files of lower layers, which its own disk cannot hold."""
-    with tempfile.TemporaryDirectory(dir="/scratch") as work:
+    with tempfile.TemporaryDirectory(dir="/scratch/docker/tmp") as work:  # overlayfs wants it on the same mount
         # Short names: the kernel takes one page of mount options.
         for depth, folder in enumerate(lower):
             os.symlink(folder, f"{work}/{depth}")
@@ -129,7 +129,7 @@ def unpack(lun: int) -> None:
     shell("tar", "-xf", machine.disk(lun), "-C", PROJECT)
 
 
-def up(compose: dict[str, Any], wait: int) -> dict[str, Any]:
+def up(compose: dict[str, Any], wait: int, networked: bool) -> dict[str, Any]:
     """Start the services, wait for their health checks, and name those that are running."""
     os.makedirs(PROJECT, exist_ok=True)
     Path("/scratch/compose.json").write_text(json.dumps(compose))
@@ -152,7 +152,7 @@ def up(compose: dict[str, Any], wait: int) -> dict[str, Any]:
 
     running = [(service, info) for service, info in _services().items() if info["State"]["Running"]]
     for service, info in running:
-        containers.attach(service, functools.partial(client().inspect_container, info["Id"]))
+        containers.attach(service, functools.partial(client().inspect_container, info["Id"]), networked)
         _warm(service)
     return {"services": [service for service, _ in running]}
 

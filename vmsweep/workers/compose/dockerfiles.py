@@ -13,13 +13,15 @@ from vmsweep.workers.compose.variables import Variables
 
 MAX_BYTES = 1 << 20
 _UNSUPPORTED = ("additional_contexts", "secrets", "ssh", "privileged", "entitlements")
-_HEREDOC = re.compile(r"""(?<![^\s\d])<<-?(["']?)([A-Za-z_][\w.-]*)\1(?!\S)""")
+_HEREDOC = re.compile(r"""(?<![^\s\d])<<-?[ \t]*(["']?)([A-Za-z_][\w.-]*)\1(?!\S)""")
 # BuildKit would pull the named front end. Its own understands the same instructions.
 _SYNTAX = re.compile(r"\A#\s*syntax\s*=\s*(docker\.io/)?docker/dockerfile\b.*", re.IGNORECASE)
 _PLATFORM = {"OS": "linux", "ARCH": "amd64", "PLATFORM": "linux/amd64"}
 
 
-def read(spec: dict[str, Any], describe: Callable[[Path, tuple[str, ...], tuple[str, ...]], Files]) -> Build:
+def read(
+    spec: dict[str, Any], network: str, describe: Callable[[Path, tuple[str, ...], tuple[str, ...]], Files]
+) -> Build:
     """`spec` is a service's `build`, in its long form."""
     for key in _UNSUPPORTED:
         if spec.get(key):
@@ -38,7 +40,14 @@ def read(spec: dict[str, Any], describe: Callable[[Path, tuple[str, ...], tuple[
         ignored = tuple(line for line in lines if line and not line.startswith("#"))
         paths.add(".dockerignore")
     files = describe(context, (".",) if "." in paths else tuple(sorted(paths)), ignored)
-    return Build(dockerfile=text, context=files, args=args, target=spec.get("target"), bases=tuple(bases))
+    return Build(
+        dockerfile=text,
+        context=files,
+        args=args,
+        target=spec.get("target"),
+        bases=tuple(bases),
+        network="none" if spec.get("network") == "none" else network,
+    )
 
 
 def needs(text: str, args: dict[str, str]) -> tuple[list[str], list[str]]:
@@ -80,9 +89,13 @@ def needs(text: str, args: dict[str, str]) -> tuple[list[str], list[str]]:
 
 
 def _instructions(text: str) -> Iterator[tuple[str, str]]:
-    lines = iter(text.splitlines())
+    lines = text.splitlines()
+    stripped = {line.strip() for line in lines}
     whole = ""
-    for line in lines:
+    position = 0
+    while position < len(lines):
+        line = lines[position]
+        position += 1
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         whole += line.rstrip().removesuffix("\\")
@@ -92,7 +105,9 @@ def _instructions(text: str) -> Iterator[tuple[str, str]]:
         whole = ""
         if instruction.upper() in ("RUN", "COPY", "ADD"):
             for _, end in _HEREDOC.findall(rest):
-                next((inside for inside in lines if inside.strip() == end), None)
+                # With no such line it was a shift, or some other use of `<<`.
+                ends = (place for place in range(position, len(lines)) if lines[place].strip() == end)
+                position = next(ends, position - 1) + 1 if end in stripped else position
         yield instruction.upper(), rest
 
 

@@ -1,10 +1,12 @@
 """Read a compose file into one document: variables filled in, paths absolute, `include` and `extends` merged."""
 
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 
 from vmsweep.records.errors import InputError, unknown
@@ -18,11 +20,20 @@ SECTIONS = ("services", "networks", "volumes", "configs", "secrets")
 _REPLACED_LISTS = ("command", "entrypoint", "test")
 
 
+class _Constructor(SafeConstructor):
+    def integer(self, node: Any) -> Any:
+        """Compose keeps one habit of YAML 1.1: a mode such as 0755 is octal."""
+        return int(node.value, 8) if re.fullmatch(r"0[0-7]+", node.value) else self.construct_yaml_int(node)
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.integer)
+
+
 def read(path: Path, variables: Variables, depth: int = 0) -> dict[str, Any]:
-    return complete(_load(path), path.parent, variables, depth)
+    return complete(_load(path), path.parent, variables, depth, path.resolve())
 
 
-def complete(raw: Any, folder: Path, variables: Variables, depth: int = 0) -> dict[str, Any]:
+def complete(raw: Any, folder: Path, variables: Variables, depth: int = 0, own: Path | None = None) -> dict[str, Any]:
     if depth > MAX_DEPTH:
         raise InputError("its files include or extend each other in a circle")
     if not isinstance(raw, dict):
@@ -43,7 +54,8 @@ def complete(raw: Any, folder: Path, variables: Variables, depth: int = 0) -> di
         if parent is None:
             return service
         parent = {"service": parent} if isinstance(parent, str) else parent
-        other = read(folder / parent["file"], variables, depth + 1) if "file" in parent else document
+        elsewhere = "file" in parent and (folder / parent["file"]).resolve() != own
+        other = read(folder / parent["file"], variables, depth + 1) if elsewhere else document
         if parent["service"] not in other["services"]:
             raise unknown("service to extend", parent["service"], other["services"])
         if chain > MAX_DEPTH:
@@ -52,6 +64,9 @@ def complete(raw: Any, folder: Path, variables: Variables, depth: int = 0) -> di
         return _merge(base, service)
 
     document["services"] = {name: extended(name) for name in document["services"]}
+    for service in document["services"].values():
+        if "build" in service:
+            service["build"] = {"context": str(folder.resolve())} | service["build"]
     for entry in document.pop("include", None) or []:
         for name in _as_list(entry["path"] if isinstance(entry, dict) else entry):
             included = read(folder / name, variables, depth + 1)
@@ -87,7 +102,9 @@ def _parse(data: bytes) -> Any:
 
     try:
         # YAML 1.2, as Compose reads it: `no` is a string, and `22:22` is not a number.
-        return plain(YAML(typ="safe", pure=True).load(data), 0)
+        reader = YAML(typ="safe", pure=True)
+        reader.Constructor = _Constructor
+        return plain(reader.load(data), 0)
     except YAMLError as error:
         raise InputError(f"it is not valid YAML: {error}".replace('in "<byte string>", ', "at ")) from None
     except RecursionError:
@@ -107,12 +124,9 @@ def _normalize(service: dict[str, Any], folder: Path, variables: Variables) -> N
         service["env_file"] = [entry | {"path": _absolute(folder, entry["path"])} for entry in files]
     if "build" in service:
         build = service["build"] if isinstance(service["build"], dict) else {"context": service["build"]}
-        context = build.get("context", ".")
-        remote = "://" in context or context.startswith("git@")
-        service["build"] = build | {
-            "context": context if remote else _absolute(folder, context),
-            "args": _assignments(build.get("args"), variables),
-        }
+        service["build"] = build | {"args": _assignments(build.get("args"), variables)}
+        if "context" in build and not ("://" in build["context"] or build["context"].startswith("git@")):
+            service["build"]["context"] = _absolute(folder, build["context"])
 
 
 def _assignments(entries: Any, variables: Variables) -> dict[str, Any]:

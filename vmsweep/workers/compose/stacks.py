@@ -10,6 +10,7 @@ from typing import Any
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dockerfile
 
 from vmsweep.records.errors import InputError
+from vmsweep.records.network import Policy
 from vmsweep.records.stack import BUNDLED_IMAGE, Build, Files, Stack
 from vmsweep.vm_images import task_files
 from vmsweep.workers.compose import dockerfiles, reading, sizing
@@ -28,7 +29,10 @@ logger = logging.getLogger(__name__)
 class StackReader:
     """Reads the stacks of one run. Files are hashed once, however many samples share them."""
 
-    def __init__(self, pass_env: Iterable[str] = (), substitutes: Iterable[str] = ()) -> None:
+    def __init__(
+        self, pass_env: Iterable[str] = (), substitutes: Iterable[str] = (), build_network: str | None = None
+    ) -> None:
+        self._build_network = str(Policy.parse(build_network or os.environ.get("VMSWEEP_BUILD_NETWORK") or "public"))
         self._host_variables = from_host(pass_env)
         self.substitutes = Substitutes(substitutes)
         self._describe = functools.cache(task_files.describe)
@@ -39,6 +43,7 @@ class StackReader:
         config: SandboxEnvironmentConfigType | None,
         metadata: Mapping[str, Any],
         task_folder: Path | None,
+        networked: bool = False,
     ) -> Stack:
         """`task_folder` is None where it is not known; then the config's own folder stands in."""
         variables = Variables({**self._host_variables, **from_sample(metadata)})
@@ -63,7 +68,7 @@ class StackReader:
                 document = reading.complete(plain, folder, variables)
             else:
                 raise InputError(f"it is a {type(config).__name__}, not a compose file, Dockerfile or ComposeConfig")
-            stack = self._stack(document, root)
+            stack = self._stack(document, root, networked)
         except InputError as error:
             raise InputError(f"{name} cannot run in a VM: {str(error).rstrip('.')}.") from None
         except (TypeError, AttributeError, KeyError) as error:
@@ -77,7 +82,7 @@ class StackReader:
         self._warned |= variables.blank
         return stack
 
-    def _stack(self, document: dict[str, Any], root: Path) -> Stack:
+    def _stack(self, document: dict[str, Any], root: Path, networked: bool) -> Stack:
         # Compose starts no service that has a profile unless asked to, and Inspect never asks.
         services = {name: service for name, service in document["services"].items() if not service.get("profiles")}
         document["services"] = services
@@ -91,6 +96,8 @@ class StackReader:
             for name, entry in document[section].items():
                 if entry.get("external") or (entry.get("driver_opts") or {}).get("o", "").count("bind"):
                     raise InputError(f"{section}.{name} lives on the host. Declare it in the file instead")
+        for network in document["networks"].values() if networked else []:
+            network.pop("internal", None)  # Docker would refuse its containers' look-ups
         builds = self._take_builds(services)
         pulled = {service["image"] for service in services.values()} - builds.keys()
         pulled.update(*(build.bases for build in builds.values()))
@@ -101,7 +108,15 @@ class StackReader:
         # Compose in the guest would fill in variables a second time.
         compose = map_strings(kept, lambda text: text.replace("$", "$$"))
         default = marked[-1] if marked else "default"
-        return Stack(compose=compose, default=default, files=files, size=size, builds=builds, substitutes=substitutes)
+        return Stack(
+            compose=compose,
+            default=default,
+            files=files,
+            size=size,
+            networked=networked,
+            builds=builds,
+            substitutes=substitutes,
+        )
 
     def _take_builds(self, services: dict[str, Any]) -> dict[str, Build]:
         """Give each service that is built an image, by a name that is its build's alone."""
@@ -112,7 +127,7 @@ class StackReader:
             if spec is None or ("image" in service and self.substitutes.find(service["image"])):
                 continue
             try:
-                build = dockerfiles.read(spec, self._describe)
+                build = dockerfiles.read(spec, self._build_network, self._describe)
             except InputError as error:
                 raise InputError(f"the build of service {name}: {error}") from None
             builds[image := f"built/{build.key[:12]}"] = build

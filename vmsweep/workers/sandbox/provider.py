@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from rich.markup import escape
 
 from vmsweep.records.errors import InputError
+from vmsweep.records.network import Policy
 from vmsweep.workers import inspect_private
 from vmsweep.workers.compose.stacks import CONFIG_FILES
 from vmsweep.workers.sandbox import host
@@ -34,6 +35,7 @@ class PinnedStack(BaseModel, frozen=True):
     """A worker's config for this provider: the key of a stack that the driver sent."""
 
     vmsweep_stack: str
+    network: str
 
 
 @sandboxenv(name="vm")
@@ -70,6 +72,7 @@ class VmSandbox(SandboxEnvironment):
         if isinstance(config, PinnedStack):
             return
         try:
+            _policy_from_environment()
             await host.current().accelerator()
         except InputError as error:
             raise inspect_private.PrerequisiteError(escape(str(error))) from None
@@ -84,11 +87,12 @@ class VmSandbox(SandboxEnvironment):
     ) -> dict[str, SandboxEnvironment]:
         here = host.current()
         if isinstance(config, PinnedStack):
-            stack = here.stacks[config.vmsweep_stack]
+            stack, policy = here.stacks[config.vmsweep_stack], Policy.parse(config.network)
         else:
             await here.accelerator()
-            stack = await here.pin(here.reader().read(config, metadata, None))
-        session = await Session.open(here, stack)
+            policy = _policy_from_environment()
+            stack = await here.pin(here.reader().read(config, metadata, None, not policy.closed))
+        session = await Session.open(here, stack, policy)
         return {service: cls(session, service) for service in session.services}
 
     @classmethod
@@ -145,6 +149,7 @@ class VmSandbox(SandboxEnvironment):
                     {"op": "kill", "service": self._service, "number": number}, seconds=KILL_SECONDS
                 )
             raise
+        self.session.record.outputs_cut += finished.cut
         stdout = output[: finished.stdout].decode(errors="replace")
         stderr = output[finished.stdout :].decode(errors="replace")
         if finished.timed_out:
@@ -191,6 +196,10 @@ class VmSandbox(SandboxEnvironment):
         return await self.session.ask(
             op, shape, self._service, payload, seconds=seconds, max_payload=max_payload, **fields
         )
+
+
+def _policy_from_environment() -> Policy:
+    return Policy.parse(os.environ.get("VMSWEEP_NETWORK") or "none")
 
 
 def _bytes(contents: str | bytes) -> bytes:

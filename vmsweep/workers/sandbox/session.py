@@ -6,16 +6,18 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Self
 
+from inspect_ai.event import ModelEvent
 from inspect_ai.log import transcript
 from inspect_ai.util import SandboxUnavailableError, store
 
+from vmsweep.records.network import Policy
 from vmsweep.records.sandbox import STORE_KEY, SandboxRecord
 from vmsweep.records.stack import Stack
 from vmsweep.workers.sandbox.host import Host
-from vmsweep.workers.vm import accelerator
+from vmsweep.workers.vm import accelerator, network
 from vmsweep.workers.vm.errors import GuestFailed, Refused, VmLost
 from vmsweep.workers.vm.machine import Vm
-from vmsweep.workers.vm.replies import Health, R
+from vmsweep.workers.vm.replies import Finished, Health, R
 
 _setting_up = contextvars.ContextVar("setting_up", default=False)
 
@@ -58,7 +60,7 @@ class Session:
         self._publish()
 
     @classmethod
-    async def open(cls, host: Host, stack: Stack) -> Self:
+    async def open(cls, host: Host, stack: Stack, policy: Policy) -> Self:
         async with contextlib.AsyncExitStack() as owned:
             snapshot = await owned.enter_async_context(host.snapshot(stack))
             vm = await owned.enter_async_context(snapshot.clone())
@@ -67,7 +69,9 @@ class Session:
                 accelerator=chosen,
                 time_factor=accelerator.time_factor(chosen),
                 images=stack.digests,
+                network=str(policy),
             )
+            await owned.enter_async_context(network.filtering(vm, policy, record.connections))
             return cls(vm, snapshot.services, snapshot.has_shell, record, owned.pop_all())
 
     def note_agent_request(self) -> None:
@@ -82,7 +86,10 @@ class Session:
         what the agent brought about is raised as that. Our own failure is a `VmLost`, which ends the sample.
         """
         try:
-            return await self.vm.ask(op, shape, payload, service=service, **options)
+            self.record.last_request_failed = True
+            reply, data = await self.vm.ask(op, shape, payload, service=service, **options)
+            self.record.last_request_failed = isinstance(reply, Finished) and reply.code != 0
+            return reply, data
         except VmLost as error:
             self.record.lost = self.record.lost or str(error)
             self._publish()
@@ -97,9 +104,10 @@ class Session:
             raise
 
     def _broken(self, cause: str) -> Exception:
-        if self.record.agent_started:
-            self.record.broke = self.record.broke or cause
-        else:
+        if self.record.agent_started and not self.record.broke:
+            self.record.broke = cause
+            self.record.broke_before_model = not any(isinstance(event, ModelEvent) for event in transcript().events)
+        elif not self.record.agent_started:
             self.record.lost = self.record.lost or f"{cause} during set-up"
         self._publish()
         return (

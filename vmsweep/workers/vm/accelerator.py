@@ -13,6 +13,10 @@ from vmsweep.workers.vm.errors import VmLost
 
 PROBE_SECONDS = 120
 DEFAULT_TIME_FACTOR = 10.0
+ADVICE = (
+    "Use a host with KVM or nested virtualization, or pass --allow-emulation (VMSWEEP_ALLOW_EMULATION=1), "
+    "which is slow and promises no isolation."
+)
 
 
 def emulation_allowed_by_environment() -> bool:
@@ -56,7 +60,4 @@ async def choose(allow_emulation: bool) -> AcceleratorName:
         return "kvm"
     if allow_emulation or emulation_allowed_by_environment():
         return "emulation"
-    raise InputError(
-        f"KVM cannot start a guest on {platform.node()}: {reason}. Use a host with KVM or nested virtualization, "
-        "or pass --allow-emulation (VMSWEEP_ALLOW_EMULATION=1), which is slow and promises no isolation."
-    )
+    raise InputError(f"KVM cannot start a guest on {platform.node()}: {reason}. {ADVICE}")

@@ -8,11 +8,12 @@ from pathlib import Path
 import zstandard
 
 from vmsweep.records.errors import InputError
+from vmsweep.records.network import Connection, Policy
 from vmsweep.records.sandbox import AcceleratorName
 from vmsweep.records.stack import Image, Size
 from vmsweep.vm_images import images, progress
 from vmsweep.vm_images.sources import names, oci
-from vmsweep.workers.vm import snapshots, task_disks
+from vmsweep.workers.vm import network, snapshots, task_disks
 from vmsweep.workers.vm.errors import GuestFailed, Refused
 from vmsweep.workers.vm.machine import Vm
 from vmsweep.workers.vm.replies import Built, Reply
@@ -24,6 +25,7 @@ PIECE_BYTES = 8 << 20
 def for_size(accelerator: AcceleratorName, size: Size) -> images.Builder:
     async def build(image: Image, folder: Path) -> oci.Manifest:
         assert image.build is not None
+        connections: list[Connection] = []
         async with (
             snapshots.guest(accelerator, size) as plain,
             task_disks.attach(image.bases, image.build.context, build) as disks,
@@ -32,9 +34,12 @@ def for_size(accelerator: AcceleratorName, size: Size) -> images.Builder:
             with progress.step(f"Building {image.name} from its Dockerfile"):
                 try:
                     await disks.register(vm)
-                    return await _build(vm, image, {entry.path.name for entry in disks.entries}, folder, size)
+                    async with network.filtering(vm, Policy.parse(image.build.network), connections):
+                        return await _build(vm, image, {entry.path.name for entry in disks.entries}, folder, size)
                 except (Refused, GuestFailed) as error:
-                    raise InputError(f"The Dockerfile did not build:\n{error}") from None
+                    failed = {f"\n{c.host}:{c.port}: {c.problem}" for c in connections if c.problem}
+                    advice = f"\nThese connections failed (see --build-network):{''.join(sorted(failed)[:10])}"
+                    raise InputError(f"The Dockerfile did not build:\n{error}{advice * bool(failed)}") from None
 
     return build
 
@@ -49,6 +54,7 @@ async def _build(vm: Vm, image: Image, given: set[str], folder: Path, size: Size
         max_payload=oci.MAX_JSON_BYTES,
         args=image.build.args,
         target=image.build.target,
+        networked=image.build.network != "none",
         bases={_as_buildkit_names(name): task_disks.guest_name(base) for name, base in image.bases.items()},
     )
     if len(built.layers) > oci.MAX_LAYERS or not given.issuperset(filter(None, built.layers)):

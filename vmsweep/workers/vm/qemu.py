@@ -119,5 +119,7 @@ def start(hardware: Hardware, storage: Storage, monitor: int, channel: int, *, b
         fds=[storage.memory, storage.disk, monitor, channel],
         # The guest cannot write past its disk's size. This also holds if it takes over QEMU.
         max_file_bytes=max((size.disk_gib + 1) << 30, size.memory_mib << 20),
+        # Likewise for memory. QEMU's own share is mostly stacks that it reserves and never touches.
+        max_memory_mib=size.memory_mib + 2048 + 64 * size.cpus,
         kvm=hardware.accelerator == "kvm",
     )

@@ -30,8 +30,19 @@ class Built(Reply):
 class Finished(Reply):
     code: int = Field(default=0, ge=0, le=255)
     timed_out: bool = False
+    cut: bool = False
     stdout: int = Field(default=0, ge=0)
     """How much of the payload is standard output. The rest is standard error."""
+
+
+class Accepted(Reply):
+    connection: int = 0
+    host: str = Field(default="", max_length=1500)
+    port: int = Field(default=0, ge=0, le=65535)
+
+
+class Flow(Reply):
+    closed: bool = False
 
 
 class Health(Reply):

@@ -119,7 +119,9 @@ async def _bring_up(vm: Vm, stack: Stack, disks: task_disks.TaskDisks) -> list[s
     try:
         await disks.register(vm)
         compose = stack.compose | {"services": services}
-        reply, _ = await vm.ask("up", Up, seconds=2 * UP_SECONDS, compose=compose, wait=UP_SECONDS)
+        reply, _ = await vm.ask(
+            "up", Up, seconds=2 * UP_SECONDS, compose=compose, wait=UP_SECONDS, networked=stack.networked
+        )
     except (Refused, GuestFailed) as error:
         raise InputError(f"The sandbox's services did not start: {error}") from None
     if stack.default not in reply.services:

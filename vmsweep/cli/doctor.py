@@ -1,0 +1,37 @@
+"""`vmsweep doctor`."""
+
+import asyncio
+import dataclasses
+import json
+import sys
+
+import click
+
+from vmsweep.cli import options
+from vmsweep.cli.text import printable
+from vmsweep.vm_images import progress
+
+
+@click.command()
+@options.allow_emulation
+@click.option("--json", "as_json", is_flag=True, help="Print the checks as JSON.")
+def doctor(allow_emulation: bool, as_json: bool) -> None:
+    """Check this machine, then boot a VM and try to get out of it. Exits with 1 if a check fails."""
+    from vmsweep.workers.doctor import Check, examine
+
+    async def collect() -> list[Check]:
+        checks = []
+        async for check in examine(allow_emulation):
+            checks.append(check)
+            if not as_json:
+                click.echo(printable(f"{check.status:8} {check.name}: {check.detail}"))
+                if check.fix:
+                    click.echo(printable(f"{'':8} Fix: {check.fix}"))
+        return checks
+
+    progress.send_to(lambda text: click.echo(printable(text), err=True))
+    checks = asyncio.run(collect())
+    healthy = all(check.status != "failed" for check in checks)
+    if as_json:
+        click.echo(json.dumps({"ok": healthy, "checks": list(map(dataclasses.asdict, checks))}, indent=2))
+    sys.exit(0 if healthy else 1)

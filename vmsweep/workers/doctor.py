@@ -1,0 +1,77 @@
+"""Check that this machine can run contained episodes."""
+
+import os
+import shutil
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Literal
+
+from vmsweep.records.errors import InputError
+from vmsweep.vm_images import entries, eviction, jail, programs
+from vmsweep.workers import probes
+from vmsweep.workers.sandbox.host import Host
+from vmsweep.workers.vm import accelerator, qemu
+
+NEEDED_GIB = 5  # to build the guest and take a snapshot
+KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    fix: str | None = None
+
+
+async def examine(allow_emulation: bool) -> AsyncIterator[Check]:
+    yield _keys()
+    yield (disk := _disk())
+    try:
+        name = "programs"
+        programs.require_programs()
+        yield Check(name, "ok", qemu.version())
+        name = "jail"
+        await jail.require_jail()
+        yield Check(name, "ok", "bubblewrap makes its namespaces")
+        if disk.status == "failed":
+            return
+        name = "KVM"
+        if reason := await accelerator.why_not_kvm():
+            allowed = allow_emulation or accelerator.emulation_allowed_by_environment()
+            yield Check(name, "warning" if allowed else "failed", reason, accelerator.ADVICE)
+        else:
+            yield Check(name, "ok", "a guest boots on it")
+        name = "VM"
+        # The probes are our own code, so they may always be emulated.
+        host = Host(allow_emulation=True)
+        try:
+            async for promise, held, seen in probes.probe(host):
+                fix = None if held else "Run no untrusted code here. Reinstall QEMU and bubblewrap, and report this."
+                yield Check(promise, "ok" if held else "failed", seen, fix)
+        finally:
+            await host.release()
+    except InputError as error:
+        cause, _, fix = str(error).rpartition(". ")
+        yield Check(name, "failed", cause or fix, fix)
+    except (RuntimeError, OSError) as error:
+        yield Check(name, "failed", str(error), "Run `vmsweep images prune --all`, and try again.")
+
+
+def _keys() -> Check:
+    """By name only. A sweep tries its models' keys before it starts."""
+    if found := sorted(name for name, value in os.environ.items() if name.endswith("_API_KEY") and value):
+        return Check("keys", "ok", f"set: {', '.join(found)}")
+    return Check("keys", "warning", "no *_API_KEY is set", f"Put one, such as {' or '.join(KEYS)}, in a .env file.")
+
+
+def _disk() -> Check:
+    try:
+        free = shutil.disk_usage(entries.root()).free / 2**30
+        detail = f"{free:.0f} GiB free in {entries.root()}, whose limit is {eviction.limit() / 2**30:.0f} GiB"
+    except InputError as error:
+        return Check("disk", "failed", str(error), "Correct VMSWEEP_CACHE or VMSWEEP_CACHE_LIMIT.")
+    if free < NEEDED_GIB:
+        fix = f"Free {NEEDED_GIB} GiB, with `vmsweep images prune` perhaps, or point VMSWEEP_CACHE at a larger disk."
+        return Check("disk", "failed", detail, fix)
+    return Check("disk", "ok", detail)

@@ -1,0 +1,140 @@
+"""The network filter. It makes, from the host, those of a guest's TCP connections that the policy allows."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+
+import psutil
+
+from vmsweep.records import events
+from vmsweep.records.network import NODE, Address, Connection, Policy, as_address
+from vmsweep.workers.vm.errors import GuestFailed, Refused, VmLost
+from vmsweep.workers.vm.machine import Vm
+from vmsweep.workers.vm.replies import Accepted, Flow, Reply
+
+MAX_CONNECTIONS = 10_000  # per VM; after that it has no network
+MAX_OPEN = 64
+CONNECT_SECONDS = 30
+CHUNK_BYTES = 192 * 1024
+# A quiet connection is no fault, so these requests may wait; the channel's pings still find a stalled guest.
+WAIT_SECONDS = 7 * 24 * 3600
+
+
+@contextlib.asynccontextmanager
+async def filtering(vm: Vm, policy: Policy, log: list[Connection]) -> AsyncIterator[None]:
+    """With a closed policy the host never asks the guest for a connection, so there is no way out at all."""
+    if policy.closed:
+        yield
+        return
+    serving = asyncio.ensure_future(_serve(vm, policy, log))
+    try:
+        yield
+    finally:
+        serving.cancel()
+        await asyncio.gather(serving, return_exceptions=True)
+
+
+async def _serve(vm: Vm, policy: Policy, log: list[Connection]) -> None:
+    room = asyncio.Semaphore(MAX_OPEN)
+    async with asyncio.TaskGroup() as relays:
+        # A failed VM is reported by its owner's next request.
+        with contextlib.suppress(VmLost, GuestFailed, Refused):
+            while len(log) < MAX_CONNECTIONS:
+                await room.acquire()
+                asked, _ = await vm.ask("accept", Accepted, seconds=WAIT_SECONDS)
+                log.append(Connection(time=events.now(), host=asked.host, port=asked.port, allowed=False))
+                relay = relays.create_task(_relay(vm, asked.connection, policy, log[-1]))
+                relay.add_done_callback(lambda _: room.release())
+
+
+async def _relay(vm: Vm, number: int, policy: Policy, record: Connection) -> None:
+    with contextlib.suppress(VmLost, GuestFailed, Refused):
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                outside = await _connect(policy, record)
+            if outside:
+                with outside:
+                    await _carry(vm, number, outside, record)
+        except OSError as error:
+            record.problem = error.strerror or type(error).__name__
+        await vm.ask("close", Reply, connection=number, reset=record.problem is not None)
+
+
+async def _connect(policy: Policy, record: Connection) -> socket.socket | None:
+    record.problem = policy.host_refusal(record.host, record.port)
+    if record.problem:
+        return None
+    found = await resolve(record.host)
+    own = own_addresses()
+    refusals = {address: policy.address_refusal(address, record.port, own) for address in found}
+    allowed = [address for address, refusal in refusals.items() if refusal is None]
+    if not allowed:
+        record.problem = refusals[found[0]]
+        return None
+    record.allowed = True
+    for address in allowed:
+        # To the very address that was checked: a second look-up could give another.
+        with contextlib.ExitStack() as attempt:
+            try:
+                outside = attempt.enter_context(
+                    socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET)
+                )
+                outside.setblocking(False)
+                record.address = str(address)
+                await asyncio.get_running_loop().sock_connect(outside, (record.address, record.port))
+            except OSError:
+                if address == allowed[-1]:
+                    raise
+            else:
+                attempt.pop_all()
+                return outside
+    return None
+
+
+async def resolve(host: str) -> list[Address]:
+    if address := as_address("127.0.0.1" if host == NODE else host):
+        return [address]
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return [address for *_, place in found if (address := as_address(str(place[0])))]
+
+
+def own_addresses() -> set[Address]:
+    texts = (entry.address.partition("%")[0] for entries in psutil.net_if_addrs().values() for entry in entries)
+    return {address for text in texts if (address := as_address(text))}
+
+
+async def _carry(vm: Vm, number: int, outside: socket.socket, record: Connection) -> None:
+    """Until both sides have finished sending, or either has gone. One chunk each way is held at a time."""
+    loop = asyncio.get_running_loop()
+
+    async def outward() -> None:
+        while True:
+            flow, data = await vm.ask(
+                "receive", Flow, seconds=WAIT_SECONDS, max_payload=CHUNK_BYTES, connection=number, size=CHUNK_BYTES
+            )
+            if flow.closed:
+                raise EOFError
+            if not data:
+                with contextlib.suppress(OSError):  # the server has closed already
+                    outside.shutdown(socket.SHUT_WR)
+                return
+            await loop.sock_sendall(outside, data)
+            record.bytes_sent += len(data)
+
+    async def inward() -> None:
+        while True:
+            data = await loop.sock_recv(outside, CHUNK_BYTES)
+            record.bytes_received += len(data)
+            if (await vm.ask("send", Flow, data, seconds=WAIT_SECONDS, connection=number))[0].closed:
+                raise EOFError
+            if not data:
+                return
+
+    try:
+        async with asyncio.TaskGroup() as both:
+            both.create_task(outward())
+            both.create_task(inward())
+    except ExceptionGroup as ended:
+        if not isinstance(ended.exceptions[0], EOFError):
+            raise ended.exceptions[0] from None
