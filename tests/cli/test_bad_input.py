@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import LCB, PROBLEMS, TASKS, openai_service, write
 from vmsweep.cli.main import main
-from vmsweep.cli.text import printable
+from vmsweep.records.text import printable
 
 HONEST = ["--model", "scripted/honest"]
 WHOLE = [*LCB, "-T", "split=original", *HONEST]

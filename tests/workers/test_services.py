@@ -101,7 +101,8 @@ async def test_stopping_another_service_does_not_break_the_sandbox(boxes):
 
 
 async def test_a_service_that_cannot_start_is_named():
-    text = "services:\n  default: {image: vmsweep/python, network_mode: none, command: sh -c 'echo no config; exit 3'}"
-    with pytest.raises(InputError, match="service default exited with status 3: no config"):
+    command = r"""[sh, -c, 'printf "no config\033"; exit 3']"""
+    text = f"services:\n  default: {{image: vmsweep/python, network_mode: none, command: {command}}}"
+    with pytest.raises(InputError, match=r"service default exited with status 3: no config\\x1b"):
         async with sandboxes(write("compose.yaml", text)):
             pass

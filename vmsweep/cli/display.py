@@ -12,8 +12,8 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from vmsweep.cli import tables
-from vmsweep.cli.text import printable
 from vmsweep.driver.progress import Progress, Watcher
+from vmsweep.records.text import printable
 
 SECONDS_BETWEEN_LINES = 5
 

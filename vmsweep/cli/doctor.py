@@ -8,7 +8,7 @@ import sys
 import click
 
 from vmsweep.cli import options
-from vmsweep.cli.text import printable
+from vmsweep.records.text import printable
 from vmsweep.vm_images import progress
 
 

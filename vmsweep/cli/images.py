@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from vmsweep.cli import options
-from vmsweep.cli.text import printable
 from vmsweep.records import sizes
+from vmsweep.records.text import printable
 from vmsweep.vm_images import entries, eviction, progress
 
 

@@ -10,8 +10,8 @@ from vmsweep.cli.demo import demo
 from vmsweep.cli.doctor import doctor
 from vmsweep.cli.images import images
 from vmsweep.cli.run import run
-from vmsweep.cli.text import printable
 from vmsweep.records.errors import InputError, MissingInput
+from vmsweep.records.text import printable
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -8,12 +8,12 @@ import sys
 import click
 
 from vmsweep.cli import display, tables
-from vmsweep.cli.text import printable
 from vmsweep.cluster.local import local_ray
 from vmsweep.driver import folder
 from vmsweep.driver import sweep as driver
 from vmsweep.driver.plan import make_plan
 from vmsweep.driver.request import Request
+from vmsweep.records.text import printable
 
 
 def sweep(request: Request, as_json: bool) -> None:

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from vmsweep.cli.text import printable
 from vmsweep.driver.plan import Cell
+from vmsweep.records.text import printable
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from vmsweep.records.sandbox import AcceleratorName
+from vmsweep.records.text import printable
 from vmsweep.workers.vm import qemu
 from vmsweep.workers.vm.channel import Channel, ChannelBroken
 from vmsweep.workers.vm.errors import GuestFailed, Refused, VmLost
@@ -141,7 +142,7 @@ class Vm:
             pass
         else:
             if reply.error is not None:
-                raise Refused(reply.error, reply.message, reply.errno)
+                raise Refused(reply.error, printable(reply.message), reply.errno)
             return reply, data
         self._diagnosis = self._diagnosis or asyncio.ensure_future(self._diagnose())
         failure = await asyncio.shield(self._diagnosis)
