@@ -120,6 +120,6 @@ async def _disk(image: Image, layer: oci.Layer, fetch: Callable[[oci.Layer, Path
         # Layers are shared by this digest, so one image must not be able to pass off another's.
         if facts["diff_id"] != layer.diff_id:
             raise InputError(f"The {what} is corrupt: its contents have the digest {facts['diff_id']}.")
-        return {"name": what, "links": facts["links"]}
+        return {"name": what, "key": key, "links": facts["links"]}
 
-    return await cache.obtain("layer", key, build)
+    return await cache.obtain("layer", f"{key}-{layers.VERSION}", build)

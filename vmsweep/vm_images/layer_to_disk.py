@@ -58,15 +58,15 @@ def final_state(tar: tarfile.TarFile) -> tuple[dict[str, tarfile.TarInfo], dict[
             else:
                 members.pop(path, None)
                 links[path] = links.get(target, target)
+    for path in [*members, *links, *removed, *(f"{name}/{OPAQUE}" for name in opaque)]:
+        while (path := posixpath.dirname(path)) and path not in members:
+            members[path] = folder(path)
     for path in removed:
         if path not in members:
             members[path] = tarfile.TarInfo()
             members[path].type, members[path].mode = tarfile.CHRTYPE, 0
         elif members[path].isdir():
             opaque.add(path)  # removed, then made again
-    for path in [*members, *links, *(f"{name}/{OPAQUE}" for name in opaque)]:
-        while (path := posixpath.dirname(path)) and path not in members:
-            members[path] = folder(path)
     return members, links, opaque
 
 

@@ -6,16 +6,19 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from vmsweep.records.hashing import fingerprint
 from vmsweep.vm_images import jail
 
 MAX_LAYER_BYTES = 64 << 30
 MAX_SECONDS = 3600
+_SCRIPT = Path(__file__).with_name("layer_to_disk.py").read_text()
+VERSION = fingerprint(_SCRIPT)[:8]
+"""Part of each disk's key, so that a corrected conversion replaces the old disks."""
 
 
 async def convert(layer: Path, folder: Path) -> dict[str, Any]:
     """Write `folder`/disk from a tar archive, plain or compressed. The archive is only opened in the jail."""
     layer.chmod(0o644)
-    script = Path(__file__).with_name("layer_to_disk.py").read_text()
     with (
         jail.scratch_file(folder) as plain,
         jail.scratch_file(folder) as disk,
@@ -23,7 +26,7 @@ async def convert(layer: Path, folder: Path) -> dict[str, Any]:
     ):
         fds = [plain.fileno(), disk.fileno()]
         await jail.run(
-            ["python3", "-I", "-c", script, "/in/layer", *(f"/proc/self/fd/{fd}" for fd in fds)],
+            ["python3", "-I", "-c", _SCRIPT, "/in/layer", *(f"/proc/self/fd/{fd}" for fd in fds)],
             files={"layer": layer},
             fds=fds,
             stdout=out,

@@ -31,11 +31,12 @@ def for_size(accelerator: AcceleratorName, size: Size) -> images.Builder:
             task_disks.attach(image.bases, image.build.context, build) as disks,
             snapshots.from_base(plain, replace(plain.hardware, task_disks=disks.paths)) as (vm, _),
         ):
+            given = {entry.about["key"] for entry in disks.entries if "key" in entry.about}
             with progress.step(f"Building {image.name} from its Dockerfile"):
                 try:
                     await disks.register(vm)
                     async with network.filtering(vm, Policy.parse(image.build.network), connections):
-                        return await _build(vm, image, {entry.path.name for entry in disks.entries}, folder, size)
+                        return await _build(vm, image, given, folder, size)
                 except (Refused, GuestFailed) as error:
                     failed = {f"\n{c.host}:{c.port}: {c.problem}" for c in connections if c.problem}
                     advice = f"\nThese connections failed (see --build-network):{''.join(sorted(failed)[:10])}"

@@ -54,7 +54,7 @@ async def attach(named: Mapping[str, Image], files: Files, builder: images.Build
             # overlayfs refuses one disk twice, and images often repeat an empty layer. The upper copy hides the lower.
             distinct = reversed({layer.path: layer for layer in reversed(ready.layers)}.values())
             layers = [
-                {"id": layer.path.name, "lun": disks.lun(layer), "links": layer.about["links"]} for layer in distinct
+                {"id": layer.about["key"], "lun": disks.lun(layer), "links": layer.about["links"]} for layer in distinct
             ]
             disks.requests.append(("add_image", {"name": guest_name(image), "config": ready.config, "layers": layers}))
         if files.paths:
