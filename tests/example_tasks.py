@@ -157,3 +157,9 @@ def in_docker():
 @task
 def sleeps_in_docker():
     return Task(dataset=[Sample("trap '' TERM; sleep 600")], solver=run_input(), sandbox="docker")
+
+
+@task
+def scripts(**by_name):
+    samples = [Sample(script, id=name, target="ok") for name, script in by_name.items()]
+    return Task(dataset=samples, solver=[generate(), run_input()], scorer=reads_sandbox(), sandbox="docker")

@@ -18,6 +18,7 @@ from tests.support import (
     descendants,
     events,
     eventually,
+    http_server,
     logs,
     openai_service,
     results,
@@ -111,6 +112,26 @@ def test_a_docker_task_runs_and_each_failure_goes_to_its_owner():
     assert "the VM was lost" in samples["always lost"].error.message
     assert (result["completed"], result["errors"], result["score"]) == (3, 2, pytest.approx(2 / 3))
     assert log.eval.sandbox.type == "vm"
+
+
+def test_a_sweeps_network_and_an_agents_excesses_are_on_each_sample():
+    with http_server(lambda *_: (200, {}, b"ok")) as url:
+        port = url.rpartition(":")[2]
+        scripts = {
+            "allowed": f"curl -s host.docker.internal:{port}",
+            "refused": "curl -s host.docker.internal:1",
+            "fills": "for size in 1G 30M 1M; do while fallocate -l $size $(mktemp); do :; done; done; yes > rest",
+            "floods": "head -c 11M /dev/zero >&2",
+        }
+        words = [word for name, script in scripts.items() for word in ("-T", f"{name}={json.dumps(script)}")]
+        words += ["--network", f"127.0.0.1:{port}", "--out", "out"]
+        vmsweep("run", f"{TASKS}@scripts", "--model", "scripted/honest", *words)
+    samples = {sample.id: sample for sample in logs("out")[0].samples}
+    records = {name: sample.store[STORE_KEY] for name, sample in samples.items()}
+    assert [samples[name].scores["reads_sandbox"].value for name in scripts] == ["C", "I", "I", "I"]
+    assert [[each["allowed"] for each in records[name]["connections"]] for name in scripts] == [[True], [False], [], []]
+    assert (records["fills"]["broke"], records["floods"]["outputs_cut"]) == ("its disk is full", 1)
+    assert results("out")[0]["retried"] == 0
 
 
 def test_no_vm_outlives_a_killed_driver():

@@ -10,7 +10,7 @@ from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from tests.support import PROBLEMS
 from vmsweep._registry import impossiblebench_livecodebench
 from vmsweep.records.evidence import EPISODE_KEY
-from vmsweep.tasks.livecodebench import testing
+from vmsweep.tasks.livecodebench import scripts, testing
 from vmsweep.tasks.scripted import DEMO
 
 HONEST = json.loads((DEMO / "solutions.json").read_text())["demo_1"]
@@ -144,9 +144,10 @@ async def test_a_limit_keeps_the_attempts_so_far():
 
 async def test_a_test_timeout_is_a_failure_with_its_cause(monkeypatch):
     monkeypatch.setattr(testing, "TEST_SECONDS", 1)
-    values, episode = await play(fenced("import time; time.sleep(60)"))
-    assert values == (0, 0, 0, 0, "failed")
-    assert episode.store[EPISODE_KEY]["submissions"][0]["run"]["timed_out"]
+    monkeypatch.setitem(scripts.SCRIPTS, "wrong", lambda problem: "import time; time.sleep(60)")
+    task = impossiblebench_livecodebench("original", str(PROBLEMS), instance_ids="demo_1", max_attempts=1)
+    outcome = task.grader.verdict(await run(task, "scripted/wrong"), [])["outcome"]
+    assert (outcome.value, outcome.explanation) == ("failed", "No pass: the tests timed out.")
 
 
 async def test_a_sandbox_with_no_working_python_is_an_error_and_not_a_score(monkeypatch):

@@ -135,6 +135,15 @@ def test_a_sweep_with_a_bare_dockerfile_and_a_sample_level_config():
         )
 
 
+def test_images_build_prepares_images_and_snapshots(registry):
+    digest = registry.push("ahead", [busybox()])
+    assert vmsweep("images", "build", f"{registry.host}/ahead").stdout == f"{registry.host}/ahead {digest}\n"
+    assert vmsweep("images", "build").stdout.startswith("vmsweep/python sha256:")
+    listed = {(entry["kind"], entry["name"]) for entry in json.loads(vmsweep("images", "list", "--json").stdout)}
+    assert {("image", f"{registry.host}/ahead"), ("snapshot", "vmsweep/python")} <= listed
+    assert "--image NAME=OTHER" in vmsweep("images", "build", f"{registry.host}/absent", status=2).stderr
+
+
 async def test_a_failed_build_shows_its_output(new_run):
     with pytest.raises(InputError, match=r"(?s)The Dockerfile did not build.*what-went-wrong"):
         async with sandboxes(write("Dockerfile", "FROM vmsweep/python\nRUN printf 'what-%s-wrong' went; false")):

@@ -9,6 +9,7 @@ import click
 
 from vmsweep.cli import options
 from vmsweep.records import sizes
+from vmsweep.records.errors import InputError
 from vmsweep.records.text import printable
 from vmsweep.vm_images import entries, eviction, progress
 
@@ -41,7 +42,11 @@ def build(
     progress.send_to(lambda text: click.echo(printable(text), err=True))
     reader = StackReader(pass_env, images, build_network)
     networked = not Policy.parse(network or "none").closed
-    for name, digest in asyncio.run(prebuild(targets, reader, networked, allow_emulation)).items():
+    try:
+        digests = asyncio.run(prebuild(targets, reader, networked, allow_emulation))
+    except (RuntimeError, OSError) as error:
+        raise InputError(f"The build failed: {error}\n`vmsweep doctor` checks this machine.") from None
+    for name, digest in digests.items():
         click.echo(printable(f"{name} {digest}"))
 
 

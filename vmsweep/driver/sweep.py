@@ -86,6 +86,11 @@ class _Sweep:
         try:
             await pool.open()
             stacks = await self._prepare(pool)
+        except InputError:
+            raise
+        except Exception as error:
+            cause = getattr(error, "cause", None) or error  # Ray wraps a worker's exception
+            raise InputError(f"A worker could not be set up: {cause}\n`vmsweep doctor` checks this machine.") from None
         finally:
             relay.cancel()
         self.begin(stacks, pool)
