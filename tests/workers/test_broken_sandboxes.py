@@ -14,11 +14,11 @@ from vmsweep.workers.vm.errors import VmLost
 
 pytestmark = pytest.mark.vm
 
+# The limits add up to the default VM, so that no other size has to boot.
 SMALL = """
-x-vmsweep: {disk: 1g}
 services:
   default: {image: vmsweep/python, init: true, network_mode: none, mem_limit: 256m, pids_limit: 64}
-  guest: {image: vmsweep/python, privileged: true, pid: host, network_mode: none, mem_limit: 128m}
+  guest: {image: vmsweep/python, privileged: true, pid: host, network_mode: none, mem_limit: 1280m}
 """
 
 
@@ -78,7 +78,7 @@ async def test_a_full_disk_gives_an_error_and_is_recorded(boxes):
         [
             "sh",
             "-c",
-            "for size in 100M 10M 1M; do while fallocate -l $size $(mktemp); do :; done; done; cat /dev/zero > rest",
+            "for size in 1G 30M 1M; do while fallocate -l $size $(mktemp); do :; done; done; cat /dev/zero > rest",
         ]
     )
     with pytest.raises(OSError) as full:
