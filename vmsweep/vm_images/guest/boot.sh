@@ -37,7 +37,17 @@ cat > /etc/docker/daemon.json <<JSON
   "log-driver": "json-file", "log-opts": {"max-size": "10m"}
 }
 JSON
-dockerd > /run/dockerd.log 2>&1 &
+cat > /etc/containerd.toml <<TOML
+version = 2
+root = "/scratch/containerd"
+disabled_plugins = ["io.containerd.grpc.v1.cri"]
+TOML
+# Left to start containerd itself, Docker gives it 15 s, which a busy emulated host can overrun.
+(
+    containerd --config /etc/containerd.toml &
+    while [ ! -S /run/containerd/containerd.sock ] && kill -0 $!; do sleep 0.5; done
+    dockerd --containerd /run/containerd/containerd.sock || touch /run/dockerd.failed
+) > /run/dockerd.log 2>&1 &
 
 cd /opt
 exec python3 -m agent

@@ -16,7 +16,7 @@ from typing import Any
 from . import link, network
 from .errors import Refusal
 
-BUNDLES = "/run/docker/containerd/daemon/io.containerd.runtime.v2.task/moby"
+BUNDLES = "/run/containerd/io.containerd.runtime.v2.task/moby"
 IDLE_HELPERS = 4  # per user; each counts as one process against the container's limit
 PF_EXITING = 0x4
 

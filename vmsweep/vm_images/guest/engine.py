@@ -37,11 +37,11 @@ def shell(*argv: str) -> str:
 
 def await_engine(wait: float) -> None:
     deadline = time.monotonic() + wait
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline and not os.path.exists("/run/dockerd.failed"):
         try:
             client().ping()
         except OSError:
-            time.sleep(0.3)
+            time.sleep(0.5)
         else:
             # Once here, so that no later snapshot has to read these programs from the disk.
             shell("docker-compose", "version")
