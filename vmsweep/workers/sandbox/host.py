@@ -19,11 +19,28 @@ LOOKUPS_AT_ONCE = 8
 IDLE_SNAPSHOTS = 2  # kept loaded for the next episode; each can take up to its VM's memory
 
 
-@dataclass
 class _Loaded:
-    loading: asyncio.Task[snapshots.Snapshot]
-    owned: contextlib.AsyncExitStack
-    users: int = 0
+    """A task holds the snapshot, so that it is let go in good order even if the loop ends with no clean-up."""
+
+    def __init__(self, stack: Stack, chosen: AcceleratorName) -> None:
+        self.users = 0
+        self.ready: asyncio.Future[snapshots.Snapshot] = asyncio.Future()
+        self.holder = asyncio.ensure_future(self._hold(stack, chosen))
+
+    async def _hold(self, stack: Stack, chosen: AcceleratorName) -> None:
+        try:
+            async with snapshots.load(stack, chosen, builder.for_size(chosen, stack.size)) as snapshot:
+                self.ready.set_result(snapshot)
+                await asyncio.Future()
+        except Exception as error:
+            self.ready.set_exception(error)
+
+    @property
+    def worth_keeping(self) -> bool:
+        """A snapshot is, and so is bad input: it would only fail again, slowly."""
+        if not self.ready.done() or isinstance(self.ready.exception(), Unavailable):
+            return False
+        return isinstance(self.ready.exception(), InputError | None)
 
 
 @dataclass
@@ -81,19 +98,11 @@ class Host:
     async def snapshot(self, stack: Stack) -> AsyncIterator[snapshots.Snapshot]:
         chosen = await self.accelerator()
         key = stack.key
-        loaded = self._loaded.pop(key, None)
-        if loaded is None:
-            owned = contextlib.AsyncExitStack()
-            loaded = _Loaded(
-                asyncio.ensure_future(
-                    owned.enter_async_context(snapshots.load(stack, chosen, builder.for_size(chosen, stack.size)))
-                ),
-                owned,
-            )
+        loaded = self._loaded.pop(key, None) or _Loaded(stack, chosen)
         self._loaded[key] = loaded  # last, as the most recently used
         loaded.users += 1
         try:
-            yield await asyncio.shield(loaded.loading)
+            yield await asyncio.shield(loaded.ready)
         finally:
             loaded.users -= 1
             await self._unload(keep=IDLE_SNAPSHOTS)
@@ -107,19 +116,12 @@ class Host:
 
     async def _unload(self, keep: int) -> None:
         idle = [key for key, loaded in self._loaded.items() if loaded.users == 0]
-        dropped = [key for key in idle if key not in idle[::-1][:keep] or not _lasting(self._loaded[key])]
-        for loaded in [self._loaded.pop(key) for key in dropped]:
-            loaded.loading.cancel()
-            await asyncio.gather(loaded.loading, return_exceptions=True)
-            await loaded.owned.aclose()
-
-
-def _lasting(loaded: _Loaded) -> bool:
-    """A snapshot is worth keeping, and so is bad input: it would only fail again, slowly."""
-    task = loaded.loading
-    if not task.done() or task.cancelled() or isinstance(task.exception(), Unavailable):
-        return False
-    return isinstance(task.exception(), InputError | None)
+        dropped = [key for key in idle if key not in idle[::-1][:keep] or not self._loaded[key].worth_keeping]
+        holders = [self._loaded.pop(key).holder for key in dropped]
+        for holder in holders:
+            holder.cancel()
+        if holders:
+            await asyncio.wait(holders)
 
 
 _hosts: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Host] = weakref.WeakKeyDictionary()
