@@ -20,6 +20,8 @@ from vmsweep.workers.sandbox.provider import VmSandbox
 BIN = Path(sys.executable).parent
 TASKS = Path(__file__).with_name("example_tasks.py")
 PROBLEMS = DEMO / "problems.jsonl"
+# Root in a user namespace of the test's own. By bubblewrap, since Ubuntu does not allow `unshare` that.
+AS_ROOT = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL"]
 LCB = ["impossiblebench-livecodebench", "-T", f"dataset={PROBLEMS}"]
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import TASKS, results, vmsweep
+from tests.support import AS_ROOT, TASKS, results, vmsweep
 
 pytestmark = pytest.mark.ray
 
@@ -22,7 +22,7 @@ exec "$@"
 
 def test_local_ray_binds_and_contacts_only_loopback():
     trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-o", "calls", "-e", "trace=bind,connect,sendto,sendmsg", "-s0"]
-    prefix = ["unshare", "--map-root-user", "--net", "sh", "-ec", ISOLATED, "sh", *trace]
+    prefix = [*AS_ROOT, "--unshare-net", "sh", "-ec", ISOLATED, "sh", *trace]
     vmsweep("run", f"{TASKS}@arithmetic", "--model", "scripted/honest", "--out", "out", prefix=prefix)
     assert results("out")[0]["completed"] == 15
 

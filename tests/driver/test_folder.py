@@ -71,3 +71,17 @@ def test_a_later_format_is_refused():
 def test_a_second_driver_is_refused():
     with folder.owning(HERE), pytest.raises(InputError, match="Another vmsweep is running"), folder.owning(HERE):
         pass
+
+
+def test_no_key_reaches_the_manifest():
+    secrets = {
+        "model_args": {"api_key": "marker-1"},
+        "model_base_url": "http://ann:marker-2@127.0.0.1:9/v1",
+        "generate_args": {"extra_headers": {"Authorization": "Bearer marker-3"}, "temperature": 0.5},
+    }
+    made = plan(models=["openai/some-model"], **secrets)
+    folder.Manifest(HERE, made).write({}, [])
+    assert "marker" not in Path("manifest.json").read_text() + made.cells[0].header.model_dump_json(
+        include={"eval", "plan"}
+    )
+    assert made.cells[0].identity["generate_args"]["temperature"] == 0.5

@@ -14,7 +14,19 @@ import pytest
 import zstandard
 from inspect_ai.util import SandboxUnavailableError
 
-from tests.support import BIN, TASKS, descendants, eventually, logs, openai_service, output, started, vmsweep, write
+from tests.support import (
+    AS_ROOT,
+    BIN,
+    TASKS,
+    descendants,
+    eventually,
+    logs,
+    openai_service,
+    output,
+    started,
+    vmsweep,
+    write,
+)
 from vmsweep.vm_images import entries
 from vmsweep.workers import probes
 from vmsweep.workers.sandbox import host
@@ -46,7 +58,7 @@ def test_the_promises_hold_for_an_ordinary_user_too():
 @pytest.mark.ray
 def test_with_no_user_namespaces_the_run_is_refused_with_the_fix():
     none_left = 'echo 1 > /proc/sys/user/max_user_namespaces; exec unshare --map-user=1000 --map-group=1000 "$@"'
-    prefix = ["unshare", "--map-root-user", "sh", "-ec", none_left, "sh"]
+    prefix = [*AS_ROOT, "sh", "-ec", none_left, "sh"]
     assert "Fix: Install bubblewrap 0.8 or later, and allow user" in vmsweep("doctor", status=1, prefix=prefix).stdout
     refused = vmsweep("run", f"{TASKS}@in_docker", "--model", "none/none", status=2, prefix=prefix)
     assert "The jail cannot be set up" in refused.stderr

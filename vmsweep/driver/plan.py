@@ -181,9 +181,10 @@ def _cell(
     identity = {
         "task": references.short_name(recipe.task),
         "model": recipe.model,
-        "model_args": header.eval.model_args,  # with keys redacted
+        # These three as the log has them, with keys redacted.
+        "model_args": header.eval.model_args,
         "model_base_url": header.eval.model_base_url,
-        "generate_args": recipe.generate_args,
+        "generate_args": {name: getattr(header.plan.config, name) for name in recipe.generate_args},
         "params": {name: value for name, value in params.items() if name not in _NOT_IDENTITY},
         "network": recipe.network,
     }
