@@ -42,7 +42,7 @@ def two_values():
 @task
 def arithmetic(samples=5, prompt="Count."):
     return Task(
-        dataset=[Sample(prompt, metadata={"parity": str(number % 2)}) for number in range(samples)],
+        dataset=[Sample(str(prompt), metadata={"parity": str(number % 2)}) for number in range(samples)],
         scorer=[by_epoch(), two_values(), by_epoch()],
         epochs=Epochs(3, ["mean", "max", "pass_at_2"]),
     )

@@ -126,3 +126,12 @@ def test_a_task_with_a_helper_module_a_shuffle_and_a_sample_that_cannot_be_logge
     assert [sample.input for sample in first.samples] == [sample.input for sample in second.samples]
     assert [bool(sample.error) for sample in first.samples] == [True, False, False]
     assert "cannot be written to a log" in first.samples[0].error.message
+
+
+@pytest.mark.slow
+def test_thousands_of_episodes_over_two_actors_each_run_once():
+    vmsweep("run", f"{TASKS}@arithmetic", "-T", "samples=800", *HONEST, "--slots", 64)
+    (result,) = results("out")
+    assert (result["completed"], result["retried"]) == (2400, 0)
+    calls = [(event["sample"], event["epoch"]) for event in events("out", "llm.call")]
+    assert len(calls) == len(set(calls)) == 2400

@@ -99,7 +99,8 @@ def make_plan(request: Request) -> Plan:
             request.generate_args,
             _network(request.network, params),
         )
-        words = [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in varied.items()]
+        shown = as_json(varied).items()
+        words = [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in shown]
         label = " ".join([task.rpartition("@")[2]] * (len(tasks) > 1) + words)
         plan.cells.append(_cell(request, recipe, label, defaults[task], reader, plan.stacks))
     reader.substitutes.require_used()

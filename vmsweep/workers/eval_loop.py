@@ -37,7 +37,7 @@ class EvalLoop(TaskSource):
         self._narrators: dict[str, live.Narrator] = {}  # by Inspect's sample uuid
 
     async def run(self) -> None:
-        """Serve until `close`."""
+        """Serve for as long as the process lives."""
         host.current().scheduled = True
         EvalLoop.running = self
         try:
@@ -56,10 +56,6 @@ class EvalLoop(TaskSource):
                 )
         finally:
             EvalLoop.running = None
-
-    def close(self) -> None:
-        for doorway in [*self._feeds.values(), self._keeper]:
-            doorway.close()
 
     async def submit(self, parcel: Parcel) -> None:
         await self._keeper.opened.wait()

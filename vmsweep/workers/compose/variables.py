@@ -27,12 +27,10 @@ def from_host(names: Iterable[str] = ()) -> dict[str, str]:
 class Variables:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
-        self.read: set[str] = set()
         self.blank: set[str] = set()
         """Names that had neither a value nor a default."""
 
     def get(self, name: str) -> str | None:
-        self.read.add(name)
         return str(self._values[name]) if name in self._values else None
 
     def fill(self, text: str, depth: int = 0) -> str:
