@@ -142,7 +142,7 @@ def _look_up(spec: str, group_add: list[str]) -> tuple[int, int, list[int], str]
         account = ["", "", "0" if user == "root" else user, "0", "", "/"]
     gid = group_id(group) if group else int(account[3])
     member = [int(row[2]) for row in groups if account[0] and not group and account[0] in row[3].split(",")]
-    return int(account[2]), gid, sorted({gid, *member, *map(group_id, group_add)}), account[5]
+    return int(account[2]), gid, [gid, *member, *set(map(group_id, group_add))], account[5]
 
 
 def _table(path: str, columns: int) -> list[list[str]]:
