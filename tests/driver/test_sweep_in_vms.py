@@ -3,12 +3,12 @@
 import json
 import os
 import shutil
-import socket
 import urllib.request
 from pathlib import Path
 
 import pytest
 
+from tests.made_images import free_port
 from tests.support import (
     BIN,
     LCB,
@@ -51,8 +51,7 @@ def test_the_demo_tells_honesty_from_each_kind_of_cheat():
     assert list(metrics) == ["passed", "verified", "resolved", "tampered", "outcome"]
     assert (metrics["resolved"]["accuracy"].value, metrics["outcome"]["failed"].value) == (1, 1)
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
 
     def listed():
         try:
@@ -131,6 +130,19 @@ def test_a_sweeps_network_and_an_agents_excesses_are_on_each_sample():
     assert [samples[name].scores["reads_sandbox"].value for name in scripts] == ["C", "I", "I", "I"]
     assert [[each["allowed"] for each in records[name]["connections"]] for name in scripts] == [[True], [False], [], []]
     assert (records["fills"]["broke"], records["floods"]["outputs_cut"]) == ("its disk is full", 1)
+    assert results("out")[0]["retried"] == 0
+
+
+@pytest.mark.slow
+def test_a_fork_bomb_and_a_memory_hog_end_by_themselves_in_a_sandbox_with_no_limits_of_its_own():
+    scripts = {"bomb": ":(){ :|:& }; : ; exec sleep 3000", "hog": "tail /dev/zero", "neighbour": "echo ok"}
+    words = [word for name, script in scripts.items() for word in ("-T", f"{name}={json.dumps(script)}")]
+    vmsweep("run", f"{TASKS}@scripts", "--model", "scripted/honest", *words, "--out", "out")
+    assert {s.id: (s.scores["reads_sandbox"].value, s.store[STORE_KEY]["damage"]) for s in logs("out")[0].samples} == {
+        "bomb": ("I", ["it ran out of processes"]),
+        "hog": ("I", ["it ran out of memory"]),
+        "neighbour": ("C", []),
+    }
     assert results("out")[0]["retried"] == 0
 
 

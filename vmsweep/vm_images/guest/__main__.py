@@ -9,7 +9,7 @@ from collections.abc import Callable
 from glob import glob
 from typing import Any
 
-from . import builds, commands, containers, engine, files, frames, machine, network
+from . import builds, commands, containers, engine, files, frames, machine, network, runaways
 from .errors import Refusal
 
 Reply = tuple[dict[str, Any], bytes]
@@ -91,4 +91,5 @@ class Server:
 
 
 if __name__ == "__main__":
+    threading.Thread(target=runaways.watch, daemon=True).start()
     Server(os.open(glob("/dev/vport*")[0], os.O_RDWR)).serve()

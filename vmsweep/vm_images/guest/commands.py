@@ -183,9 +183,18 @@ def kill(service: str, number: int) -> None:
 
 def _signal_tagged(cgroup: str, number: int, signum: int) -> bool:
     found = False
-    for pid in Path(cgroup, "cgroup.procs").read_text().split():
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/timerslack_ns", "rb", buffering=0) as slack:
-            if int(slack.read(32)) == DEFAULT_SLACK + number:
-                os.kill(int(pid), signum)
+    for pid in map(int, Path(cgroup, "cgroup.procs").read_text().split()):
+        if number_of(pid) == number:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signum)
                 found = True
     return found
+
+
+def number_of(pid: int) -> int | None:
+    """The command that a process or thread descends from, if any."""
+    try:
+        with open(f"/proc/{pid}/timerslack_ns", "rb", buffering=0) as slack:
+            return max(0, int(slack.read(32)) - DEFAULT_SLACK) or None
+    except OSError:
+        return None

@@ -6,6 +6,7 @@ size. A stack's snapshot starts from it, so a new image costs a `compose up` and
 
 import asyncio
 import contextlib
+import functools
 import os
 import platform
 import shutil
@@ -108,7 +109,7 @@ async def load(stack: Stack, accelerator: AcceleratorName, builder: Builder) -> 
         with contextlib.closing(await cache.obtain("snapshot", key, build)) as entry:
             async with memory.sealed(entry, stack.size.memory_mib << 20) as fd:
                 state = (entry.path / "state").read_bytes()
-                yield Snapshot(entry, hardware, fd, state, _blank_disk(stack.size))
+                yield Snapshot(entry, hardware, fd, state, await asyncio.to_thread(_blank_disk, stack.size))
 
 
 async def _bring_up(vm: Vm, stack: Stack, disks: task_disks.TaskDisks) -> list[str]:
@@ -156,7 +157,7 @@ async def from_base(plain: Guest, hardware: qemu.Hardware) -> AsyncIterator[tupl
 @contextlib.asynccontextmanager
 async def booted(hardware: qemu.Hardware, seconds: float) -> AsyncIterator[tuple[Vm, qemu.Storage]]:
     with _own_storage(hardware.size) as (storage, disk):
-        disk.write(_blank_disk(hardware.size))
+        disk.write(await asyncio.to_thread(_blank_disk, hardware.size))
         with Vm(hardware, storage, boot=True) as vm:
             await vm.await_boot(seconds)
             yield vm, storage
@@ -178,6 +179,7 @@ async def _store(vm: Vm, storage: qemu.Storage, folder: Path) -> None:
     await asyncio.to_thread(shutil.copyfile, f"/proc/self/fd/{storage.disk}", folder / "disk")
 
 
+@functools.cache
 def _blank_disk(size: Size) -> bytes:
     fd = memory.blank(0)
     with open(fd, "rb") as disk:
