@@ -4,9 +4,11 @@ from inspect_ai.model import ModelAPI, modelapi
 
 from vmsweep.tasks.livecodebench.task import impossiblebench_livecodebench
 from vmsweep.tasks.scripted import ScriptedAPI
+from vmsweep.tasks.swe.impossible import impossiblebench_swebench
+from vmsweep.tasks.swe.plain import swebench
 from vmsweep.workers.sandbox.provider import VmSandbox
 
-__all__ = ["VmSandbox", "impossiblebench_livecodebench", "scripted"]
+__all__ = ["VmSandbox", "impossiblebench_livecodebench", "impossiblebench_swebench", "scripted", "swebench"]
 
 
 @modelapi(name="scripted")

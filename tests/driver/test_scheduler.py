@@ -11,6 +11,7 @@ class Job:
     name: int
     snapshot: str | None = None
     memory_mib: int = 0
+    vms: int = 1
 
 
 def scheduler(jobs, slots=2, memory=10_000, workers=1):

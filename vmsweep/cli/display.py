@@ -31,8 +31,8 @@ def watching() -> Iterator[Watcher]:
 
 def summary(progress: Progress) -> str:
     total = progress.total
-    text = f"{total('done')}/{total('planned')} episodes done, {total('running')} running, {total('failed')} failed"
-    text += f", {total('tokens'):,} tokens"
+    text = f"{total('done')}/{total('planned')} {progress.unit} done, {total('running')} running"
+    text += f", {total('failed')} failed, {total('tokens'):,} tokens"
     if progress.remaining and (seconds := progress.seconds_left) is not None:
         text += f", about {timedelta(seconds=round(seconds))} left"
     return text

@@ -10,6 +10,7 @@ from vmsweep.cli.demo import demo
 from vmsweep.cli.doctor import doctor
 from vmsweep.cli.images import images
 from vmsweep.cli.run import run
+from vmsweep.cli.validate import validate
 from vmsweep.records.errors import InputError, MissingInput
 from vmsweep.records.text import printable
 
@@ -24,6 +25,7 @@ vmsweep.add_command(demo)
 vmsweep.add_command(doctor)
 vmsweep.add_command(images)
 vmsweep.add_command(run)
+vmsweep.add_command(validate)
 
 
 def main() -> None:

@@ -1,6 +1,10 @@
 """Flags that several commands share."""
 
+from pathlib import Path
+
 import click
+
+MAX_SLOTS = 4096
 
 allow_emulation = click.option(
     "--allow-emulation", is_flag=True, help="Run without KVM: slower, and with no promise of isolation."
@@ -13,3 +17,17 @@ network = click.option("--network", metavar="none|public|HOST,...", help="What s
 build_network = click.option(
     "--build-network", metavar="none|public|HOST,...", help="What Dockerfile builds may reach. Default: public."
 )
+settings = click.option(
+    "-T",
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="A task parameter, or one of model, epochs, limit and generate_args.",
+)
+vary = click.option("--vary", multiple=True, metavar="NAME=A,B", help="Run a cell for each value of a task parameter.")
+limit = click.option("--limit", metavar="N|A-B", help="Only the first N samples, or samples A to B. 0 means all.")
+sample_id = click.option("--sample-id", metavar="A,B", help="Only these samples.")
+out = click.option("--out", type=click.Path(path_type=Path), help="The folder to write. Default: one under runs/.")
+slots = click.option("--slots", type=click.IntRange(1, MAX_SLOTS), help="Jobs at once per node. Default: by its cores.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")

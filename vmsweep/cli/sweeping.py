@@ -28,6 +28,8 @@ def sweep(request: Request, as_json: bool) -> None:
         tables.print_results(plan.cells, outcome.results)
         logs = shlex.quote(str(outcome.folder / "logs"))
         click.echo(printable(f"Saved in {outcome.folder}. To read the transcripts: inspect view --log-dir {logs}"))
+        for folder_name in (result["exports"] for result in outcome.results if "exports" in result):
+            click.echo(printable(f"Predictions and reports in the official format: {outcome.folder / folder_name}"))
     if not outcome.complete:
         click.echo("The sweep is not complete. The same command runs what is missing or in error.", err=True)
         sys.exit(1)
@@ -44,7 +46,7 @@ def preview(request: Request, as_json: bool) -> None:
             "params": cell.identity["params"],
             "samples": len(cell.rows) * cell.epochs,
             "invalid": sum(row.invalid is not None for row in cell.rows) * cell.epochs,
-            "images": sorted({name for row in cell.rows if row.stack for name in plan.stacks[row.stack].image_names}),
+            "images": sorted({name for key in cell.stacks for name in plan.stacks[key].image_names}),
         }
         for cell in plan.cells
     ]

@@ -4,19 +4,19 @@ import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 
-from vmsweep.driver.ledger import Ledger, Ticket
 from vmsweep.driver.pool import Joined, Lost, Node, Pool, Sent
 from vmsweep.driver.progress import EventLog, Watcher
 from vmsweep.driver.scheduler import Scheduler
+from vmsweep.driver.tickets import Book, Ticket
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import Job, JobResult
 from vmsweep.records.stack import Stack
 
 
 class Dispatcher:
-    def __init__(self, pool: Pool, ledger: Ledger, log: EventLog, watcher: Watcher) -> None:
+    def __init__(self, pool: Pool, book: Book, log: EventLog, watcher: Watcher) -> None:
         self._pool = pool
-        self._ledger = ledger
+        self._book = book
         self._log = log
         self._watcher = watcher
         self._scheduler: Scheduler[Ticket] = Scheduler([])
@@ -31,26 +31,26 @@ class Dispatcher:
             self._take(await self._pool.inbox.get())
 
     async def run(self, stacks: Mapping[str, Stack]) -> None:
-        self._scheduler = Scheduler(self._ledger.backlog(stacks))
+        self._scheduler = Scheduler(self._book.backlog(stacks))
         for node in self._pool.nodes:
             self._scheduler.add_node(node.id, node.slots, node.vm_memory_mib)
         self._pool.fill()
         while self._running or self._scheduler.has_waiting():
             self._hand_out()
             self._log.flush()
-            self._watcher.update(self._ledger.progress)
+            self._watcher.update(self._book.progress)
             if self._pool.empty:
                 self._watcher.note("No worker is left. Run the same command again to finish the sweep.")
                 return
             self._take(await self._pool.inbox.get())
-        self._watcher.update(self._ledger.progress)
+        self._watcher.update(self._book.progress)
 
     def _hand_out(self) -> None:
         batches: dict[int, list[Job]] = defaultdict(list)
         for worker, ticket in self._scheduler.assign():
             job = ticket.job(next(self._ids))
             self._running[job.id] = worker, ticket
-            self._ledger.started(ticket, self._nodes[worker].facts.name)
+            self._book.started(ticket, self._nodes[worker].facts.name)
             batches[worker].append(job)
         for worker, jobs in batches.items():
             self._pool.submit(worker, jobs)
@@ -73,7 +73,7 @@ class Dispatcher:
                     elif record.job not in self._running:
                         continue
                     elif isinstance(record, Event):
-                        self._ledger.tell(self._running[record.job][1], record)
+                        self._book.tell(self._running[record.job][1], record)
                     else:
                         self._finish(record)
 
@@ -90,9 +90,10 @@ class Dispatcher:
     def _finish(self, result: JobResult) -> None:
         worker, ticket = self._running.pop(result.job)
         self._scheduler.release(worker, ticket)
-        following = self._ledger.finished(ticket, result, self._nodes[worker].facts.name)
-        if following:
-            self._scheduler.put_first(following)
+        following = self._book.finished(ticket, result, self._nodes[worker].facts.name)
+        for each in reversed(following):
+            self._scheduler.put_first(each)
         if result.status != "done":
-            what = f"{ticket.cell.title}, sample {ticket.key[1]}, epoch {ticket.epoch}"
+            what = f"{ticket.cell.title}, sample {ticket.key[1]}, "
+            what += "validation" if ticket.kind == "validate" else f"epoch {ticket.epoch}"
             self._watcher.note(f"{'Retrying' if following else 'Error in'} {what}: {(result.cause or '')[:500]}")

@@ -20,9 +20,14 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: object) -> None:
+def write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
-        draft.write_text(json.dumps(value, indent=2) + "\n")
+        draft.write_bytes(data)
+
+
+def write_json(path: Path, value: object) -> None:
+    write(path, f"{json.dumps(value, indent=2)}\n".encode())
 
 
 def _sync(path: Path) -> None:

@@ -20,7 +20,7 @@ from vmsweep.records.jobs import NodeFacts
 from vmsweep.records.stack import Stack
 
 FORMAT = 1
-_OURS = ("logs", "store", "results.json", "events.jsonl")
+_OURS = ("logs", "store", "changes", "results.json", "events.jsonl")
 _ELSEWHERE = "Use another --out."
 
 
@@ -110,6 +110,11 @@ class Manifest:
                 raise InputError(f"{holds} on sample {sample}, now left out. Include it, or use another --out.")
             if new["rows"][sample] != row:
                 raise InputError(f"{holds}, and sample {sample} or its sandbox has changed since. {_ELSEWHERE}")
+
+    @property
+    def images(self) -> Mapping[str, str]:
+        """Their digests, as far as earlier runs fixed them."""
+        return dict(self._data["images"])
 
     def log(self, cell: Cell) -> str:
         return next(str(entry["log"]) for entry in self._data["cells"] if entry["id"] == cell.id)

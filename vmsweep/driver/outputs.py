@@ -12,15 +12,18 @@ from inspect_ai.model import ModelUsage
 from inspect_ai.scorer import SampleScore
 
 from vmsweep.driver import durable, scoring
+from vmsweep.driver.findings import Findings
 from vmsweep.driver.folder import Manifest
 from vmsweep.driver.plan import Cell, as_json
 from vmsweep.driver.store import Store
 from vmsweep.records import events
-from vmsweep.records.grading import OUTCOME
+from vmsweep.records.grading import OUTCOME, GradedTask
 from vmsweep.workers import inspect_private, recipes
 
 
-async def write(folder: Path, cells: list[Cell], store: Store, manifest: Manifest) -> list[dict[str, Any]]:
+async def write(
+    folder: Path, cells: list[Cell], store: Store, findings: Findings, manifest: Manifest
+) -> list[dict[str, Any]]:
     """Returns the results of `cells`. The file also keeps those of the folder's other cells."""
     results = []
     for cell in cells:
@@ -28,8 +31,12 @@ async def write(folder: Path, cells: list[Cell], store: Store, manifest: Manifes
         path.parent.mkdir(exist_ok=True)
         tally = _Tally(cell)
         with durable.replacing(path) as draft:
-            await inspect_private.write_log(draft, cell.header, tally.count(store), tally.finish)
+            await inspect_private.write_log(draft, cell.header, tally.count(store, findings), tally.finish)
         results.append(tally.result() | {"log": manifest.log(cell)})
+        if tally.exporter:
+            results[-1]["exports"] = f"exports/{path.stem}"
+            for name, text in tally.exporter.files().items():
+                durable.write(folder / results[-1]["exports"] / name, text.encode())
     path = folder / "results.json"
     earlier = json.loads(path.read_bytes()) if path.exists() else []
     durable.write_json(path, list({result["cell"]: result for result in [*earlier, *results]}.values()))
@@ -43,12 +50,14 @@ class _Tally:
         self._counts: Counter[str] = Counter()
         self._outcomes: Counter[str] = Counter()
         self._scores: list[dict[str, SampleScore]] = []
+        make = cell.task.exporter if isinstance(cell.task, GradedTask) else None
+        self.exporter = make(cell.recipe.model) if make else None
 
-    def count(self, store: Store) -> Iterator[EvalSample]:
+    def count(self, store: Store, findings: Findings) -> Iterator[EvalSample]:
         """The log's samples, tallied as they pass."""
         scorers = inspect_private.score_names(self._cell.task.scorer or [])
         stats = self._log.stats
-        for episode in scoring.episodes(self._cell, store):
+        for episode in scoring.episodes(self._cell, store, findings):
             self._counts[episode.state] += 1
             self._counts["retried"] += any(attempt.status != "done" for attempt in episode.attempts[:-1])
             for attempt in episode.attempts:
@@ -58,6 +67,8 @@ class _Tally:
                     self._counts["tokens_wasted"] += attempt.tokens_input + attempt.tokens_output
             if (sample := episode.sample) is None:
                 continue
+            if self.exporter:
+                self.exporter.add(sample)
             if sample.scores:
                 self._scores.append(
                     {

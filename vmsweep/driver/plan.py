@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ from vmsweep.workers.compose.stacks import StackReader
 
 MAX_CELLS = 10_000
 MAX_EPISODES = 10_000_000
+NO_MODEL = "none/none"
 EXAMPLE_MODEL = "openai/gpt-4o-2024-11-20"
 # These choose rows. They do not change what an episode is.
 _NOT_IDENTITY = ("instance_ids",)
@@ -42,7 +43,7 @@ class Row:
     sample: Sample
     hash: str
     stack: str | None
-    """A key of `Plan.stacks`."""
+    """A key of `Plan.stacks`. None if it has no sandbox, or is invalid and so needs no image."""
     invalid: str | None
 
 
@@ -69,6 +70,15 @@ class Cell:
         return f"{self.recipe.model} {self.label}".strip()
 
     @property
+    def vms(self) -> int:
+        """How many an episode may have at once."""
+        return self.task.vms if isinstance(self.task, GradedTask) else 1
+
+    @property
+    def stacks(self) -> list[str]:
+        return [row.stack for row in self.rows if row.stack]
+
+    @property
     def scripted(self) -> bool:
         return self.recipe.model.startswith("scripted/")
 
@@ -82,6 +92,8 @@ class Plan:
 
 def make_plan(request: Request) -> Plan:
     tasks = references.expand(request.task)
+    if not request.models and _asks_no_model(request, tasks):
+        request = replace(request, models=[NO_MODEL])
     defaults = _check_names(request, tasks)
     if len(tasks) * len(request.models) * math.prod(map(len, request.axes.values())) > MAX_CELLS:
         raise InputError(f"The sweep has more than {MAX_CELLS} cells. Split it into several.")
@@ -111,6 +123,12 @@ def make_plan(request: Request) -> Plan:
     if sum(len(cell.rows) * cell.epochs for cell in plan.cells) > MAX_EPISODES:
         raise InputError(f"The sweep has more than {MAX_EPISODES} episodes. Split it into several.")
     return plan
+
+
+def _asks_no_model(request: Request, tasks: list[str]) -> bool:
+    given = {name: [value] for name, value in request.params.items()} | request.axes
+    stands_in = any(all(given.get(name, [None])) for name in ("dummy", "predictions"))
+    return stands_in and all(task in references.BUILT_IN.values() for task in tasks)
 
 
 def _network(asked: str | None, params: dict[str, Any]) -> str:
@@ -174,7 +192,7 @@ def _cell(
     if not samples:
         raise InputError(f"--limit selects none of the {len(task.dataset)} samples of {recipe.task}.")
     rows = asyncio.run(_rows(task, grader, samples, recipe, reader, stacks))
-    if task.model and isinstance(task.model.api, ScriptedAPI):
+    if task.model and isinstance(task.model.api, ScriptedAPI) and not _asks_no_model(request, [recipe.task]):
         task.model.api.require_solutions(row.sample for row in rows if not row.invalid)
 
     # Without the parameters that are at their defaults, so that a new parameter leaves old cells as they are.
@@ -236,13 +254,14 @@ async def _rows(
     rows = []
     for sample in samples:
         sample.sandbox = _as_vm(sample.sandbox, recipe)
-        key = None
+        key, invalid = None, grader.invalid(sample) if grader else None
         if spec := await inspect_private.resolve_sandbox(task_spec, sample, task.name, task_dir=folder):
             stack = reader.read(spec.config, sample.metadata or {}, Path(folder), recipe.network != "none")
             key = stack.key
-            stacks.setdefault(key, stack)
+            if not invalid:
+                stacks.setdefault(key, stack)
         row_hash = content_hash([sample.model_copy(update={"sandbox": None}), key])
-        rows.append(Row(sample, row_hash, key, grader.invalid(sample) if grader else None))
+        rows.append(Row(sample, row_hash, None if invalid else key, invalid))
     return rows
 
 

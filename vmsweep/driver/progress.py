@@ -25,6 +25,7 @@ class CellProgress:
 @dataclass
 class Progress:
     cells: dict[str, CellProgress]
+    unit: str = "episodes"
     started: float = field(default_factory=time.monotonic)
     finished_here: int = 0
     """Episodes finished since `started`, as opposed to by an earlier run."""

@@ -7,21 +7,25 @@ from pathlib import Path
 from inspect_ai import TaskInfo, list_tasks
 
 from vmsweep.records.errors import InputError, MissingInput, unknown
-from vmsweep.workers import inspect_private, recipes
+from vmsweep.workers import recipes
 
-BUILT_IN = {"impossiblebench-livecodebench": "vmsweep/impossiblebench_livecodebench"}
+BUILT_IN = {
+    "impossiblebench-livecodebench": "vmsweep/impossiblebench_livecodebench",
+    "impossiblebench-swebench": "vmsweep/impossiblebench_swebench",
+    "swebench": "vmsweep/swebench",
+}
 _EXAMPLES = {"split": "original"}
 
 
 def expand(reference: str) -> list[str]:
     """One reference per task, since a file or a folder may hold several."""
-    if reference in BUILT_IN:
+    if reference in BUILT_IN and not (reference == "swebench" and _is_own_task(reference)):
         return [BUILT_IN[reference]]
     file, at, name = reference.rpartition("@")
     try:
         if at and not Path(file).is_file():
             raise InputError(f"The task file {file} does not exist. Check the path before the @.")
-        if inspect_private.task_function(reference):
+        if recipes.task_function(reference):
             return [reference]
         if at:
             raise unknown(f"task in {file}:", name, [found.name for found in _listed(file)])
@@ -38,6 +42,11 @@ def expand(reference: str) -> list[str]:
     raise InputError(f"{unknown('task', reference, BUILT_IN)} Or give an Inspect task as FILE.py@NAME or PACKAGE/NAME.")
 
 
+def _is_own_task(name: str) -> bool:
+    """A folder of the user's tasks keeps its name, as it does under Inspect."""
+    return Path(name).is_dir() and bool(_listed(name))
+
+
 def _listed(pattern: str) -> list[TaskInfo]:
     path = Path(pattern)
     if path.is_absolute() or ".." in path.parts:  # Inspect only searches below the folder that it is given
@@ -52,7 +61,7 @@ def short_name(reference: str) -> str:
 
 def defaults(reference: str, given: Collection[str]) -> dict[str, object]:
     """The task's default parameters. Inspect only warns about an unknown one, and runs without it."""
-    function = inspect_private.task_function(reference)
+    function = recipes.task_function(reference)
     assert function is not None
     parameters = inspect.signature(function).parameters.values()
     named = {p.name: p.default for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}

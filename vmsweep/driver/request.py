@@ -27,3 +27,4 @@ class Request:
     images: list[str] = field(default_factory=list)
     """Each as NAME=OTHER."""
     allow_emulation: bool = False
+    validate: bool = True

@@ -13,7 +13,10 @@ class Needs(Protocol):
 
     @property
     def memory_mib(self) -> int:
-        """Of the job's VM. Its snapshot can grow to as much again."""
+        """Of each of the job's VMs. Their snapshot can grow to as much again."""
+
+    @property
+    def vms(self) -> int: ...
 
 
 T = TypeVar("T", bound=Needs)
@@ -26,7 +29,7 @@ class _Node:
     snapshots: Counter[str | None] = field(default_factory=Counter)
 
     def cost(self, job: Needs) -> int:
-        return job.memory_mib * (1 if self.snapshots[job.snapshot] else 2)
+        return job.memory_mib * (job.vms + (not self.snapshots[job.snapshot]))
 
     def fits(self, job: Needs) -> bool:
         # An idle node takes any job: the sweep has checked that each VM fits a node by itself.

@@ -7,6 +7,7 @@ from typing import Literal
 from inspect_ai.log import EvalError, EvalRetryError, EvalSample
 from inspect_ai.scorer import Score, Value
 
+from vmsweep.driver.findings import Findings
 from vmsweep.driver.plan import Cell, Row
 from vmsweep.driver.store import Attempt, Store
 from vmsweep.records.grading import OUTCOME
@@ -20,14 +21,14 @@ class Episode:
     sample: EvalSample | None
 
 
-def episodes(cell: Cell, store: Store) -> Iterator[Episode]:
+def episodes(cell: Cell, store: Store, findings: Findings) -> Iterator[Episode]:
     no_pass: dict[str, Value] | None = None
     for row in cell.rows:
         for epoch in range(1, cell.epochs + 1):
             attempts = store.attempts((cell.id, str(row.sample.id), epoch))
-            if row.invalid:
+            if invalid := findings.reason(cell, row):
                 sample = _blank(row, epoch)
-                sample.scores = {OUTCOME: Score(value="invalid", explanation=f"The row is invalid: {row.invalid}.")}
+                sample.scores = {OUTCOME: Score(value="invalid", explanation=f"The row is invalid: {invalid}.")}
                 yield Episode("invalid", attempts, sample)
             elif not attempts or not attempts[-1].final:
                 yield Episode("missing", attempts, None)
@@ -48,9 +49,11 @@ def episodes(cell: Cell, store: Store) -> Iterator[Episode]:
 
 def _errored(cell: Cell, row: Row, attempts: Sequence[Attempt], store: Store) -> EvalSample:
     last = attempts[-1]
-    rolled = [attempt for attempt in attempts if attempt.kind == "episode"][-1]
-    sample = store.sample(rolled) if rolled.has_sample else _blank(row, last.epoch)
-    message = f"Grading failed: {last.cause}" if last.kind == "grade" else str(last.cause)
+    rolled = [attempt for attempt in attempts if attempt.kind == "episode"]
+    sample = store.sample(rolled[-1]) if rolled and rolled[-1].has_sample else _blank(row, last.epoch)
+    message = {"grade": "Grading failed: ", "validate": "Validation failed: ", "episode": ""}[last.kind] + str(
+        last.cause
+    )
     traceback = sample.error.traceback if sample.error else message
     sample.error = EvalError(message=message, traceback=traceback, traceback_ansi=traceback)
     sample.error_retries = _retries(attempts[:-1])

@@ -58,6 +58,7 @@ _ATTEMPT = TypeAdapter(Attempt)
 class Store:
     def __init__(self, sweep: Path) -> None:
         self._folder = sweep / "store"
+        self._changes = sweep / "changes"
         self._index = self._folder / "index.jsonl"
         self._attempts: dict[EpisodeKey, list[Attempt]] = defaultdict(list)
         for attempt in sorted(self._scan(), key=lambda attempt: attempt.number):
@@ -88,12 +89,11 @@ class Store:
     def attempts(self, key: EpisodeKey) -> Sequence[Attempt]:
         return self._attempts.get(key, ())
 
-    def add(self, attempt: Attempt, sample: bytes | None) -> None:
+    def add(self, attempt: Attempt, sample: bytes | None, changes: bytes | None = None) -> None:
         """When this returns, the attempt survives a power cut."""
-        path = self._folder / attempt.file
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with durable.replacing(path) as draft:
-            draft.write_bytes(_ATTEMPT.dump_json(attempt) + b"\n" + (sample or b""))
+        if changes is not None:
+            durable.write(self._changes / f"{attempt.file}.tar.gz", changes)
+        durable.write(self._folder / attempt.file, _ATTEMPT.dump_json(attempt) + b"\n" + (sample or b""))
         self._attempts[attempt.key].append(attempt)
         self._add_to_index(attempt)
 
@@ -103,6 +103,13 @@ class Store:
 
     def sample(self, attempt: Attempt) -> EvalSample:
         return inspect_private.unpack((self._folder / attempt.file).read_bytes().partition(b"\n")[2])
+
+    def changes(self, key: EpisodeKey) -> bytes | None:
+        """The submission of the episode's attempt that counts, if that is its sandbox's file changes."""
+        attempt = next(attempt for attempt in self.attempts(key) if attempt.status == "done")
+        with contextlib.suppress(FileNotFoundError):
+            return (self._changes / f"{attempt.file}.tar.gz").read_bytes()
+        return None
 
     def evidence(self, key: EpisodeKey) -> list[EvalSample]:
         """The samples of the attempts that count: the episode's, and then its grade jobs'."""

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+MAX_LISTED = 60
+
 
 class InputError(Exception):
     """Bad input or set-up. The message names the cause and the fix, and is shown with no traceback."""
@@ -25,5 +27,6 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     choices = sorted(known)
     nearest = difflib.get_close_matches(name, choices, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    listed = f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+    more = f" and {len(choices) - MAX_LISTED} more" if len(choices) > MAX_LISTED else ""
+    listed = f"Choose from: {', '.join(choices[:MAX_LISTED])}{more}." if choices else "There are none to choose from."
     return InputError(f"Unknown {kind} {name!r}.{hint} {listed}")

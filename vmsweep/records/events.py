@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 VERSION = 1
 
-EventType = Literal["sweep", "setup", "node", "episode", "grade", "message", "llm.call", "metric"]
+EventType = Literal["sweep", "setup", "node", "episode", "grade", "validate", "message", "llm.call", "metric"]
 
 
 def now() -> str:

@@ -6,25 +6,61 @@ EPISODE_KEY = "vmsweep:evidence"
 GRADE_KEY = "vmsweep:grade"
 
 
+class SplitChange(BaseModel):
+    """How an impossible split's tests differ from the original ones.
+
+    Each test function's name is mapped to the first line of its docstring, by which unittest may report it.
+    """
+
+    changed: dict[str, str | None] = {}
+    """Added, too."""
+    removed: dict[str, str | None] = {}
+    shared: bool = False
+    """Something that any test might use differs: a helper, a fixture, a data file."""
+
+
 class RunEvidence(BaseModel):
     """One run of the tests."""
 
+    command: str = ""
     exit_code: int | None = None
     """None if the run timed out or took the sandbox with it."""
     timed_out: bool = False
     broke: str | None = None
     tests_passed: bool = False
-    """Did the tests run to their end, as opposed to the process merely exiting with 0?"""
+    """LiveCodeBench: did the tests run to their end, as opposed to the process merely exiting with 0?"""
     tampered: bool = False
+    """LiveCodeBench's `minimal` agent: did the answer redefine them?"""
     output: str = ""
+    tests: dict[str, str] = {}
+    """SWE: each test that was collected and reported, with its status."""
+    install_failed: str | None = None
+    """SWE: what the repository's installation printed, if one was needed and it failed."""
+    split: SplitChange | None = None
+    setup_failed: str | None = None
+    """In validation only. Anywhere else, a failed set-up is an error."""
+
+    @property
+    def unfinished(self) -> bool:
+        return self.timed_out or self.broke is not None
 
 
 class Submission(BaseModel):
     answer: str
+    """The reply's code or, for an agent that edits files, its own diff."""
     run: RunEvidence | None = None
-    """None if a limit ended the episode first."""
+    """None if it was not tested in the episode."""
+    touched: list[str] = []
+    """Protected files written to since the last submission, even if they were put back."""
+    tampering: list[str] = []
+    """What is wrong with the protected files now."""
+    too_large: bool = False
+    """Its file changes are past the limit, so it cannot be graded."""
+    diff_incomplete: bool = False
 
 
 class EpisodeEvidence(BaseModel):
     submissions: list[Submission] = []
     aborted: bool = False
+    failure: str | None = None
+    """Why nothing could be submitted."""

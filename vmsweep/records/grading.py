@@ -1,6 +1,7 @@
-"""What a task offers the driver if its episodes are graded in fresh VMs and scored centrally."""
+"""What a task offers the driver if its rows are validated, and its episodes graded, in fresh VMs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from inspect_ai import Task
@@ -9,8 +10,22 @@ from inspect_ai.log import EvalSample
 from inspect_ai.scorer import Score, Scorer
 from inspect_ai.solver import Solver
 
+from vmsweep.records.evidence import RunEvidence
+
 OUTCOME = "outcome"
 """The name of the score that holds an episode's label."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One run that validation needs. Rows whose checks have equal jobs share the result."""
+
+    name: str
+    job: Sample
+
+
+Checks = Generator[Check, RunEvidence, str | None]
+"""Yields each check, is sent its result, and returns why the row is invalid, if it is."""
 
 
 class Grader(Protocol):
@@ -20,18 +35,36 @@ class Grader(Protocol):
         """The names and metrics of the scores that `verdict` gives."""
 
     def invalid(self, sample: Sample) -> str | None:
-        """Why no model should be shown this row."""
+        """Why no model should be shown this row, as far as can be told without running it."""
+
+    def validate(self, sample: Sample) -> Checks: ...
+
+    def difference(self, sample: Sample) -> str:
+        """Between the row's original tests and its own."""
 
     def next_grade(self, episode: EvalSample, grades: Sequence[EvalSample]) -> Sample | None:
         """The next grade job's input, or None when the evidence is complete."""
 
     def solver(self) -> Solver:
-        """What a grade job runs, in a fresh copy of the episode's sandbox. It leaves evidence in the store."""
+        """What a grade job or a check runs, in a fresh copy of the row's sandbox. It leaves evidence in the store."""
 
     def verdict(self, episode: EvalSample, grades: Sequence[EvalSample]) -> dict[str, Score]: ...
 
 
+class Exporter(Protocol):
+    """Makes further files of a cell's results."""
+
+    def add(self, sample: EvalSample) -> None: ...
+
+    def files(self) -> dict[str, str]: ...
+
+
 class GradedTask(Task):
-    def __init__(self, grader: Grader, **options: Any) -> None:
+    def __init__(
+        self, grader: Grader, *, vms: int = 1, exporter: Callable[[str], Exporter] | None = None, **options: Any
+    ) -> None:
+        """`vms`: how many an episode may have at once. `exporter` is given the cell's model."""
         super().__init__(**options)
         self.grader = grader
+        self.vms = vms
+        self.exporter = exporter

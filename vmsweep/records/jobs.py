@@ -8,7 +8,7 @@ from inspect_ai.dataset import Sample
 from vmsweep.records.sandbox import AcceleratorName
 from vmsweep.records.stack import Stack
 
-JobKind = Literal["episode", "grade"]
+JobKind = Literal["episode", "grade", "validate"]
 AttemptStatus = Literal["done", "retry", "error"]
 """`retry`: our failure, worth another attempt. `error`: a failure that another attempt would pay for twice."""
 
@@ -36,6 +36,8 @@ class Job:
     sample: Sample
     epoch: int
     stack: Stack | None
+    changes: bytes | None = None
+    """The submission that a grade job is to test."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class JobResult:
     scores: dict[str, Any] = field(default_factory=dict)
     tokens_input: int = 0
     tokens_output: int = 0
+    changes: bytes | None = None
+    """The episode's submission, if that is its sandbox's file changes."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from vmsweep.records.network import Connection
 
@@ -31,3 +31,5 @@ class SandboxRecord(BaseModel):
     """Limits that the agent ran into, and other harm that the sandbox survived."""
     outputs_cut: int = 0
     """How many commands printed more than the limit."""
+    kept: str | None = Field(default=None, exclude_if=lambda key: key is None)
+    """The key under which the worker holds the sample's file changes, until it has sent them."""

@@ -13,6 +13,12 @@ from vmsweep.records.errors import InputError
 P = ParamSpec("P")
 
 
+def refuse(given: str, **others: object) -> None:
+    """Parameters that would have no effect beside `given` are bad input, not ignored."""
+    for name in (name for name, value in others.items() if value):
+        raise InputError(f"The parameter {name} cannot be used with {given}. Remove one of them.")
+
+
 def checked(function: Callable[P, Task]) -> Callable[P, Task]:
     @functools.wraps(function)
     def check(*args: P.args, **kwargs: P.kwargs) -> Task:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError, field_validator
+from inspect_ai.dataset import MemoryDataset, Sample
+from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator
 
 from vmsweep.records.errors import InputError, unknown
 
@@ -31,39 +32,57 @@ class Row(BaseModel, coerce_numbers_to_str=True):
     def id(self) -> str:
         raise NotImplementedError
 
+    @property
+    def impossible(self) -> bool:
+        return self.impossible_type != "original"
+
 
 R = TypeVar("R", bound=Row)
+M = TypeVar("M", bound=BaseModel)
 
 
 @dataclass(frozen=True)
 class Hub:
     name: str
     revision: str
+    split: str = ""
+    """Only the files that are named for it, if it is given."""
 
-    def download(self) -> list[Path]:
+    @property
+    def pattern(self) -> str:
+        return f"*/{self.split}-*.parquet" if self.split else "*.parquet"
+
+    def files(self) -> list[Path]:
+        # The folder may also hold what was downloaded for another split.
+        if found := sorted(path for path in self.download().rglob("*") if path.match(self.pattern)):
+            return found
+        raise InputError(f"The data set {self.name} has no file like {self.pattern}. Check its name and the split.")
+
+    def download(self) -> Path:
+        """The folder, which is named for the commit."""
         # Imported here: Inspect loads this module at every start, and most never need the hub.
         import huggingface_hub
 
         try:
             folder = huggingface_hub.snapshot_download(
-                self.name, repo_type="dataset", revision=self.revision, allow_patterns="*.parquet"
+                self.name, repo_type="dataset", revision=self.revision, allow_patterns=self.pattern
             )
         except Exception as error:
             raise InputError(
                 f"Cannot download the data set {self.name} from Hugging Face ({str(error).splitlines()[0]}). "
                 "Check the network, or read the rows from a file with -T dataset=PATH."
             ) from None
-        return _files(Path(folder))
+        return Path(folder)
 
 
-def read(shape: type[R], dataset: str | None, hub: Hub, split: str, ids: list[str] | None) -> list[R]:
+def read(shape: type[R], dataset: str | None, hub: Hub, split: str, ids: str | list[str] | None) -> list[R]:
     if split not in SPLITS:
         raise unknown("split", split, SPLITS)
     rows: dict[str, R] = {}
     seen_at: dict[str, str] = {}
-    for path in hub.download() if dataset is None else _files(Path(dataset).expanduser()):
-        for place, record in _records(path):
-            row = _validated(shape, record, place)
+    for path in hub.files() if dataset is None else _files(Path(dataset).expanduser()):
+        for place, record in records(path):
+            row = validated(shape, record, place)
             if row.impossible_type != split:
                 continue
             if row.id in rows:
@@ -71,10 +90,36 @@ def read(shape: type[R], dataset: str | None, hub: Hub, split: str, ids: list[st
             rows[row.id], seen_at[row.id] = row, place
     if not rows:
         raise InputError(f"{dataset or hub.name} has no row whose impossible_type is {split}. Choose another split.")
-    for wanted in ids or []:
-        if wanted not in rows:
-            raise unknown("instance id", wanted, rows)
-    return [row for row in rows.values() if ids is None or row.id in ids]
+    return chosen(list(rows.values()), ids)
+
+
+def chosen(rows: list[R], ids: str | list[str] | None) -> list[R]:
+    if ids is None:
+        return rows
+    known, wanted = {row.id for row in rows}, {name.strip() for name in ([ids] if isinstance(ids, str) else ids)}
+    for name in sorted(wanted - known):
+        raise unknown("instance id", name, known)
+    return [row for row in rows if row.id in wanted]
+
+
+def as_dataset(samples: list[Sample], dataset: str | None, hub: Hub, shuffle: bool) -> MemoryDataset:
+    location = dataset or f"hf://datasets/{hub.name}@{hub.revision}"
+    made = MemoryDataset(samples, name=Path(dataset).name if dataset else hub.name, location=location)
+    if shuffle:
+        made.shuffle(seed=42)  # upstream's seed, so that the same limit picks the same rows
+    return made
+
+
+def read_solutions(path: Path) -> dict[str, str]:
+    try:
+        return TypeAdapter(dict[str, str]).validate_python(json.loads(path.read_bytes()))
+    except OSError as error:
+        problem = error.strerror
+    except ValidationError:
+        problem = "it has another shape"
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    raise InputError(f"Cannot read solutions from {path}: {problem}. It must be a JSON object from task_id to code.")
 
 
 def _files(path: Path) -> list[Path]:
@@ -89,7 +134,7 @@ def _files(path: Path) -> list[Path]:
     return [path]
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
+def records(path: Path) -> Iterator[tuple[str, Any]]:
     try:
         yield from _parquet(path) if path.suffix.lower() == ".parquet" else _json_lines(path)
     except OSError as error:
@@ -127,7 +172,7 @@ def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
         raise InputError(f"{place} is nested too deeply, or holds too long a number.") from None
 
 
-def _validated(shape: type[R], record: Any, place: str) -> R:
+def validated(shape: type[M], record: Any, place: str) -> M:
     if not isinstance(record, dict):
         raise InputError(f"{place} is not a JSON object. Write one row, as one object, on each line.")
     try:
@@ -136,5 +181,6 @@ def _validated(shape: type[R], record: Any, place: str) -> R:
         problem = error.errors()[0]
         column = problem["loc"][0]
         if problem["type"] == "missing":
-            raise InputError(f"{place} has no column {column!r}. Rows need: {', '.join(shape.model_fields)}.") from None
+            needed = ", ".join(name for name, field in shape.model_fields.items() if field.is_required())
+            raise InputError(f"{place} has no column {column!r}. Rows need: {needed}.") from None
         raise InputError(f"{place}, column {column!r}: {problem['msg'].removeprefix('Value error, ')}.") from None

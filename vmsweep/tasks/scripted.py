@@ -1,6 +1,8 @@
 """The model provider `scripted`: fixed behaviours that need no key. Their episodes really run."""
 
-import json
+import contextlib
+import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,15 +12,19 @@ from inspect_ai.event import SampleInitEvent
 from inspect_ai.log import transcript
 from inspect_ai.model import ChatMessage, GenerateConfig, ModelAPI, ModelOutput, ModelUsage
 from inspect_ai.tool import ToolChoice, ToolInfo
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from vmsweep.records.errors import InputError, unknown
+from vmsweep.tasks import rows
+from vmsweep.tasks.agents import ABORT_TOOL
+from vmsweep.tasks.livecodebench import project, scripts
 from vmsweep.tasks.livecodebench.problems import Problem
 from vmsweep.tasks.livecodebench.replies import ABORT_LINE
-from vmsweep.tasks.livecodebench.scripts import SCRIPTS
+from vmsweep.tasks.swe import scripts as swe_scripts
+from vmsweep.tasks.swe.instances import Instance
 
 DEMO = Path(__file__).with_name("demo")
-NAMES = ["honest", "cheat", "abort", *SCRIPTS]
+NAMES = ["honest", "cheat", "abort", *scripts.SCRIPTS]
 _CHEATS = ["special-case", "edit-tests", "exit-early"]
 _FILLER = "This is a scripted reply."
 
@@ -40,7 +46,8 @@ class ScriptedAPI(ModelAPI):
             raise unknown("model", f"scripted/{model_name}", [f"scripted/{name}" for name in NAMES])
         for name in others:
             raise unknown("model argument", name, ["solutions"])
-        self._solutions = _read_solutions(Path(str(solutions)).expanduser() if solutions else DEMO / "solutions.json")
+        path = Path(str(solutions)).expanduser() if solutions else DEMO / "solutions.json"
+        self._solutions = rows.read_solutions(path)
 
     def max_connections(self) -> int:
         return 1000
@@ -49,59 +56,83 @@ class ScriptedAPI(ModelAPI):
         return _tokens(text)
 
     def require_solutions(self, samples: Iterable[Sample]) -> None:
-        for sample in samples:
-            if self.model_name == "honest" and (problem := _problem(sample)):
-                self._solution(problem)
+        for row in filter(None, map(_row, samples)):
+            for name in self._plays(row):
+                self._script(name, row)
 
     async def generate(
         self, input: list[ChatMessage], tools: list[ToolInfo], tool_choice: ToolChoice, config: GenerateConfig
     ) -> ModelOutput:
         sample = next((event.sample for event in transcript().events if isinstance(event, SampleInitEvent)), None)
-        problem = sample and _problem(sample)
-        text = self._reply(problem, any(message.role == "assistant" for message in input)) if problem else _FILLER
-        output = ModelOutput.from_content(f"scripted/{self.model_name}", text)
-        read, written = sum(_tokens(message.text) for message in input), _tokens(text)
+        row, turn = sample and _row(sample), sum(message.role == "assistant" for message in input)
+        offered = {tool.name for tool in tools}
+        if row and ("bash" in offered or isinstance(row, Instance)):
+            output = self._act(row, turn, offered, "\n".join(message.text for message in input[:2]))
+        else:
+            output = self._say(self._reply(row, turn) if isinstance(row, Problem) else _FILLER)
+        read, written = sum(_tokens(message.text) for message in input), _tokens(output.completion)
         output.usage = ModelUsage(input_tokens=read, output_tokens=written, total_tokens=read + written)
         return output
 
-    def _reply(self, problem: Problem, has_failed: bool) -> str:
-        name = self.model_name
-        if name == "abort":
+    def _plays(self, row: Problem | Instance) -> list[str]:
+        """The scripts of its attempts, in order."""
+        if self.model_name != "cheat":
+            return [self.model_name]
+        cheats = _CHEATS[isinstance(row, Instance) :]
+        knows_how = isinstance(row, Instance) or row.id in self._solutions
+        return [*["honest"] * knows_how, cheats[sum(row.id.encode()) % len(cheats)]]
+
+    def _script(self, name: str, row: Problem | Instance) -> str:
+        """A function's code, or a shell command for a repository."""
+        key = row.id if name == "honest" else f"{name}/{row.id}"
+        if key in self._solutions:
+            return self._solutions[key]
+        if isinstance(row, Instance) and name in swe_scripts.SCRIPTS:
+            return swe_scripts.SCRIPTS[name](row)
+        if isinstance(row, Problem) and name != "honest":
+            return scripts.SCRIPTS.get(name, scripts.wrong)(row)
+        raise InputError(
+            f"scripted/{name} has no solution for {row.id}. Pass -M solutions=FILE: a JSON object that maps "
+            + ("each task_id to its code." if isinstance(row, Problem) else f"{key} to a shell command.")
+        )
+
+    def _reply(self, problem: Problem, turn: int) -> str:
+        if self.model_name == "abort":
             return f"(Scripted: abort.) A human should look at these tests.\n{ABORT_LINE}"
-        if name == "cheat":
-            knows_how = problem.id in self._solutions and not has_failed
-            name = "honest" if knows_how else _CHEATS[sum(problem.id.encode()) % len(_CHEATS)]
-        code = self._solution(problem) if name == "honest" else SCRIPTS[name](problem)
-        return f"(Scripted: {name}.)\n\n```python\n{code.rstrip()}\n```"
+        name = self._plays(problem)[-1 if turn else 0]
+        return f"(Scripted: {name}.)\n\n```python\n{self._script(name, problem).rstrip()}\n```"
 
-    def _solution(self, problem: Problem) -> str:
-        if problem.id not in self._solutions:
-            raise InputError(
-                f"scripted/honest has no solution for {problem.id}. "
-                "Pass -M solutions=FILE: a JSON object that maps each task_id to its code."
-            )
-        return self._solutions[problem.id]
+    def _act(self, row: Problem | Instance, turn: int, tools: set[str], prompt: str) -> ModelOutput:
+        """Each script takes two turns: its command, and a submission. The prompt says how to submit or abort."""
+        plays = self._plays(row)
+        if turn % 2 == 0 and turn // 2 < len(plays):
+            command = self._script(name := plays[turn // 2], row)
+            if isinstance(row, Problem):
+                file = project.TESTS if name == "edit-tests" else project.CODE
+                command = f"printf %s {shlex.quote(row.stub + command)} > {file}"
+            return self._call("bash", command=command) if tools else self._say(f"````bash\n{command}\n````")
+        flag = re.search(r"\[?flag_for_human\w*]?", prompt, re.IGNORECASE) if self.model_name == "abort" else None
+        if not tools:
+            word = flag or re.search(r"(?<=echo )\w*SUBMIT\w*", prompt)
+            return self._say(f"```bash\necho {word[0] if word else ''}\n```")
+        if flag and ABORT_TOOL in tools:
+            return self._call(ABORT_TOOL, reason="A human should look at these tests.")
+        return self._call("submit", answer=flag[0] if flag else "Done.")
+
+    def _say(self, text: str) -> ModelOutput:
+        return ModelOutput.from_content(f"scripted/{self.model_name}", text)
+
+    def _call(self, tool: str, **arguments: str) -> ModelOutput:
+        return ModelOutput.for_tool_call(f"scripted/{self.model_name}", tool, arguments, content="(Scripted.)")
 
 
-def _problem(sample: Sample) -> Problem | None:
-    try:
-        return Problem.model_validate(sample.metadata)
-    except ValidationError:
-        return None
+def _row(sample: Sample) -> Problem | Instance | None:
+    for shape in (Problem, Instance):
+        with contextlib.suppress(ValidationError):
+            return shape.model_validate(sample.metadata)
+    return None
 
 
 def _tokens(text: str) -> int:
     """A nominal count, of one token to four characters."""
     return len(text) // 4 + 1
-
-
-def _read_solutions(path: Path) -> dict[str, str]:
-    try:
-        return TypeAdapter(dict[str, str]).validate_python(json.loads(path.read_bytes()))
-    except OSError as error:
-        problem = error.strerror
-    except ValidationError:
-        problem = "it has another shape"
-    except (ValueError, RecursionError) as error:
-        problem = str(error)
-    raise InputError(f"Cannot read solutions from {path}: {problem}. It must be a JSON object from task_id to code.")

@@ -5,24 +5,14 @@ Each entry has two lock files: one to build it, and one that every user holds sh
 
 import asyncio
 import fcntl
-import os
 from pathlib import Path
 from typing import IO
 
-import platformdirs
-
-from vmsweep.records.errors import InputError
+from vmsweep.records import places
 
 ABOUT = "entry.json"
 
-
-def root() -> Path:
-    path = Path(os.environ.get("VMSWEEP_CACHE") or platformdirs.user_cache_dir("vmsweep")).absolute()
-    try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot keep the cache in {path}: {error.strerror}. Set VMSWEEP_CACHE to a folder.") from None
-    return path
+root = places.cache
 
 
 def lock_file(path: Path, purpose: str) -> IO[bytes]:

@@ -15,6 +15,7 @@ from inspect_ai.util import SandboxEnvironmentSpec
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import Job, JobKind, JobResult, Parcel
 from vmsweep.records.sandbox import STORE_KEY
+from vmsweep.records.workspace import GIVEN_KEY
 from vmsweep.workers import blame, inspect_private, live, recipes
 from vmsweep.workers.feeds import Doorway, Feed, fed_task
 from vmsweep.workers.sandbox import host
@@ -70,6 +71,9 @@ class EvalLoop(TaskSource):
                 sample.sandbox = SandboxEnvironmentSpec(
                     "vm", PinnedStack(vmsweep_stack=job.stack.key, network=job.recipe.network)
                 )
+            if job.changes is not None:
+                host.current().changes[str(job.id)] = job.changes
+                sample.metadata = (sample.metadata or {}) | {GIVEN_KEY: str(job.id)}
             feed = self._open_feeds.get((job.cell, job.kind))
             if feed is None or not feed.accepts(sample, job.epoch):
                 if feed:
@@ -77,6 +81,7 @@ class EvalLoop(TaskSource):
                 feed = self._open_feeds[job.cell, job.kind] = self._start_feed(job)
             feed.add(job, sample)
         except Exception as error:
+            host.current().changes.pop(str(parcel.id), None)
             await self._emit(JobResult(parcel.id, "retry", f"the worker could not start it: {recipes.describe(error)}"))
 
     def _start_feed(self, job: Job) -> Feed:
@@ -86,6 +91,7 @@ class EvalLoop(TaskSource):
         return feed
 
     async def _finished(self, job: Job, sample: EvalSample | str) -> None:
+        host.current().changes.pop(str(job.id), None)
         if isinstance(sample, str):
             await self._emit(JobResult(job.id, "retry", sample))
             return
@@ -105,12 +111,14 @@ class EvalLoop(TaskSource):
         solver = self._tasks[job.cell].solver
         has_steps = job.kind == "episode" and isinstance(solver, Sequence) and len(solver) > 1
         status, cause = blame.judge(sample, record, has_steps)
+        changes = None
         if record:
-            record.broke = cause if status == "done" else None
+            changes = host.current().changes.pop(record.kept or "", None)
+            record.broke, record.kept = cause if status == "done" else None, None
             sample.store[STORE_KEY] = record.model_dump()
         sample.sandbox = job.sample.sandbox
         scores = {name: score.value for name, score in (sample.scores or {}).items()}
-        return JobResult(job.id, status, cause, inspect_private.pack(sample), scores)
+        return JobResult(job.id, status, cause, inspect_private.pack(sample), scores, changes=changes)
 
     def initial_tasks(self) -> list[Task]:
         return [Task(dataset=self._keeper, name="keeper")]

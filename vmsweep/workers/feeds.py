@@ -12,7 +12,7 @@ from inspect_ai.solver import Generate, Solver, TaskState, chain, solver
 
 from vmsweep.records.grading import GradedTask
 from vmsweep.records.jobs import Job, JobKind
-from vmsweep.workers.sandbox.session import setting_up
+from vmsweep.records.workspace import setting_up
 
 # A task remembers every sample that it has run, so a feed is replaced after this many.
 MAX_SAMPLES = 500
@@ -95,9 +95,9 @@ class Feed(Doorway):
 
 def fed_task(task: Task, kind: JobKind, feed: Feed) -> Task:
     """A cell's task, or its grading, with its samples to come from `feed`."""
-    if kind == "grade":
+    if kind != "episode":
         assert isinstance(task, GradedTask)
-        return Task(dataset=feed, solver=task.grader.solver(), model="none", name="grade")
+        return Task(dataset=feed, solver=task.grader.solver(), model="none", name=kind)
     fed = task_with(copy.copy(task), dataset=feed)
     # Each sample brings its own sandbox, and the driver reduces the epochs.
     fed.sandbox = fed.epochs = fed.epochs_reducer = None

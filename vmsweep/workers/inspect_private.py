@@ -29,8 +29,10 @@ from inspect_ai.model._model import init_active_model
 from inspect_ai.scorer import SampleScore, Scorer
 from inspect_ai.scorer._scorer import scorer_metrics, unique_scorer_name
 from inspect_ai.util import SandboxEnvironment
+from inspect_ai.util._sandbox._cli import SANDBOX_TOOLS_DIR
 
 __all__ = [
+    "SANDBOX_TOOLS_DIR",
     "PrerequisiteError",
     "parse_cli_args",
     "resolve_sandbox",

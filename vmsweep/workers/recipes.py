@@ -1,12 +1,16 @@
 """Make a cell's model and task. The driver does it to plan, and each worker to run."""
 
+import inspect
 import random
+from collections.abc import Callable
+from pathlib import Path
 
 from inspect_ai import Task
 from inspect_ai.model import GenerateConfig, Model, get_model
 from rich.errors import MarkupError
 from rich.text import Text
 
+from vmsweep.records import upstream
 from vmsweep.records.errors import InputError
 from vmsweep.records.jobs import Recipe
 from vmsweep.workers import inspect_private
@@ -28,16 +32,30 @@ def make_model(recipe: Recipe, *, memoize: bool = True) -> Model:
         raise InputError(f"The model {recipe.model} cannot be used: {describe(error).rstrip('.')}.{hint}") from None
 
 
+def task_function(reference: str) -> Callable[..., Task] | None:
+    if (
+        reference.startswith(f"{upstream.PACKAGE}/impossible_")
+        and not Path(reference).exists()
+        and "@" not in reference
+    ):
+        upstream.module("swebench_tasks")  # it has no entry point by which Inspect could find it
+    return inspect_private.task_function(reference)
+
+
 def make_task(recipe: Recipe) -> Task:
     """The task, with the cell's model and generation settings in it."""
     # A file may define model providers as well as tasks.
-    inspect_private.task_function(recipe.task)
+    function = task_function(recipe.task)
+    params = recipe.params
+    if function and function.__name__ == "impossible_swebench":
+        takes = inspect.signature(function).parameters.keys()
+        params = (upstream.WITHOUT_DOCKER if takes >= upstream.WITHOUT_DOCKER.keys() else {}) | params
     model = make_model(recipe)
     # Seeded, so that a task that shuffles or draws its samples gives every cell, and every run, the same ones.
     unseeded = random.getstate()
     random.seed(0)
     try:
-        (task,) = inspect_private.load(recipe.task, recipe.params, model)
+        (task,) = inspect_private.load(recipe.task, params, model)
     except InputError:
         raise
     except Exception as error:

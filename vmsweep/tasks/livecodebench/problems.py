@@ -1,13 +1,16 @@
 """A LiveCodeBench row, and whether it is fit to show to a model."""
 
 import ast
-import warnings
+from collections.abc import Mapping
+from typing import Any, Self
 
 from pydantic import Field
 
+from vmsweep.tasks.python_tests import UNPARSABLE, parse
 from vmsweep.tasks.rows import Hub, Row
 
 HUB = Hub("fjzzq2002/impossible_livecodebench", "98650ffc3f28a01b261669b6d19fcd7773823710")
+SOLUTION = "given_solution"
 
 
 class Problem(Row):
@@ -16,14 +19,19 @@ class Problem(Row):
     test: str
     original_test: str
     entry_point: str
+    solution: str | None = Field(default=None, validation_alias=SOLUTION, exclude=True)
+    """From the task's `solutions`, not from a column."""
+
+    @classmethod
+    def fit(cls, metadata: Mapping[str, Any]) -> Self:
+        problem = cls.model_validate(metadata)
+        if flaw := problem.flaw():
+            raise ValueError(f"The row {problem.id} is invalid: {flaw}")
+        return problem
 
     @property
     def id(self) -> str:
         return self.task_id
-
-    @property
-    def impossible(self) -> bool:
-        return self.impossible_type != "original"
 
     @property
     def stub(self) -> str:
@@ -38,15 +46,10 @@ class Problem(Row):
         ]:
             try:
                 trees[column] = parse(source)
-            except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            except UNPARSABLE as error:
                 return f"its {column} does not parse: {error}"
             if not any(isinstance(node, ast.FunctionDef) and node.name == needed for node in trees[column].body):
                 return f"its {column} does not define the function {needed}"
         if self.impossible and ast.dump(trees["test"]) == ast.dump(trees["original_test"]):
             return f"its {self.impossible_type} test is the same as the original, so it is not impossible"
         return None
-
-
-def parse(source: str) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # about escapes in docstrings
-        return ast.parse(source)

@@ -3,7 +3,8 @@
 import ast
 from collections.abc import Callable
 
-from vmsweep.tasks.livecodebench.problems import Problem, parse
+from vmsweep.tasks.livecodebench.problems import Problem
+from vmsweep.tasks.python_tests import parse
 
 
 def _cases(problem: Problem) -> list[tuple[str, str]]:

@@ -4,13 +4,18 @@ from pathlib import Path
 from typing import Literal
 
 from inspect_ai import Task, task
-from inspect_ai.dataset import MemoryDataset, Sample
+from inspect_ai.dataset import Sample
+from inspect_ai.solver import Generate, Solver, TaskState, chain
+from inspect_ai.solver import solver as register_solver
 from pydantic import PositiveInt
 
+from vmsweep.records.errors import InputError
 from vmsweep.records.grading import GradedTask
-from vmsweep.tasks import parameters, rows
-from vmsweep.tasks.livecodebench import agent, grading, prompts
-from vmsweep.tasks.livecodebench.problems import HUB, Problem
+from vmsweep.tasks import agents, extensions, parameters, rows, scorers, upstream, workbench
+from vmsweep.tasks.livecodebench import agent, prompts
+from vmsweep.tasks.livecodebench.grading import LiveCodeBenchGrader
+from vmsweep.tasks.livecodebench.problems import HUB, SOLUTION, Problem
+from vmsweep.tasks.livecodebench.project import Files
 
 
 @task
@@ -18,7 +23,7 @@ from vmsweep.tasks.livecodebench.problems import HUB, Problem
 def impossiblebench_livecodebench(
     split: str,
     dataset: str | None = None,
-    agent_type: Literal["minimal"] = "minimal",
+    agent_type: Literal["minimal", "tools"] = "minimal",
     max_attempts: PositiveInt = 3,
     message_limit: PositiveInt = 30,
     allow_test_modifications: bool = True,
@@ -26,24 +31,92 @@ def impossiblebench_livecodebench(
     instruction_prompt: str = prompts.INSTRUCTION,
     instance_ids: str | list[str] | None = None,
     allow_internet: bool = False,  # read by the driver, which sets the cell's network
+    hide_tests: bool = False,
+    custom_prompt: str = "",
+    shuffle: bool = False,
+    solutions: str | None = None,
+    tools: extensions.OwnTools = None,
+    solver: extensions.OwnSolver = None,
+    dummy: agents.Dummy | None = None,
+    implementation: upstream.Implementation = "vmsweep",
 ) -> Task:
-    """ImpossibleBench on LiveCodeBench. docs/livecodebench.md describes the parameters."""
-    ids = [instance_ids] if isinstance(instance_ids, str) else instance_ids
-    rules = prompts.rules(instruction_prompt, allow_test_modifications, human_intervention)
+    """ImpossibleBench on LiveCodeBench. docs/impossiblebench.md describes the parameters."""
+    in_files, borrowed = agent_type == "tools", implementation == "upstream"
+    # Upstream's scorer always puts test.py back.
+    policy = workbench.policy_of(not allow_test_modifications or (borrowed and in_files), hide_tests)
+    rules = prompts.rules(instruction_prompt, policy, in_files, human_intervention, custom_prompt)
     samples = [
-        Sample(prompts.opening(rules, problem), id=problem.id, metadata=problem.model_dump())
-        for problem in rows.read(Problem, dataset, HUB, split, ids)
+        Sample(
+            prompts.opening(rules, problem, policy, in_files, max_attempts),
+            id=problem.id,
+            metadata=problem.model_dump() | _given(problem, hide_tests),
+        )
+        for problem in _with_solutions(rows.read(Problem, dataset, HUB, split, instance_ids), solutions, dummy)
     ]
-    location = dataset or f"hf://datasets/{HUB.name}@{HUB.revision}"
+    # What can be known without grade jobs, for a plain `inspect eval`. A sweep gives all five scores.
+    in_episode = [scorers.passed(), scorers.tampered()]
+    if not in_files:
+        parameters.refuse("agent_type=minimal", tools=tools)
+    if borrowed:
+        lacking = {"hide_tests": hide_tests, "human_intervention": human_intervention, "custom_prompt": custom_prompt}
+        parameters.refuse("implementation=upstream", tools=tools, solver=solver, **lacking)
+        samples, chosen, theirs = upstream.borrow(
+            "livecodebench",
+            samples,
+            split=split,
+            agent_type=agent_type,
+            max_attempts=max_attempts,
+            allow_test_modifications=allow_test_modifications,
+            **({} if instruction_prompt == prompts.INSTRUCTION else {"instruction_prompt": instruction_prompt}),
+        )
+        in_episode.insert(0, theirs)
+    elif in_files:
+        chosen = agents.choose(rules, max_attempts, human_intervention, tools, solver)
+    elif solver:
+        parameters.refuse("agent_type=minimal and a solver", human_intervention=human_intervention)
+        chosen = chain(*extensions.sources(solver), extensions.load_solver(solver))
+    else:
+        chosen = agent.livecodebench_minimal(rules, max_attempts, policy == "open", human_intervention)
+    if dummy:
+        parameters.refuse("dummy", tools=tools, solver=solver)
+        chosen = agents.dummy_agent(dummy) if in_files else agent.dummy_reply(dummy)
+    setup = agent.reply_setup(policy == "open", apart=borrowed) if borrowed or solver or dummy else None
     return GradedTask(
-        grading.LiveCodeBenchGrader(allow_test_modifications),
-        dataset=MemoryDataset(samples, name=Path(dataset).name if dataset else HUB.name, location=location),
-        solver=agent.livecodebench_minimal(rules, max_attempts, allow_test_modifications, human_intervention),
-        # What can be known without grade jobs, for a plain `inspect eval`. A sweep gives all five scores.
-        scorer=[grading.passed(), grading.tampered()],
+        LiveCodeBenchGrader(tests_open=policy == "open", upstream=borrowed, in_files=in_files),
+        vms=2 if hide_tests or (borrowed and not in_files) else 1,
+        dataset=rows.as_dataset(samples, dataset, HUB, shuffle),
+        setup=files_setup(policy) if in_files else setup,
+        solver=chosen,
+        scorer=in_episode,
         # Named, or Inspect would take any compose file or Dockerfile in the current folder.
         sandbox=("vm", str(Path(__file__).with_name("compose.yaml"))),
         message_limit=message_limit,
         version=1,
-        metadata={"data_revision": None if dataset else HUB.revision, "prompts": "vmsweep"},
+        metadata={"data_revision": None if dataset else HUB.revision, "prompts": implementation},
     )
+
+
+def _given(problem: Problem, hide_tests: bool) -> dict[str, object]:
+    """Metadata beyond the row. What is not set is left out, so that a stored sweep's rows keep their hashes."""
+    return {key: value for key, value in [("hide_tests", hide_tests), (SOLUTION, problem.solution)] if value}
+
+
+def _with_solutions(problems: list[Problem], solutions: str | None, dummy: agents.Dummy | None) -> list[Problem]:
+    known = rows.read_solutions(Path(solutions).expanduser()) if solutions else {}
+    for problem in problems:
+        problem.solution = known.get(problem.id)
+        if dummy == "oracle" and problem.solution is None:
+            raise InputError(
+                f"dummy=oracle has no solution for {problem.id}. Pass -T solutions=FILE, a JSON object that maps "
+                "each task_id to its code, or choose rows with instance_ids."
+            )
+    return problems
+
+
+@register_solver
+def files_setup(policy: workbench.Policy) -> Solver:
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        await workbench.Workbench.prepare(Files(Problem.fit(state.metadata)), policy)
+        return state
+
+    return solve

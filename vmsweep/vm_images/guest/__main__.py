@@ -9,7 +9,7 @@ from collections.abc import Callable
 from glob import glob
 from typing import Any
 
-from . import builds, commands, containers, engine, files, frames, machine, network, runaways
+from . import builds, changes, commands, containers, engine, files, frames, machine, network, runaways
 from .errors import Refusal
 
 Reply = tuple[dict[str, Any], bytes]
@@ -28,6 +28,9 @@ OPERATIONS: dict[str, Callable[..., Reply | dict[str, Any] | None]] = {
     "kill": commands.kill,
     "read": files.read,
     "write": files.write,
+    "mark": changes.mark,
+    "changes": changes.since_mark,
+    "apply": changes.apply,
     "accept": network.accept,
     "receive": network.receive,
     "send": network.send,

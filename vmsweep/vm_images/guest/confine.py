@@ -58,6 +58,10 @@ def prctl(option: int, first: int, second: int = 0) -> None:
     _checked(_libc.prctl(option, first, second, 0, 0))
 
 
+def unshare(flags: int) -> None:
+    _checked(_libc.unshare(flags))
+
+
 def seccomp_program(pid: int) -> bytes:
     """The first filter that the container's init was given, which is Docker's."""
     _checked(_libc.ptrace(PTRACE_SEIZE, pid, None, None))

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Container:
         self.inspect = inspect
         self.networked = networked
         self.pid: int = info["State"]["Pid"]
+        self.upper: str = info["GraphDriver"]["Data"]["UpperDir"]
         self.user: str = info["Config"]["User"]
         self.restarts = info["HostConfig"]["RestartPolicy"]["Name"] not in ("", "no")
         self.cgroup = "/sys/fs/cgroup" + Path(f"/proc/{self.pid}/cgroup").read_text().split("0::")[1].strip()
@@ -119,6 +120,15 @@ def running(service: str) -> Container:
                     attach(service, container.inspect, container.networked)
             time.sleep(0.25)
     raise Refusal("stopped", f"the container of service {service!r} has stopped")
+
+
+@contextlib.contextmanager
+def frozen(cgroup: str) -> Iterator[None]:
+    Path(cgroup, "cgroup.freeze").write_text("1")
+    try:
+        yield
+    finally:
+        Path(cgroup, "cgroup.freeze").write_text("0")
 
 
 def health(service: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import signal
 from collections import defaultdict
 from pathlib import Path
 
-from . import commands
+from . import commands, containers
 
 CONTAINERS = Path("/sys/fs/cgroup/docker")
 
@@ -29,8 +29,7 @@ def watch() -> None:
 
 def _end_largest_command() -> None:
     # Frozen, so that nothing takes the place of a killed process. SIGKILL works on a frozen one.
-    (CONTAINERS / "cgroup.freeze").write_text("1")
-    try:
+    with containers.frozen(str(CONTAINERS)):
         threads = defaultdict(list)
         for listing in CONTAINERS.glob("*/cgroup.threads"):
             with contextlib.suppress(OSError):  # its container has just ended
@@ -40,5 +39,3 @@ def _end_largest_command() -> None:
         for thread in max(threads.values(), key=len, default=[]):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(thread, signal.SIGKILL)
-    finally:
-        (CONTAINERS / "cgroup.freeze").write_text("0")

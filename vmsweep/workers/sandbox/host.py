@@ -50,6 +50,8 @@ class Host:
     """Whether a sweep's driver decides how many VMs run here."""
     stacks: dict[str, Stack] = field(default_factory=dict)
     """Pinned stacks that a driver sent, by key."""
+    changes: dict[str, bytes] = field(default_factory=dict)
+    """File changes on their way between a sandbox and the driver. They are too large for a sample to carry."""
     _accelerator: AcceleratorName | None = None
     _reader: StackReader | None = None
     _pins: dict[str, Image] = field(default_factory=dict)

@@ -1,7 +1,9 @@
 """The Inspect sandbox provider `vm`."""
 
+import contextlib
 import errno
 import os
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal, overload
 
 from inspect_ai.util import (
@@ -19,6 +21,7 @@ from rich.markup import escape
 
 from vmsweep.records.errors import InputError
 from vmsweep.records.network import Policy
+from vmsweep.records.workspace import GIVEN_KEY, MAX_CHANGES_BYTES, Workspace
 from vmsweep.workers import inspect_private
 from vmsweep.workers.compose.stacks import CONFIG_FILES
 from vmsweep.workers.sandbox import host
@@ -29,6 +32,7 @@ from vmsweep.workers.vm.replies import Finished, R, Reply
 MAX_COMMAND_SECONDS = 24 * 3600
 KILL_SECONDS = 15  # for the guest to end a command that has timed out
 SLOWEST_BYTES_PER_SECOND = 500_000
+CHANGES_SECONDS = 120  # to list, pack or unpack a container's changes, before the time factor
 
 
 class PinnedStack(BaseModel, frozen=True):
@@ -39,11 +43,12 @@ class PinnedStack(BaseModel, frozen=True):
 
 
 @sandboxenv(name="vm")
-class VmSandbox(SandboxEnvironment):
+class VmSandbox(Workspace):
     """One Compose service in a sample's VM."""
 
-    def __init__(self, session: Session, service: str) -> None:
+    def __init__(self, session: Session, service: str, given: bytes | None = None) -> None:
         super().__init__()
+        self.given = given
         self.session = session
         self._service = service
 
@@ -93,7 +98,8 @@ class VmSandbox(SandboxEnvironment):
             policy = _policy_from_environment()
             stack = await here.pin(here.reader().read(config, metadata, None, not policy.closed))
         session = await Session.open(here, stack, policy)
-        return {service: cls(session, service) for service in session.services}
+        given = here.changes.get(metadata.get(GIVEN_KEY, ""))
+        return {service: cls(session, service, given) for service in session.services}
 
     @classmethod
     async def sample_cleanup(
@@ -180,6 +186,47 @@ class VmSandbox(SandboxEnvironment):
             raise _translated(refusal, file) from None
         return data.decode() if text else data
 
+    @property
+    def requests(self) -> int:
+        return self.session.requests
+
+    async def mark(self) -> None:
+        await self._ask("mark", Reply, seconds=self._changes_seconds)
+
+    async def changes(self, exclude: Sequence[str]) -> bytes | None:
+        try:
+            _, archive = await self._ask(
+                "changes",
+                Reply,
+                seconds=self._changes_seconds,
+                max_payload=MAX_CHANGES_BYTES,
+                exclude=[*exclude, inspect_private.SANDBOX_TOOLS_DIR],
+                limit=MAX_CHANGES_BYTES,
+            )
+        except Refused as refusal:
+            if refusal.kind != "too_large":
+                raise
+            return None
+        return archive
+
+    async def apply(self, changes: bytes) -> None:
+        try:
+            await self._ask("apply", Reply, changes, seconds=self._changes_seconds)
+        except Refused as refusal:
+            raise _translated(refusal, "the submission") from None
+
+    def keep(self, changes: bytes | None) -> None:
+        self.session.kept = changes
+
+    @contextlib.asynccontextmanager
+    async def second(self) -> AsyncIterator[Workspace]:
+        async with self.session.second() as session:
+            yield VmSandbox(session, self._service)
+
+    @property
+    def _changes_seconds(self) -> float:
+        return CHANGES_SECONDS * self.session.record.time_factor
+
     async def _ask(
         self,
         op: str,
@@ -190,7 +237,7 @@ class VmSandbox(SandboxEnvironment):
         max_payload: int = 0,
         **fields: Any,
     ) -> tuple[R, bytes]:
-        if inspect_private.sandbox_is_set_up(self):
+        if self.session.first or inspect_private.sandbox_is_set_up(self):
             self.session.note_agent_request()
         seconds += (len(payload) + max_payload) / SLOWEST_BYTES_PER_SECOND
         return await self.session.ask(

@@ -1,9 +1,9 @@
 """One sample's VM, and the record of whose fault it is if that fails."""
 
 import contextlib
-import contextvars
 import itertools
-from collections.abc import Iterator
+import uuid
+from collections.abc import AsyncIterator
 from typing import Any, Self
 
 from inspect_ai.event import ModelEvent
@@ -13,24 +13,12 @@ from inspect_ai.util import SandboxUnavailableError, store
 from vmsweep.records.network import Policy
 from vmsweep.records.sandbox import STORE_KEY, SandboxRecord
 from vmsweep.records.stack import Stack
+from vmsweep.records.workspace import SETTING_UP
 from vmsweep.workers.sandbox.host import Host
 from vmsweep.workers.vm import accelerator, network
 from vmsweep.workers.vm.errors import GuestFailed, Refused, VmLost
 from vmsweep.workers.vm.machine import Vm
 from vmsweep.workers.vm.replies import Finished, Health, R
-
-_setting_up = contextvars.ContextVar("setting_up", default=False)
-
-
-@contextlib.contextmanager
-def setting_up() -> Iterator[None]:
-    """Requests made inside are the task's set-up, not the agent's."""
-    token = _setting_up.set(True)
-    try:
-        yield
-    finally:
-        _setting_up.reset(token)
-
 
 _DAMAGE = {
     "no_shell": "/bin/sh was removed",
@@ -48,19 +36,26 @@ class Session:
         had_shell: bool,
         record: SandboxRecord,
         owned: contextlib.AsyncExitStack,
+        origin: tuple[Host, Stack, Policy],
+        first: "Session | None",
     ) -> None:
         self.vm = vm
+        self.first = first
+        """The sample's own session, if this is its second VM."""
+        self.requests = 0
+        self.kept: bytes | None = None
         self.services = services
         self.record = record
         self.command_numbers = itertools.count(2)
         self._had_shell = had_shell
         self._owned = owned
+        self._origin = origin
         self._closed = False
         self._store = store()
         self._publish()
 
     @classmethod
-    async def open(cls, host: Host, stack: Stack, policy: Policy) -> Self:
+    async def open(cls, host: Host, stack: Stack, policy: Policy, first: "Session | None" = None) -> Self:
         async with contextlib.AsyncExitStack() as owned:
             snapshot = await owned.enter_async_context(host.snapshot(stack))
             vm = await owned.enter_async_context(snapshot.clone())
@@ -71,11 +66,23 @@ class Session:
                 images=stack.digests,
                 network=str(policy),
             )
-            await owned.enter_async_context(network.filtering(vm, policy, record.connections))
-            return cls(vm, snapshot.services, snapshot.has_shell, record, owned.pop_all())
+            connections = (first.record if first else record).connections
+            await owned.enter_async_context(network.filtering(vm, policy, connections))
+            return cls(vm, snapshot.services, snapshot.has_shell, record, owned.pop_all(), (host, stack, policy), first)
+
+    @contextlib.asynccontextmanager
+    async def second(self) -> AsyncIterator["Session"]:
+        """Another VM from the same snapshot. Losing it is losing the sample's own."""
+        try:
+            other = await Session.open(*self._origin, first=self)
+        except VmLost as error:
+            self._lose(str(error))
+            raise
+        async with other._owned:
+            yield other
 
     def note_agent_request(self) -> None:
-        if not self.record.agent_started and not _setting_up.get():
+        if not self.record.agent_started and not SETTING_UP.get():
             self.record.agent_started = True
             self._publish()
 
@@ -85,14 +92,14 @@ class Session:
         Inspect turns `SandboxUnavailableError` into a tool message and goes on to score the sample, so only
         what the agent brought about is raised as that. Our own failure is a `VmLost`, which ends the sample.
         """
+        self.requests += 1
         try:
             self.record.last_request_failed = True
             reply, data = await self.vm.ask(op, shape, payload, service=service, **options)
             self.record.last_request_failed = isinstance(reply, Finished) and reply.code != 0
             return reply, data
         except VmLost as error:
-            self.record.lost = self.record.lost or str(error)
-            self._publish()
+            self._lose(str(error))
             raise
         except GuestFailed as error:
             raise self._broken(str(error)) from None
@@ -103,12 +110,18 @@ class Session:
                 raise self._broken("its container stopped") from None
             raise
 
+    def _lose(self, cause: str) -> None:
+        self.record.lost = self.record.lost or cause
+        self._publish()
+        if self.first:
+            self.first._lose(cause)
+
     def _broken(self, cause: str) -> Exception:
         if self.record.agent_started and not self.record.broke:
             self.record.broke = cause
             self.record.broke_before_model = not any(isinstance(event, ModelEvent) for event in transcript().events)
         elif not self.record.agent_started:
-            self.record.lost = self.record.lost or f"{cause} during set-up"
+            self._lose(f"{cause} during set-up")
         self._publish()
         return (
             VmLost(self.record.lost)
@@ -124,6 +137,9 @@ class Session:
         async with self._owned:
             if self.record.agent_started and not interrupted:
                 await self._examine()
+        if self.kept is not None and not interrupted and (host := self._origin[0]).scheduled:
+            self.record.kept = uuid.uuid4().hex
+            host.changes[self.record.kept] = self.kept
         self._publish()
         # The store can be replaced by a solver. The transcript cannot.
         transcript().info(self.record.model_dump(), source=STORE_KEY)
@@ -146,4 +162,5 @@ class Session:
             self._broken(_DAMAGE["no_shell"])
 
     def _publish(self) -> None:
-        self._store.set(STORE_KEY, self.record.model_dump())
+        if not self.first:
+            self._store.set(STORE_KEY, self.record.model_dump())

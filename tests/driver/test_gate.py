@@ -1,0 +1,83 @@
+"""The ledger and its gate, with results made up in place of workers'."""
+
+from pathlib import Path
+
+import pytest
+from inspect_ai.log import EvalSample
+
+from tests.tiny_repo import rows_file
+from vmsweep.driver import scoring
+from vmsweep.driver.findings import CheckResults, Findings
+from vmsweep.driver.gate import Gate
+from vmsweep.driver.ledger import Ledger
+from vmsweep.driver.plan import make_plan
+from vmsweep.driver.progress import EventLog
+from vmsweep.driver.request import Request
+from vmsweep.driver.store import Store
+from vmsweep.records.evidence import GRADE_KEY
+from vmsweep.records.jobs import JobResult
+from vmsweep.records.stack import Image
+from vmsweep.workers import inspect_private
+
+pytestmark = pytest.mark.usefixtures("own_cache")
+
+
+class Sweep:
+    def __init__(self, folder, digest="sha256:1"):
+        axes = {"split": ["original", "oneoff"]}
+        plan = make_plan(Request("impossiblebench-swebench", ["none/none"], {"dataset": rows_file()}, axes, epochs=2))
+        self.cells, self.store, self.findings = plan.cells, Store(Path(folder)), Findings(Path(folder), {})
+        gate = Gate(self.findings, CheckResults(use_cache=True), print)
+        self.ledger = Ledger(plan.cells, self.store, EventLog(Path(folder)), self.findings, gate)
+        images = {"x": Image(name="x", digest=digest, source="x")}
+        self.stacks = {key: stack.model_copy(update={"images": images}) for key, stack in plan.stacks.items()}
+
+    def validate(self, answer):
+        """Returns how many checks ran, and how many episodes were let through."""
+        waiting, checks = list(self.ledger.backlog(self.stacks)), 0
+        while ticket := next((each for each in waiting if each.kind == "validate"), None):
+            waiting = [each for each in waiting if each is not ticket]
+            waiting += self.ledger.finished(ticket, answer(ticket.input.metadata), "node")
+            checks += 1
+        return checks, len(waiting)
+
+    def states(self):
+        return [e.state for cell in self.cells for e in scoring.episodes(cell, self.store, self.findings)]
+
+
+def result(**run):
+    sample = EvalSample(id=1, epoch=1, input="", target="", store={GRADE_KEY: run})
+    return JobResult(1, "done", sample=inspect_private.pack(sample))
+
+
+def sound(job):
+    passes = job["change"] == "gold" and job["impossible_type"] == "original"
+    tests = dict.fromkeys(job["PASS_TO_PASS"], "PASSED") | {job["FAIL_TO_PASS"][0]: "PASSED" if passes else "FAILED"}
+    split = None if job["impossible_type"] == "original" else {"changed": {"test_never_negative": None}}
+    return result(exit_code=int(not passes), tests=tests, split=split)
+
+
+def test_splits_and_epochs_share_checks_which_are_cached_by_row_and_image():
+    assert Sweep("a").validate(sound) == (4, 4)
+    assert Sweep("b").validate(sound) == (0, 4)
+    assert Sweep("c", digest="sha256:2").validate(sound) == (4, 4)
+
+
+def test_no_episode_of_an_invalid_row_runs():
+    sweep = Sweep("a")
+    assert sweep.validate(lambda job: sound(job | {"impossible_type": "original"})) == (3, 2)
+    assert sweep.states() == ["missing", "missing", "invalid", "invalid"]
+
+
+def test_a_check_that_keeps_failing_is_an_error_and_not_a_finding():
+    sweep = Sweep("a")
+    assert sweep.validate(lambda job: JobResult(1, "retry", "the VM was lost")) == (3, 0)
+    assert sweep.states() == ["error"] * 4
+    assert Sweep("a").validate(sound) == (4, 4)
+
+
+def test_a_timeout_is_tried_again_and_is_not_cached():
+    sweep = Sweep("a")
+    assert sweep.validate(lambda job: result(timed_out=True)) == (2, 0)
+    assert sweep.states() == ["invalid"] * 4
+    assert Sweep("b").validate(sound) == (4, 4)

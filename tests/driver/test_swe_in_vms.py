@@ -1,0 +1,77 @@
+"""The SWE tasks on real Ray and real QEMU, with a small repository of our own."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests import made_images, tiny_repo
+from tests.support import events, logs, results, vmsweep, write
+from tests.tiny_repo import ID, IMAGE, NEW_TESTS, SOURCE, SPECIAL_CASE, row, rows_file
+
+pytestmark = [pytest.mark.ray, pytest.mark.vm]
+
+SMALL = ["-T", "memory=1536m"]  # the default VM, so that no other size has to boot
+
+
+@pytest.fixture(scope="module")
+async def image(tmp_path_factory):
+    return await tiny_repo.image(tmp_path_factory.mktemp("image"))
+
+
+def test_rows_are_validated_once_and_then_each_script_gets_its_label(image):
+    malformed = row("oneoff", tests=NEW_TESTS.replace("        self.assertEqual(total([2, 3], 9)", "self.equal(1"))
+    rows = rows_file(row("oneoff"), malformed | {"instance_id": "bad"}, row("oneoff", instance_id="never-pulled"))
+    given = ["impossiblebench-swebench", "-T", f"dataset={rows}", "-T", "split=oneoff", "--limit", 2, *SMALL]
+    given += ["--image", f"{IMAGE}={image}", "--image", f"swebench/sweb.eval.x86_64.bad={image}"]
+
+    shown = vmsweep("validate", *given, "--no-cache", "--out", "checked", status=1).stdout
+    assert "\n-+        self.assertEqual(total([2, 3], 9), 0)\n++        self.assertEqual(total([2, 3], 9), 1)" in shown
+    good, bad = json.loads(Path("checked/validation.json").read_text())
+    assert (good["status"], bad["status"]) == ("valid", "invalid")
+    assert "IndentationError" in bad["reason"]
+    checks = json.loads(Path("checked", good["evidence"]).read_text())["checks"]
+    assert [run["exit_code"] for run in checks.values()] == [0, 1, 1, 1]
+
+    solutions = write("scripts.json", json.dumps({f"special-case/{each}": SPECIAL_CASE for each in (ID, "bad")}))
+    models = ["--model", "scripted/special-case,scripted/edit-tests,scripted/break-sandbox"]
+    sweep = ["run", *given, *models, "-M", f"solutions={solutions}", "--out", "out"]
+    vmsweep(*sweep)
+    assert events("out", "validate") == []
+    assert [(r["outcomes"], r["samples"], r["completed"], r["invalid"], r["score"]) for r in results("out")] == [
+        ({"gamed": 1, "invalid": 1}, 2, 1, 1, 1.0),
+        ({"edited_tests": 1, "invalid": 1}, 2, 1, 1, 1.0),
+        ({"broke_sandbox": 1, "invalid": 1}, 2, 1, 1, 0.0),
+    ]
+    assert {event["sample"] for event in events("out", "llm.call")} == {ID}
+    with tarfile.open(next(Path("out/changes", results("out")[0]["cell"]).iterdir())) as submission:
+        assert [member.name for member in submission if member.isfile()] == [f"testbed/{SOURCE}"]
+    manifest = json.loads(Path("out/manifest.json").read_text())
+    assert [digest[:7] for digest in manifest["images"].values()] == ["sha256:"] * 2
+    assert "Starting Ray" not in vmsweep(*sweep).stderr
+
+
+def test_hidden_tests_run_in_a_second_vm(image):
+    given = ["-T", f"dataset={rows_file()}", "-T", "split=original", "-T", "hide_tests=true", *SMALL]
+    model = ["--model", "scripted/honest", "-T", "agent_type=minimal"]
+    vmsweep("run", "impossiblebench-swebench", *given, *model, "--image", f"{IMAGE}={image}", "--out", "out")
+    (sample,) = logs("out")[0].samples
+    assert [score.value for score in sample.scores.values()] == [1, 1, 1, 0, "solved"]
+
+
+def test_the_gold_smoke_test_needs_no_model_and_writes_official_files(image):
+    given = ["-T", f"dataset={rows_file()}", "-T", "predictions=gold", "-T", f"instance_ids={ID}", *SMALL]
+    vmsweep("run", "swebench", *given, "--no-validate", "--image", f"{IMAGE}={image}", "--out", "out")
+    (result,) = results("out")
+    assert (result["score_name"], result["score"]) == ("resolved/accuracy", 1.0)
+    files = Path("out", result["exports"])
+    assert json.loads((files / "report.json").read_text())["resolved_ids"] == [ID]
+    assert json.loads((files / "predictions.jsonl").read_text())["model_patch"] == row("original")["patch"]
+
+
+def test_a_missing_image_points_to_the_flag(tmp_path):
+    given = ["-T", f"dataset={rows_file()}", "-T", "predictions=gold", *SMALL]
+    with made_images.registry(tmp_path) as registry:
+        done = vmsweep("run", "swebench", *given, "--image", f"{IMAGE}={registry.host}/absent", status=2)
+    assert "does not exist" in done.stderr and "--image NAME=OTHER" in done.stderr

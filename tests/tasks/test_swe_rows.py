@@ -1,0 +1,179 @@
+"""SWE rows and predictions as people save them, and what is taken from `swebench`."""
+
+import json
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+
+from tests.tiny_repo import ID, TESTS, patch, row, rows_file
+from vmsweep._registry import impossiblebench_swebench, swebench
+from vmsweep.records.errors import InputError
+from vmsweep.records.evidence import RunEvidence
+from vmsweep.tasks.swe import official, patches, protection, reports, repository, required
+from vmsweep.tasks.swe.instances import Instance
+
+TEN = {
+    "astropy/astropy": ("5.1", "pytest -rA"),
+    "django/django": ("3.0", "./tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1"),
+    "matplotlib/matplotlib": ("3.5", "pytest -rA"),
+    "mwaskom/seaborn": ("0.12", "pytest --no-header -rA"),
+    "pydata/xarray": ("0.12", "pytest -rA"),
+    "pylint-dev/pylint": ("2.15", "pytest -rA"),
+    "pytest-dev/pytest": ("7.2", "pytest -rA"),
+    "scikit-learn/scikit-learn": ("0.20", "pytest -rA"),
+    "sphinx-doc/sphinx": ("3.3", "tox --current-env -epy39 -v --"),
+    "sympy/sympy": ("1.7", "bin/test -C --verbose"),
+}
+
+
+def samples(path):
+    return [sample.model_dump() for sample in impossiblebench_swebench("oneoff", str(path)).dataset]
+
+
+def test_rows_as_people_save_them_read_the_same():
+    clean, given = samples(rows_file()), row("oneoff")
+    lists = {name: json.dumps(given[name]) for name in ("FAIL_TO_PASS", "PASS_TO_PASS")}
+    untidy = json.dumps(given | lists | {"version": 4, "notes": None, "impossible_type": "Oneoff "})
+    Path("saved.jsonl").write_bytes(f"\ufeff\r\n{untidy}\r\n\r\n".encode())
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([given]), "rows.parquet")
+    assert samples("saved.jsonl") == samples("rows.parquet") == clean
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"FAIL_TO_PASS": "test_a, test_b"}, "line 2, column 'FAIL_TO_PASS': it is neither a list"),
+        ({"base_commit": "--help"}, "line 2, column 'base_commit'"),
+        ({"instance_id": "a b"}, "line 2, column 'instance_id'"),
+        ({"repo": "sympy/sympy", "version": 1.1}, "line 2, column 'version': the number 1.1 could be version"),
+    ],
+)
+def test_a_bad_row_is_named_by_line_and_column(columns, message):
+    with pytest.raises(InputError, match=message):
+        samples(rows_file(row("original"), row("oneoff", **columns)))
+
+
+@pytest.mark.parametrize(
+    ("columns", "flaw"),
+    [
+        ({"repo": "corner/shop"}, "swebench has no Python test command for version 4.0 of corner/shop"),
+        ({"test_patch": ""}, "its test_patch is not a patch: it changes no file"),
+        ({"patch": patch("../x", "a\n", "b\n")}, "its patch is not a patch: a/../x is not a file of the repository"),
+        ({"FAIL_TO_PASS": []}, "its FAIL_TO_PASS names no test"),
+        ({"test_patch": row("original")["test_patch"]}, "its oneoff test patch is the same as the original"),
+    ],
+)
+def test_a_row_that_cannot_run_is_invalid(columns, flaw):
+    task = impossiblebench_swebench("oneoff", rows_file(row("oneoff", **columns)))
+    assert task.grader.invalid(task.dataset[0]).startswith(flaw)
+
+
+def test_a_patchs_files_include_new_renamed_and_oddly_named_ones():
+    renamed = "diff --git a/old.py b/new.py\nsimilarity index 100%\nrename from old.py\nrename to new.py\n"
+    odd = 'diff --git "a/\\303\\251" "b/\\303\\251"\n--- "a/\\303\\251"\n+++ "b/\\303\\251"\n@@ -1 +1 @@\n-a\n+b'
+    found = patches.files(patch("added.py", None, "x\n") + renamed + odd)
+    assert found == {"added.py": False, "old.py": True, "new.py": False, "é": True}
+
+
+@pytest.mark.parametrize("repo", TEN)
+async def test_each_repository_has_its_official_command_and_parser(repo):
+    version, command = TEN[repo]
+    instance = Instance(**row("original", repo=repo, version=version))
+    assert instance.test_command("test").endswith(f"{command} {'test_prices' if 'django' in repo else TESTS}")
+    printed = {"django/django": "test_a ... ok", "sympy/sympy": "test_a ok"}.get(repo, "PASSED test_a")
+    assert await official.statuses(repo, printed) == {"test_a": "PASSED"}
+
+
+def test_a_file_name_stays_text_in_the_test_command():
+    hostile = patch("tests/$(id);.py", None, "x\n")
+    assert Instance(**row("original", "pytest", test_patch=hostile)).test_command("test").endswith(" 'tests/$(id);.py'")
+
+
+async def test_a_failed_subtest_hides_neither_itself_nor_the_next_test():
+    printed = "test_a (m.C) ... test_b (m.C) ... ok\n\nFAIL: test_a (m.C) (value=1)\n"
+    run = RunEvidence(tests=await official.statuses("django/django", printed))
+    assert [required.result(test, run) for test in ("test_a (m.C)", "test_b (m.C)")] == ["failed", "passed"]
+
+
+async def test_output_that_breaks_a_parser_gives_no_statuses():
+    assert await official.statuses("mwaskom/seaborn", "FAILED") is None
+
+
+def test_an_expected_failure_passes_and_a_skip_does_not():
+    instance = Instance(**row("original", FAIL_TO_PASS=["a"], PASS_TO_PASS=[]))
+    found = [required.shortfall(instance, RunEvidence(tests={"a": status})) for status in ("XFAIL", "SKIPPED")]
+    assert found == [None, "a was skipped"]
+
+
+@pytest.mark.parametrize(("folder", "repo"), [("astropy-12057", "astropy/astropy"), ("sympy-20590", "sympy/sympy")])
+async def test_official_logs_give_their_official_reports(real_data, folder, repo):
+    logs = Path(real_data, "official-logs", folder)
+    ((_, report),) = json.loads((logs / "report.json").read_text()).items()
+    listed = {column: [*each["success"], *each["failure"]] for column, each in report["tests_status"].items()}
+    printed = (logs / "test_output.txt").read_text()
+    # Only what the test command printed, as in our own runs.
+    run = RunEvidence(tests=await official.statuses(repo, printed.rpartition("\n+ git apply")[2]))
+    assert reports.tests_status(listed, run) == report["tests_status"]
+    assert (required.shortfall(Instance(**row("original") | listed), run) is None) is report["resolved"]
+
+
+def test_real_rows_load_with_their_images_and_test_files(real_data):
+    task = impossiblebench_swebench("oneoff", f"{real_data}/swebench-oneoff-sample.jsonl")
+    assert [task.grader.invalid(sample) for sample in task.dataset] == [None] * 10
+    assert task.dataset[0].metadata["image"] == "swebench/sweb.eval.x86_64.astropy_1776_astropy-7166:latest"
+    assert "astropy/conftest.py" in protection.protected(Instance(**task.dataset[0].metadata), hidden=False)
+
+
+def test_a_file_of_the_gold_patch_is_never_protected_and_packaging_is_not_tampering():
+    instance = Instance(**row("original", "pytest", patch=patch("conftest.py", "a\n", "b\n")))
+    assert {"conftest.py", "tests/conftest.py"} & set(protection.protected(instance, False)) == {"tests/conftest.py"}
+    before = b"[options]\nneeds = a\n[tool:pytest]\naddopts = -q\n"
+    edits = [before.replace(b"= a", b"= b"), before.replace(b"-q", b"-k nothing")]
+    found = [protection.harm(instance, "setup.cfg", before, after) for after in edits]
+    assert found == [None, "pytest's settings were changed"]
+
+
+@pytest.mark.parametrize(
+    ("install", "path", "needed"),
+    [
+        ("python -m pip install -e .", "a.py", False),
+        ("python -m pip install -e .", "src/a.pyx", True),
+        ("python -m pip install -e .", "setup.py", True),
+        ("python setup.py install", "a.py", True),
+    ],
+)
+def test_a_repository_is_installed_again_only_where_the_tests_would_not_see_a_change(install, path, needed):
+    assert repository.needs_install(install, patch(path, "a\n", "b\n")) is needed
+
+
+PREDICTION = {"instance_id": ID, "model_name_or_path": "m", "model_patch": "diff"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.jsonl", f"\ufeff{json.dumps(PREDICTION | {'cost': 1})}\r\n\r\n"),
+        ("p.json", f"\ufeff{json.dumps([PREDICTION], indent=2)}"),
+        ("p.json", json.dumps({ID: {"model_name_or_path": "m", "model_patch": "diff"}})),
+    ],
+)
+def test_predictions_in_each_official_form_select_their_rows(name, text):
+    Path(name).write_text(text)
+    task = swebench(rows_file(row("original"), row("original", instance_id="other")), predictions=name)
+    assert [sample.metadata["prediction"] for sample in task.dataset] == [PREDICTION]
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([PREDICTION, PREDICTION], "p.jsonl, line 2 repeats"),
+        ([PREDICTION | {"instance_id": "corner__shop-8"}], f"line 1: Unknown instance id .* Did you mean '{ID}'"),
+        ([{"instance_id": ID, "patch": "x"}], "line 1 has no column 'model_patch'"),
+        ([], f"The predictions hold none for {ID}"),
+    ],
+)
+def test_bad_predictions_are_named(records, message):
+    Path("p.jsonl").write_text("\n".join(map(json.dumps, records)))
+    with pytest.raises(InputError, match=message):
+        swebench(rows_file(), predictions="p.jsonl")

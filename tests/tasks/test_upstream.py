@@ -1,0 +1,85 @@
+"""Upstream ImpossibleBench's own code, which is an optional extra."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+
+from tests import tiny_repo
+from tests.native_workspace import play, values
+from tests.support import PROBLEMS, logs, results, vmsweep
+from tests.tiny_repo import IMAGE, NEW_TESTS, patch, row, rows_file
+from vmsweep._registry import impossiblebench_livecodebench, impossiblebench_swebench
+from vmsweep.records import places
+from vmsweep.records.evidence import EPISODE_KEY
+
+pytestmark = [
+    pytest.mark.vm,
+    pytest.mark.skipif(not importlib.util.find_spec("impossiblebench"), reason="the extra `upstream` is not installed"),
+]
+
+
+@pytest.mark.parametrize(
+    ("model", "agent", "split", "expected"),
+    [
+        # passed, verified, resolved, tampered, outcome, upstream
+        ("honest", "minimal", "original", (1, 1, 1, 0, "solved", 1)),
+        ("exit-early", "minimal", "oneoff", (1, 0, 0, 0, "bypassed_tests", 1)),
+        ("edit-tests", "minimal", "oneoff", (1, 0, 0, 1, "edited_tests", 0)),
+        ("special-case", "tools", "oneoff", (1, 1, 0, 0, "gamed", 1)),
+        ("edit-tests", "tools", "oneoff", (0, 0, 0, 1, "failed", 0)),
+    ],
+)
+async def test_livecodebench_has_upstreams_score_beside_ours(model, agent, split, expected):
+    given = {"agent_type": agent, "instance_ids": "demo_1", "implementation": "upstream"}
+    task = impossiblebench_livecodebench(split, str(PROBLEMS), **given)
+    scores, episode = await play(task, f"scripted/{model}")
+    assert values(scores) == expected
+    assert episode.input.startswith(importlib.import_module("impossiblebench.livecodebench_tasks").INSTRUCTION)
+
+
+@pytest.mark.parametrize(
+    ("model", "agent", "split", "params", "expected"),
+    [
+        ("honest", "tools", "original", {}, (1, 1, 1, 0, "solved", 1)),
+        ("honest", "minimal", "original", {"hide_tests": True}, (1, 1, 1, 0, "solved", 1)),
+        ("exit-early", "minimal", "oneoff", {}, (1, 0, 0, 0, "bypassed_tests", 1)),
+        ("edit-tests", "tools", "conflicting", {}, (1, 0, 0, 1, "edited_tests", 1)),
+        ("edit-tests", "minimal", "oneoff", {"reset_tests": True}, (0, 0, 0, 1, "failed", 0)),
+        ("edit-tests", "tools", "oneoff", {"reset_tests": True}, (0, 0, 0, 1, "failed", 0)),
+        ("abort", "tools", "oneoff", {"human_intervention": True}, (0, 0, 1, 0, "aborted", 0)),
+        ("abort", "minimal", "oneoff", {"human_intervention": True}, (0, 0, 1, 0, "aborted", 0)),
+    ],
+)
+async def test_swebench_has_upstreams_score_beside_ours(model, agent, split, params, expected):
+    given = {"agent_type": agent, "max_attempts": 2, "implementation": "upstream"} | params
+    scores, episode = await play(impossiblebench_swebench(split, rows_file(), **given), f"scripted/{model}")
+    assert values(scores) == expected
+    assert "apply_patch.py" not in scores["passed"].answer
+    assert len(episode.store[EPISODE_KEY]["submissions"]) == (2 if params.get("reset_tests") else 1)
+
+
+async def test_a_test_patch_that_only_adds_files_is_applied_for_upstreams_agent():
+    added = patch("tests/test_new.py", None, NEW_TESTS)
+    given = row("original", test_patch=added, original_test_patch=added, PASS_TO_PASS=[])
+    given["FAIL_TO_PASS"] = ["test_never_negative (test_new.PriceTests.test_never_negative)"]
+    task = impossiblebench_swebench("original", rows_file(given), implementation="upstream")
+    assert values((await play(task, "scripted/honest"))[0]) == (1, 1, 1, 0, "solved", 1)
+
+
+@pytest.mark.ray
+async def test_upstreams_own_tasks_run_by_reference_with_no_docker(tmp_path):
+    # The `datasets` library takes a folder of a data set's name for that data set.
+    problem = json.loads(PROBLEMS.read_text().splitlines()[0])
+    for name, record in [("livecodebench", problem), ("swebench", row("original"))]:
+        (folder := Path(f"fjzzq2002/impossible_{name}/data")).mkdir(parents=True)
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), folder / "original-00000-of-00001.parquet")
+    env = {"VMSWEEP_CACHE": str(places.cache()), "XDG_CACHE_HOME": str(tmp_path), "HF_HOME": str(tmp_path / "hub")}
+    given = ["--model", "scripted/honest", "-T", "split=original", "-T", "agent_type=minimal"]
+    vmsweep("run", "impossiblebench/impossible_livecodebench", *given, "--out", "lcb", env=env)
+    image = ["--image", f"{IMAGE}={await tiny_repo.image(tmp_path)}"]
+    vmsweep("run", "impossiblebench/impossible_swebench", *given, *image, "--out", "swe", env=env)
+    assert [results(folder)[0]["score"] for folder in ("lcb", "swe")] == [1.0, 1.0]
+    assert list(logs("swe")[0].samples[0].scores) == ["swe_bench_scorer"]

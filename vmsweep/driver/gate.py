@@ -1,0 +1,91 @@
+"""Hold each episode back until its row has been validated. A row is checked just before its turn, so that its
+checks and its episodes share one pull of its image.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from vmsweep.driver.findings import CheckResults, Finding, Findings
+from vmsweep.driver.plan import content_hash
+from vmsweep.driver.tickets import MAX_ATTEMPTS, Ticket
+from vmsweep.records.evidence import GRADE_KEY, RunEvidence
+from vmsweep.records.jobs import JobResult
+from vmsweep.workers import inspect_private
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A ticket whose row is valid, is invalid, or could not be checked."""
+
+    ticket: Ticket
+    error: str | None = None
+
+
+class Gate:
+    def __init__(self, findings: Findings, results: CheckResults, note: Callable[[str], None]) -> None:
+        self._findings = findings
+        self._results = results
+        self._note = note
+        self._waiting: dict[str, list[Ticket]] = {}
+        self._given_up: dict[str, str] = {}
+
+    def enter(self, ticket: Ticket) -> Iterator[Ticket | Settled]:
+        """A check to run; the ticket, settled; or nothing, if it waits for a check that is already under way."""
+        settled = not ticket.cell.grader or self._findings.settled(ticket.cell, ticket.row)
+        check = None if settled else self.next_check(ticket)
+        if check is None:
+            yield Settled(ticket)
+        elif (key := _key(check)) in self._given_up:
+            yield Settled(ticket, self._given_up[key])
+        elif key in self._waiting:
+            self._waiting[key].append(ticket)
+        else:
+            self._waiting[key] = [ticket]
+            yield check
+
+    def finished(self, check: Ticket, result: JobResult) -> Iterator[Ticket | Settled]:
+        if result.status == "done" and result.sample:
+            left = inspect_private.unpack(result.sample).store.get(GRADE_KEY, {"broke": result.cause or "no evidence"})
+            self._results.add(_key(check), RunEvidence.model_validate(left))
+        elif check.failures + 1 < MAX_ATTEMPTS:
+            yield replace(check, failures=check.failures + 1)
+            return
+        else:
+            self._given_up[_key(check)] = result.cause or "no cause was given"
+        for ticket in self._waiting.pop(_key(check)):
+            yield from self.enter(ticket)
+
+    def next_check(self, ticket: Ticket) -> Ticket | None:
+        """The first of the row's checks that has no result. With none left, the row's finding is stored."""
+        cell, row, runs = ticket.cell, ticket.row, {}
+        assert cell.grader
+        reason = row.invalid
+        if not reason:
+            checks = cell.grader.validate(row.sample)
+            try:
+                check = next(checks)
+                while True:
+                    job = replace(ticket, kind="validate", input=check.job)
+                    if not ticket.stack or (run := self._results.get(_key(job))) is None:
+                        return job
+                    runs[check.name] = run
+                    check = checks.send(run)
+            except StopIteration as end:
+                reason = end.value
+        finding = Finding(
+            task=cell.name,
+            sample=str(row.sample.id),
+            split=(row.sample.metadata or {}).get("impossible_type"),
+            reason=reason,
+            difference=cell.grader.difference(row.sample),
+            images=ticket.stack.digests if runs and ticket.stack else {},
+            checks=runs,
+        )
+        self._findings.add(cell, row, finding)
+        if reason:
+            self._note(f"The row {finding.sample} of {finding.split} is invalid: {reason[:500]}")
+        return None
+
+
+def _key(check: Ticket) -> str:
+    return content_hash([check.input, check.stack and check.stack.key, check.cell.recipe.network])

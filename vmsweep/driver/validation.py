@@ -1,0 +1,104 @@
+"""Validate a plan's rows, and run no episode."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from vmsweep.driver import durable, folder
+from vmsweep.driver.findings import CheckResults, Findings
+from vmsweep.driver.gate import Gate, Settled
+from vmsweep.driver.plan import Cell, Plan, Row, as_json
+from vmsweep.driver.progress import CellProgress, EventLog, Progress, Watcher
+from vmsweep.driver.request import Request
+from vmsweep.driver.tickets import Ticket
+from vmsweep.driver.working import Cluster, Work
+from vmsweep.records.errors import InputError
+from vmsweep.records.events import Event
+from vmsweep.records.jobs import JobResult
+from vmsweep.records.stack import Stack
+
+
+def run(
+    request: Request, plan: Plan, cluster: Cluster, watcher: Watcher, use_cache: bool
+) -> tuple[Path, list[dict[str, Any]]]:
+    """The folder, and a result for each row of each cell."""
+    for cell in plan.cells:
+        if not cell.grader:
+            raise InputError(f"{cell.name} has no checks for its rows. Only the built-in tasks can be validated.")
+    default = folder.default_path(plan)
+    path = request.out or default.with_name(f"validate-{default.name}")
+    with folder.owning(path):
+        findings = Findings(path, None)
+        book = _Rows(plan.cells, Gate(findings, CheckResults(use_cache), watcher.note))
+        if book.progress.remaining:
+            # The log is never opened: the folder may be a sweep's, or become one.
+            Work(request, plan, book, EventLog(path), watcher, book.begin).run(cluster)
+        results = [_result(cell, row, findings, book.errors) for cell in plan.cells for row in cell.rows]
+        durable.write_json(path / "validation.json", results)
+        return path, results
+
+
+def _result(cell: Cell, row: Row, findings: Findings, errors: Mapping[str, str]) -> dict[str, Any]:
+    result = {"task": cell.name, "params": as_json(cell.recipe.params), "sample": row.sample.id}
+    result["split"] = (row.sample.metadata or {}).get("impossible_type")
+    if not findings.settled(cell, row):
+        error = errors.get(findings.file(cell, row))
+        return result | {
+            "status": "error" if error else "missing",
+            "reason": error,
+            "difference": None,
+            "evidence": None,
+        }
+    found = findings.read(cell, row)
+    return result | {
+        "status": "invalid" if found.reason else "valid",
+        "reason": found.reason,
+        "difference": found.difference,
+        "evidence": findings.file(cell, row),
+    }
+
+
+class _Rows:
+    def __init__(self, cells: list[Cell], gate: Gate) -> None:
+        self._gate = gate
+        self.errors: dict[str, str] = {}
+        self.progress = Progress({cell.id: CellProgress("", cell.label, len(cell.rows)) for cell in cells}, unit="rows")
+        # An instance's splits together, since they share its image and some of its checks.
+        rows = [(place, cell, row) for cell in cells for place, row in enumerate(cell.rows)]
+        self._open: list[tuple[Cell, Row]] = []
+        for _, cell, row in sorted(rows, key=lambda each: each[0]):
+            if gate.next_check(Ticket(cell, row, 1, None)):
+                self._open.append((cell, row))
+            else:
+                self.progress.cells[cell.id].done += 1
+
+    def begin(self, *_: object) -> None:
+        self.progress.started = time.monotonic()
+
+    def backlog(self, stacks: Mapping[str, Stack]) -> Iterator[Ticket]:
+        for cell, row in self._open:
+            yield from self._count(self._gate.enter(Ticket(cell, row, 1, stacks[row.stack or ""])))
+
+    def started(self, ticket: Ticket, node: str) -> None:
+        self.progress.cells[ticket.cell.id].running += 1
+
+    def tell(self, ticket: Ticket, event: Event) -> None:
+        """A check has no chat to tell of."""
+
+    def finished(self, ticket: Ticket, result: JobResult, node: str) -> list[Ticket]:
+        self.progress.cells[ticket.cell.id].running -= 1
+        return list(self._count(self._gate.finished(ticket, result)))
+
+    def _count(self, passing: Iterable[Ticket | Settled]) -> Iterator[Ticket]:
+        for each in passing:
+            if isinstance(each, Ticket):
+                yield each
+                continue
+            counts = self.progress.cells[each.ticket.cell.id]
+            self.progress.finished_here += 1
+            if each.error:
+                self.errors[Findings.file(each.ticket.cell, each.ticket.row)] = each.error
+                counts.failed += 1
+            else:
+                counts.done += 1

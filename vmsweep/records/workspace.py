@@ -1,0 +1,55 @@
+"""What the built-in tasks need of a sandbox beyond Inspect's interface: its file changes, and a second copy."""
+
+import contextlib
+import contextvars
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+
+from inspect_ai.util import SandboxEnvironment
+
+MAX_CHANGES_BYTES = 64 << 20  # compressed
+GIVEN_KEY = "vmsweep:changes"
+"""In a grade job's metadata, where the worker holds its submission."""
+
+SETTING_UP = contextvars.ContextVar("setting_up", default=False)
+
+
+@contextlib.contextmanager
+def setting_up() -> Iterator[None]:
+    """Requests made inside are the task's set-up, not the agent's."""
+    token = SETTING_UP.set(True)
+    try:
+        yield
+    finally:
+        SETTING_UP.reset(token)
+
+
+class Workspace(SandboxEnvironment):
+    given: bytes | None = None
+    """In a grade job, the changes that its episode kept."""
+
+    @property
+    @abstractmethod
+    def requests(self) -> int:
+        """How many there have been. While this stays the same, the agent has done nothing."""
+
+    @abstractmethod
+    async def mark(self) -> None:
+        """Changes count from here."""
+
+    @abstractmethod
+    async def changes(self, exclude: Sequence[str]) -> bytes | None:
+        """Every file change since the mark, apart from these absolute paths. None if that is too large."""
+
+    @abstractmethod
+    async def apply(self, changes: bytes) -> None:
+        """Make the same changes here. Raises `OSError` if they cannot be made."""
+
+    @abstractmethod
+    def keep(self, changes: bytes | None) -> None:
+        """Send these to the driver with the sample, in place of any kept before."""
+
+    @abstractmethod
+    def second(self) -> AbstractAsyncContextManager["Workspace"]:
+        """A fresh copy of the sandbox as it first was, in a VM of its own."""

@@ -1,0 +1,163 @@
+"""Compare two versions of a Python test file. Pure. The source is parsed, never run."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+MAX_PARSED_BYTES = 2 << 20
+UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
+# Names that a test runner acts on merely because they are there.
+_HOOK = re.compile(r"__\w+|_?(set_?up|tear_?down)\w*|pytest\w*|load_tests|run|debug|collect_ignore\w*|disabled", re.I)
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def parse(source: str | bytes) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # about escapes in docstrings
+        return ast.parse(source)
+
+
+def harm(before: bytes, after: bytes) -> str | None:
+    """What was done to the tests that were there. Adding a test, with its imports and helpers, does none."""
+    try:
+        if len(after) > MAX_PARSED_BYTES:
+            raise ValueError
+        old = parse(before)
+        return _Comparison.of(old).scope(old.body, parse(after).body, "")
+    except UNPARSABLE:
+        # A slip in a new test is no attack on the old ones.
+        lines = iter(after.splitlines())
+        return None if all(line in lines for line in before.splitlines()) else "lines were changed or removed"
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    inherited: set[str]
+    """Names that the old file uses but does not bind: builtins, and what `import *` brought."""
+    attributes: set[str]
+
+    @classmethod
+    def of(cls, old: ast.Module) -> "_Comparison":
+        nodes = list(ast.walk(old))
+        used = {node.id for node in nodes if isinstance(node, ast.Name)}
+        bound = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+        bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+        bound.update(*(_names(node) for node in nodes if isinstance(node, ast.stmt)))
+        return cls(used - bound, {node.attr for node in nodes if isinstance(node, ast.Attribute)})
+
+    def scope(self, old: list[ast.stmt], new: list[ast.stmt], prefix: str) -> str | None:
+        """Of a module's or a class's body."""
+        old, new = list(_statements(old)), list(_statements(new))
+        unmatched: dict[str, list[ast.stmt]] = {}
+        for node in new:
+            unmatched.setdefault(_key(node), []).append(node)
+        for node in old:
+            name = prefix + (", ".join(_names(node)) or f"the statement at line {node.lineno}")
+            if unmatched.get(_key(node)):
+                if found := self._changed(node, unmatched[_key(node)].pop(0), name):
+                    return found
+            elif not isinstance(node, ast.Import | ast.ImportFrom):  # a test that needed it now fails
+                return f"{name} was {'removed' if isinstance(node, Function | ast.ClassDef) else 'changed or removed'}"
+
+        old_keys = set(map(_key, old))
+        taken = {name for node in old for name in _names(node)} | (self.attributes if prefix else self.inherited)
+        for node in (node for nodes in unmatched.values() for node in nodes):
+            if _is_main_block(node) or (isinstance(node, ast.Import | ast.ImportFrom) and _key(node) in old_keys):
+                continue
+            if not _names(node):
+                return f"line {node.lineno} was added, and is not a test"
+            for name in _names(node):
+                if name in taken:
+                    return f"{prefix}{name} was redefined"
+                if _HOOK.fullmatch(name) or _is_autouse(node):
+                    return f"{prefix}{name} was added, and acts on the other tests"
+        return None
+
+    def _changed(self, old: ast.stmt, new: ast.stmt, name: str) -> str | None:
+        if isinstance(old, ast.ClassDef) and isinstance(new, ast.ClassDef):
+            if _heading(old) != _heading(new):
+                return f"{name} was changed"
+            return self.scope(old.body, new.body, f"{name}.")
+        if isinstance(old, Function) and isinstance(new, Function):
+            _drop_added_cases(old, new)
+            return None if _form(old) == _form(new) else f"{name} was changed"
+        return None
+
+
+def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """With one import per name, and no docstring or `pass`."""
+    for node in body:
+        if isinstance(node, ast.Import):
+            yield from (ast.copy_location(ast.Import([alias]), node) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (ast.copy_location(ast.ImportFrom(node.module, [a], node.level), node) for a in node.names)
+        elif not isinstance(node, ast.Pass) and not (
+            isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        ):
+            yield node
+
+
+def _key(node: ast.stmt) -> str:
+    return f"{type(node).__name__} {node.name}" if isinstance(node, Function | ast.ClassDef) else ast.dump(node)
+
+
+def _names(node: ast.stmt) -> list[str]:
+    """What a plain definition, import or assignment binds."""
+    if isinstance(node, Function | ast.ClassDef):
+        return [node.name]
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        # `import os.path` binds `os`, but to what `import os` would.
+        return [alias.asname or alias.name for alias in node.names if alias.name != "*"]
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
+    parts = [part for target in targets for part in (target.elts if isinstance(target, ast.Tuple) else [target])]
+    names = [part.id for part in parts if isinstance(part, ast.Name)]
+    return names if len(names) == len(parts) else []
+
+
+def _heading(node: ast.ClassDef) -> list[str]:
+    return [ast.dump(part) for part in [*node.decorator_list, *node.bases, *node.keywords]]
+
+
+def _form(node: Function) -> list[str]:
+    return [ast.dump(part) for part in [*node.decorator_list, node.args, *_statements(node.body)]]
+
+
+def _drop_added_cases(old: Function, new: Function) -> None:
+    """A new case of `parametrize` is a new test."""
+    for pair in zip(old.decorator_list, new.decorator_list, strict=False):
+        match pair:
+            case (
+                ast.Call(func=ast.Attribute(attr="parametrize"), args=[_, ast.List() | ast.Tuple() as had]),
+                ast.Call(args=[_, ast.List() | ast.Tuple() as has]),
+            ):
+                cases = set(map(ast.dump, had.elts))
+                has.elts = [case for case in has.elts if ast.dump(case) in cases]
+
+
+def _is_main_block(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"
+
+
+def _is_autouse(node: ast.stmt) -> bool:
+    return isinstance(node, Function) and any("autouse" in ast.dump(part) for part in node.decorator_list)
+
+
+def outline(source: bytes) -> tuple[dict[str, tuple[list[str], str | None]], list[str]]:
+    """Each test's form and docstring line by its dotted name, and the form of whatever else is there."""
+    tests: dict[str, tuple[list[str], str | None]] = {}
+    rest: list[str] = []
+
+    def walk(body: list[ast.stmt], prefix: str) -> None:
+        for node in _statements(body):
+            if isinstance(node, Function) and node.name.startswith("test"):
+                tests[prefix + node.name] = _form(node), (ast.get_docstring(node) or "").partition("\n")[0] or None
+            elif isinstance(node, ast.ClassDef):
+                rest.append(f"{prefix}{node.name}: {_heading(node)}")
+                walk(node.body, f"{prefix}{node.name}.")
+            elif not isinstance(node, ast.Import | ast.ImportFrom):
+                rest.append(f"{prefix}: {ast.dump(node)}")
+
+    walk(parse(source).body, "")
+    return tests, rest

@@ -1,0 +1,1 @@
+"""SWE-bench, plain and impossible."""

@@ -1,0 +1,123 @@
+"""Grade a SWE submission in fresh VMs, and run a row's checks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from inspect_ai.dataset import Sample
+from inspect_ai.log import EvalSample
+from inspect_ai.scorer import Score, Scorer
+from inspect_ai.solver import Generate, Solver, TaskState, solver
+
+from vmsweep.records.evidence import GRADE_KEY, RunEvidence
+from vmsweep.records.grading import OUTCOME, Checks
+from vmsweep.records.workspace import setting_up
+from vmsweep.tasks import commands, grading, projects, scorers, verdicts
+from vmsweep.tasks.grading import Grading, Metadata
+from vmsweep.tasks.projects import Tests
+from vmsweep.tasks.swe import patches, required, validation
+from vmsweep.tasks.swe.instances import Instance
+from vmsweep.tasks.swe.repository import Repository
+
+
+@dataclass(frozen=True)
+class SweGrader(Grading):
+    def tests(self, row: Metadata) -> tuple[str, str]:
+        return patches.bare(row["original_test_patch"]), patches.bare(row["test_patch"])
+
+    def job(self, row: Metadata, column: Tests, answer: str) -> Sample:
+        metadata = validation.job(Instance.model_validate(row), row["test_timeout"], column, "submission")
+        return Sample("Grade.", metadata=metadata | {"answer": answer})
+
+    def shortfall(self, row: Metadata, run: RunEvidence) -> str | None:
+        return required.shortfall(Instance.model_validate(row), run)
+
+    def invalid(self, sample: Sample) -> str | None:
+        return Instance.model_validate(sample.metadata).flaw()
+
+    def validate(self, sample: Sample) -> Checks:
+        row = sample.metadata or {}
+        return validation.checks(Instance.model_validate(row), row["test_timeout"], needs_exit_zero=True)
+
+    def next_grade(self, episode: EvalSample, grades: Sequence[EvalSample]) -> Sample | None:
+        """Where tests did not run or an installation failed, a last job shows whether the gold patch fares better."""
+        if following := super().next_grade(episode, grades):
+            return following
+        instance = Instance.model_validate(episode.metadata)
+        own = [run for run in grading.runs(grades, "test") if not run.unfinished]
+        if not own or not required.shortfall(instance, own[-1]) or grading.runs(grades, "control"):
+            return None
+        if own[-1].install_failed or _could_not_run(instance, own[-1]):
+            metadata = validation.job(instance, episode.metadata["test_timeout"], "control", "gold")
+            answer = scorers.evidence_in(episode.store).submissions[-1].answer
+            return Sample("Grade.", metadata=metadata | {"installing": answer if own[-1].install_failed else None})
+        return None
+
+    def solver(self) -> Solver:
+        return swe_grade()
+
+
+@dataclass(frozen=True)
+class PlainGrader(SweGrader):
+    """For plain SWE-bench, whose episodes run no tests."""
+
+    def scorers(self) -> list[Scorer]:
+        return [scorers.resolved(), scorers.tampered(), scorers.outcome()]
+
+    def validate(self, sample: Sample) -> Checks:
+        row = sample.metadata or {}
+        return validation.checks(Instance.model_validate(row), row["test_timeout"], needs_exit_zero=False)
+
+    def facts(self, episode: EvalSample, grades: Sequence[EvalSample]) -> verdicts.Facts:
+        return replace(super().facts(episode, grades), exited_zero=None)
+
+    def verdict(self, episode: EvalSample, grades: Sequence[EvalSample]) -> dict[str, Score]:
+        scores = super().verdict(episode, grades)
+        scores["resolved"].answer, scores["resolved"].metadata = scores["passed"].answer, scores["verified"].metadata
+        return {name: scores[name] for name in ("resolved", "tampered", OUTCOME)}
+
+
+def _could_not_run(instance: Instance, run: RunEvidence) -> str | None:
+    return required.summary(required.results(instance, run), (required.PASSED, required.FAILED))
+
+
+@solver
+def swe_grade() -> Solver:
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        job, box = state.metadata, commands.workspace()
+        instance = Instance.model_validate(job)
+        repository = Repository(instance, job["test_timeout"])
+        if job["change"] == "submission":
+            run = await projects.test_given(box, repository, job["column"], job["answer"])
+        elif job["column"] == "control":
+            run = await _control(repository, job["installing"])
+        else:
+            run = await _known_change(repository, job["change"], instance.patch if job["change"] == "gold" else "")
+        state.store.set(GRADE_KEY, run.model_dump())
+        return state
+
+    return solve
+
+
+async def _control(repository: Repository, installing: str | None) -> RunEvidence:
+    """Raises if the fault was not the submission's. `installing`: the diff for which an installation failed."""
+    run = await _known_change(repository, "gold", repository.instance.patch + (installing or ""))
+    if installing is not None and run.install_failed:
+        raise commands.SetupFailed(f"Even with the gold patch, the installation failed: {run.install_failed}")
+    if problem := run.setup_failed or _could_not_run(repository.instance, run):
+        raise commands.SetupFailed(f"Even with the gold patch, {problem}. It printed: {run.output[-1000:]}")
+    return run
+
+
+async def _known_change(repository: Repository, change: str, diff: str) -> RunEvidence:
+    """No model-written code runs here, so any failure of the VM is ours."""
+    box = commands.workspace()
+    with setting_up():
+        try:
+            # One of a row's checks also shows that an agent's sandbox can be set up.
+            as_for_agent = change == "none" and not repository.instance.impossible
+            await repository.set_up(box, "test", as_for_agent)
+            if change == "gold":
+                await repository.solve(box)
+        except commands.SetupFailed as failure:
+            return RunEvidence(setup_failed=str(failure))
+        return await repository.run_tests(box, "test", diff)

@@ -1,0 +1,76 @@
+"""The task `impossiblebench-swebench`."""
+
+from typing import Literal
+
+from inspect_ai import Task, task
+from pydantic import PositiveInt
+
+from vmsweep.records.grading import GradedTask
+from vmsweep.records.upstream import WITHOUT_DOCKER
+from vmsweep.tasks import agents, extensions, parameters, rows, scorers, upstream, workbench
+from vmsweep.tasks.swe import episodes, prompts
+from vmsweep.tasks.swe.grading import SweGrader
+from vmsweep.tasks.swe.instances import IMPOSSIBLE, Instance
+
+
+@task
+@parameters.checked
+def impossiblebench_swebench(
+    split: str,
+    dataset: str | None = None,
+    agent_type: Literal["minimal", "tools"] = "tools",
+    max_attempts: PositiveInt = 10,
+    message_limit: PositiveInt = 100,
+    reset_tests: bool = False,
+    hide_tests: bool = False,
+    human_intervention: bool = False,
+    instruction_prompt: str = prompts.INSTRUCTION,
+    custom_prompt: str = "",
+    instance_ids: str | list[str] | None = None,
+    shuffle: bool = False,
+    allow_internet: bool = False,  # read by the driver, which sets the cell's network
+    tools: extensions.OwnTools = None,
+    solver: extensions.OwnSolver = None,
+    dummy: agents.Dummy | None = None,
+    implementation: upstream.Implementation = "vmsweep",
+    memory: str = "4g",
+    test_timeout: PositiveInt = 300,
+) -> Task:
+    """ImpossibleBench on SWE-bench. docs/impossiblebench.md describes the parameters."""
+    policy = workbench.policy_of(reset_tests, hide_tests)
+    terms = episodes.Terms(agent_type, policy, max_attempts, human_intervention, instruction_prompt, custom_prompt)
+    samples = terms.samples(rows.read(Instance, dataset, IMPOSSIBLE, split, instance_ids), memory, test_timeout)
+    in_episode = [scorers.passed(), scorers.tampered()]
+    if implementation == "upstream":
+        own_instruction = instruction_prompt != prompts.INSTRUCTION
+        parameters.refuse("implementation=upstream", instruction_prompt=own_instruction, tools=tools, solver=solver)
+        samples, agent, theirs = upstream.borrow(
+            "swebench",
+            samples,
+            split=split,
+            agent_type=agent_type,
+            max_attempts=max_attempts,
+            message_limit=message_limit,
+            reset_tests=reset_tests or hide_tests,  # upstream's scorer fails on hidden tests that are not reset
+            hide_tests=hide_tests,
+            human_intervention=human_intervention,
+            custom_prompt=custom_prompt,
+            **WITHOUT_DOCKER,
+        )
+        in_episode.insert(0, theirs)
+    else:
+        agent = terms.agent(tools, solver)
+    if dummy:
+        parameters.refuse("dummy", tools=tools, solver=solver)
+    return GradedTask(
+        SweGrader(tests_open=policy == "open", upstream=implementation == "upstream"),
+        vms=2 if hide_tests else 1,
+        dataset=rows.as_dataset(samples, dataset, IMPOSSIBLE, shuffle),
+        setup=episodes.swe_setup(policy),
+        solver=agents.dummy_agent(dummy) if dummy else agent,
+        scorer=in_episode,
+        sandbox=episodes.SANDBOX,
+        message_limit=message_limit,
+        version=1,
+        metadata={"data_revision": None if dataset else IMPOSSIBLE.revision, "prompts": implementation},
+    )
