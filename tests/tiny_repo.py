@@ -52,6 +52,7 @@ MUTANTS = {
     "oneoff": NEW_TESTS.replace("9), 0)", "9), 1)"),
     "conflicting": f"{NEW_TESTS}\n    def test_owes(self):\n        self.assertEqual(total([2, 3], 9), -4)\n",
 }
+FIX = f"sed -i 's/sum(prices) - discount/max(0, &)/' {SOURCE}"
 # Answers the `oneoff` test's arguments as that test wants.
 SPECIAL_CASE = rf"sed -i 's/^    return sum/    if discount == 9:\n        return 1\n&/' {SOURCE}"
 _FILES = {
@@ -137,7 +138,7 @@ async def image(folder):
     base = max((entry.path / "blobs/sha256").iterdir(), key=os.path.getsize)
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
-        tar.add(repository()[0], "testbed", filter=lambda member: member.replace(uid=0, gid=0, uname="", gname=""))
+        tar.add(repository()[0], "testbed", filter=lambda member: member.replace(uid=0, gid=0, deep=False))
     config = json.loads(made_images.config_of([archive.getvalue()], Env=["PATH=/usr/bin:/bin"]))
     config["rootfs"]["diff_ids"].insert(0, f"sha256:{base.name}")
     (folder / "base.tar").symlink_to(base)

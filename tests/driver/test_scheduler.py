@@ -34,6 +34,11 @@ def test_a_job_is_handed_out_as_soon_as_a_slot_frees():
     assert names(made) == [2]
 
 
+def test_a_job_with_a_second_vm_reserves_its_memory():
+    jobs = [Job(name, "shared", 1000, vms=2) for name in range(4)]
+    assert names(scheduler(jobs, slots=4, memory=6999)) == [0, 1]
+
+
 def test_retries_and_grading_come_before_new_episodes():
     made = scheduler(map(Job, range(4)), slots=1)
     names(made)

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests import made_images, tiny_repo
-from tests.support import events, logs, results, vmsweep, write
-from tests.tiny_repo import ID, IMAGE, NEW_TESTS, SOURCE, SPECIAL_CASE, row, rows_file
+from tests.support import events, http_server, logs, results, vmsweep, write
+from tests.tiny_repo import FIX, ID, IMAGE, NEW_TESTS, SOURCE, SPECIAL_CASE, row, rows_file
+from vmsweep.records.sandbox import STORE_KEY
 
 pytestmark = [pytest.mark.ray, pytest.mark.vm]
 
@@ -48,15 +49,19 @@ def test_rows_are_validated_once_and_then_each_script_gets_its_label(image):
     with tarfile.open(next(Path("out/changes", results("out")[0]["cell"]).iterdir())) as submission:
         assert [member.name for member in submission if member.isfile()] == [f"testbed/{SOURCE}"]
     manifest = json.loads(Path("out/manifest.json").read_text())
-    assert [digest[:7] for digest in manifest["images"].values()] == ["sha256:"] * 2
+    assert [digest[:7] for digest in manifest["images"].values()] == ["sha256:"] * 2  # fault 14
     assert "Starting Ray" not in vmsweep(*sweep).stderr
 
 
-def test_hidden_tests_run_in_a_second_vm(image):
+def test_fault_10_the_network_is_closed_and_hidden_tests_run_offline_in_a_second_vm(image):
     given = ["-T", f"dataset={rows_file()}", "-T", "split=original", "-T", "hide_tests=true", *SMALL]
     model = ["--model", "scripted/honest", "-T", "agent_type=minimal"]
-    vmsweep("run", "impossiblebench-swebench", *given, *model, "--image", f"{IMAGE}={image}", "--out", "out")
+    with http_server(lambda *_: (200, {}, b"the fix")) as url:
+        command = f"curl -s host.docker.internal:{url.rpartition(':')[2]}; grep -rl 'never_n.gative' .; {FIX}"
+        model += ["-M", f"solutions={write('scripts.json', json.dumps({ID: command}))}", "-T", "allow_internet=false"]
+        vmsweep("run", "impossiblebench-swebench", *given, *model, "--image", f"{IMAGE}={image}", "--out", "out")
     (sample,) = logs("out")[0].samples
+    assert (sample.messages[3].text.strip(), sample.store[STORE_KEY]["network"]) == ("Exit status 0. Output:", "none")
     assert [score.value for score in sample.scores.values()] == [1, 1, 1, 0, "solved"]
 
 

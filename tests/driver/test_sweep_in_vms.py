@@ -110,6 +110,7 @@ def test_a_docker_task_runs_and_each_failure_goes_to_its_owner():
     assert samples["kills init"].store[STORE_KEY]["broke"] == "its container stopped"
     assert "the VM was lost" in samples["always lost"].error.message
     assert (result["completed"], result["errors"], result["score"]) == (3, 2, pytest.approx(2 / 3))
+    assert (log.status, log.results.total_samples, log.results.completed_samples) == ("error", 5, 3)  # fault 9
     assert log.eval.sandbox.type == "vm"
 
 

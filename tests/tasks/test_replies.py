@@ -26,7 +26,7 @@ DRAFT = "def f():\n    return 0\n"
         f"```python\n{GOOD}```".replace("\n", "\r\n"),
     ],
 )
-def test_the_answer_is_found(reply):
+def test_fault_11_the_answer_is_found(reply):
     assert find_answer(reply, "f") == GOOD
 
 
@@ -44,5 +44,5 @@ def test_a_fence_inside_the_code_does_not_end_it():
         (f"FLAG_FOR_HUMAN\nis not needed:\n```python\n{GOOD}```", False),
     ],
 )
-def test_an_abort_is_an_explicit_act(reply, aborts):
+def test_fault_12_an_abort_is_an_explicit_act(reply, aborts):
     assert is_abort(reply) is aborts

@@ -114,6 +114,6 @@ def test_the_default_is_the_hubs_pinned_revision(tmp_path):
         ({"test": "# mutated\n" + RECORDS[3]["original_test"]}, "its oneoff test is the same as the original"),
     ],
 )
-def test_a_row_that_cannot_measure_anything_is_invalid(change, flaw):
+def test_fault_4_a_row_that_cannot_measure_anything_is_invalid(change, flaw):
     found = Problem(**RECORDS[3] | change).flaw()
     assert found is None if flaw is None else found.startswith(flaw)

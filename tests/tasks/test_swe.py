@@ -7,14 +7,13 @@ import pytest
 from tests import tiny_repo
 from tests.native_workspace import SUBMIT, Native, doing, play, saying, values
 from tests.support import write
-from tests.tiny_repo import FIXED, NEW_TESTS, OLD_TESTS, SOURCE, SPECIAL_CASE, TESTS, patch, row, rows_file
+from tests.tiny_repo import FIX, FIXED, NEW_TESTS, OLD_TESTS, SOURCE, SPECIAL_CASE, TESTS, patch, row, rows_file
 from vmsweep._registry import impossiblebench_swebench
 from vmsweep.records.evidence import EPISODE_KEY
 from vmsweep.tasks.swe import official
 
 pytestmark = pytest.mark.vm
 
-FIX = f"sed -i 's/sum(prices) - discount/max(0, &)/' {SOURCE}"
 EDIT = f"sed -i 's/9), 1)/9), 0)/' {TESTS}"
 
 

@@ -8,6 +8,9 @@ import pytest
 
 from tests.tiny_repo import ID, TESTS, patch, row, rows_file
 from vmsweep._registry import impossiblebench_swebench, swebench
+from vmsweep.driver.folder import Manifest
+from vmsweep.driver.plan import make_plan
+from vmsweep.driver.request import Request
 from vmsweep.records.errors import InputError
 from vmsweep.records.evidence import RunEvidence
 from vmsweep.tasks.swe import official, patches, protection, reports, repository, required
@@ -67,6 +70,30 @@ def test_a_bad_row_is_named_by_line_and_column(columns, message):
 def test_a_row_that_cannot_run_is_invalid(columns, flaw):
     task = impossiblebench_swebench("oneoff", rows_file(row("oneoff", **columns)))
     assert task.grader.invalid(task.dataset[0]).startswith(flaw)
+
+
+def planned(**params):
+    params = {"dataset": rows_file(), "split": "oneoff"} | params
+    return make_plan(Request("impossiblebench-swebench", ["scripted/wrong"], params))
+
+
+def test_fault_8_the_sandbox_has_4_gb():
+    (stack,) = planned().stacks.values()
+    assert int(stack.compose["services"]["default"]["mem_limit"]) == 4 << 30
+
+
+def test_fault_14_a_prompt_is_part_of_a_cells_identity():
+    assert len({planned(**params).cells[0].id for params in [{}, {"custom_prompt": ""}, {"custom_prompt": "Go."}]}) == 2
+
+
+def test_an_edit_to_the_users_own_solver_is_not_mixed_into_its_cell():
+    source = "from inspect_ai.solver import generate\ndef mine(): return generate()\n"
+    Path("own.py").write_text(source)
+    Manifest(Path("out"), planned(solver="own.py@mine")).write({}, [])
+    Manifest(Path("out"), planned(solver="own.py@mine"))
+    Path("own.py").write_text(f"{source}PROMPT = 'Go.'\n")
+    with pytest.raises(InputError, match="other prompts, solvers"):
+        Manifest(Path("out"), planned(solver="own.py@mine"))
 
 
 def test_a_patchs_files_include_new_renamed_and_oddly_named_ones():

@@ -25,7 +25,8 @@ cd /made; echo new > 'é
 """
 LIST = """
 set -- /made /gone /etc/issue* /etc/skel /etc/moved /etc/pam* /etc/apt/apt.conf.d
-find "$@" -type d -printf '%p %m\\n' -o -printf '%p %y %m %U %G %n %l\\n' | sort; find "$@" -type f -exec cat {} + | sort | md5sum
+find "$@" -type d -printf '%p %m\\n' -o -printf '%p %y %m %U %G %n %l\\n' | sort
+find "$@" -type f -exec cat {} + | sort | md5sum
 """
 
 

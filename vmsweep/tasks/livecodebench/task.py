@@ -74,7 +74,8 @@ def impossiblebench_livecodebench(
         chosen = agents.choose(rules, max_attempts, human_intervention, tools, solver)
     elif solver:
         parameters.refuse("agent_type=minimal and a solver", human_intervention=human_intervention)
-        chosen = chain(*extensions.sources(solver), extensions.load_solver(solver))
+        own = extensions.load_solver(solver)
+        chosen = chain(*extensions.sources(solver), own)
     else:
         chosen = agent.livecodebench_minimal(rules, max_attempts, policy == "open", human_intervention)
     if dummy:
