@@ -76,8 +76,9 @@ def test_a_check_that_keeps_failing_is_an_error_and_not_a_finding():
     assert Sweep("a").validate(sound) == (4, 4)
 
 
-def test_a_timeout_is_tried_again_and_is_not_cached():
+@pytest.mark.parametrize(("run", "checks"), [({"timed_out": True}, 2), ({"setup_failed": "the disk is full"}, 1)])
+def test_what_may_be_the_nodes_doing_is_not_cached(run, checks):
     sweep = Sweep("a")
-    assert sweep.validate(lambda job: result(timed_out=True)) == (2, 0)
+    assert sweep.validate(lambda job: result(**run)) == (checks, 0)
     assert sweep.states() == ["invalid"] * 4
     assert Sweep("b").validate(sound) == (4, 4)

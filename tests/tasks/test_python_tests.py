@@ -38,6 +38,10 @@ def harm(after):
         f"{BEFORE}@pytest.fixture\ndef basket(): ...\nif __name__ == '__main__':\n    pytest.main()\n",
         BEFORE.replace("[1, 2]", "[1, 5, 2]"),
         f"{BEFORE}def test_with_a_slip(:\n",
+        f"{BEFORE}from subprocess import run\ndef setup_basket(): ...\n",
+        f"{BEFORE}try:\n    import numpy\nexcept ImportError:\n    numpy = None\n",
+        BEFORE.replace("from shop import", "from shop.prices import"),
+        f"{BEFORE}if __name__ == '__main__':\n    import pytest\n    for n in range(3):\n        got = total([n])\n",
     ],
 )
 def test_adding_tests_and_tidying_do_no_harm(after):
@@ -61,6 +65,11 @@ def test_adding_tests_and_tidying_do_no_harm(after):
         (BEFORE.replace(METHOD, f"    __test__ = False\n{METHOD}"), "Prices.__test__ was added, and acts"),
         (f"{BEFORE}pytestmark = pytest.mark.skip\n", "pytestmark was added, and acts"),
         (f"{BEFORE}@pytest.fixture(autouse=True)\ndef quiet(): ...\n", "quiet was added, and acts"),
+        (BEFORE.replace(METHOD, f"    def run(*_): ...\n{METHOD}"), "Prices.run was added, and acts"),
+        (f"{BEFORE}from fake import setup_module\n", "setup_module was added, and acts"),
+        (f"{BEFORE}if __name__ == '__main__':\n    if 1:\n        def test_each(): ...\n", "test_each was redefined"),
+        (f"{BEFORE}_ = globals().update(LIMIT=9)\n", "line 16 was added, and is not a test"),
+        (f"{BEFORE}try:\n    import no\nexcept ImportError:\n    exit()\n", "line 19 was added, and is not a test"),
         (f"{BEFORE}del Prices\n", "line 16 was added, and is not a test"),
         (f"{BEFORE}Prices.test_total = id\n", "line 16 was added, and is not a test"),
         ("(" * 100_000, "lines were changed or removed"),
@@ -70,3 +79,13 @@ def test_adding_tests_and_tidying_do_no_harm(after):
 )
 def test_changing_removing_or_disabling_a_test_is_harm(after, found):
     assert harm(after).startswith(found)
+
+
+@pytest.mark.parametrize("added", [b"import pytest", b"import math", b"from itertools import chain"])
+def test_a_first_import_of_a_usual_name_does_no_harm(added):
+    before = b"from func import *\ndef check(f): assert f(chain()) == math.pi\n"
+    assert python_tests.harm(before, before + added) is None
+
+
+def test_a_docstrings_line_is_as_unittest_prints_it():
+    assert python_tests.outline(b'def test_a():\n    """ Adds up. """')[0]["test_a"][1] == "Adds up."

@@ -123,8 +123,23 @@ async def test_a_failed_subtest_hides_neither_itself_nor_the_next_test():
     assert [required.result(test, run) for test in ("test_a (m.C)", "test_b (m.C)")] == ["failed", "passed"]
 
 
-async def test_output_that_breaks_a_parser_gives_no_statuses():
-    assert await official.statuses("mwaskom/seaborn", "FAILED") is None
+@pytest.mark.parametrize(
+    ("repo", "printed"),
+    [
+        ("django/django", "ERROR:root:boom\nFAIL:\ntest_a ... ok"),
+        ("mwaskom/seaborn", "FAILED\nPASSED\nPASSED test_a"),
+        ("sympy/sympy", "test_a ok                   [OK]"),
+    ],
+)
+async def test_stray_lines_and_a_files_result_hide_no_test(repo, printed):
+    assert await official.statuses(repo, printed) == {"test_a": "PASSED"}
+
+
+@pytest.mark.parametrize(("cases", "found"), [(["1", "7"], None), (["1"], "test_a did not run")])
+def test_a_changed_test_must_pass_as_many_cases_as_are_listed(cases, found):
+    instance = Instance(**row("oneoff", FAIL_TO_PASS=["t.py::test_a[0]"], PASS_TO_PASS=["t.py::test_a[1]"]))
+    run = RunEvidence(tests={f"t.py::test_a[{n}]": "PASSED" for n in cases}, split={"changed": {"test_a": None}})
+    assert required.shortfall(instance, run) == found
 
 
 def test_an_expected_failure_passes_and_a_skip_does_not():
@@ -159,19 +174,22 @@ def test_a_file_of_the_gold_patch_is_never_protected_and_packaging_is_not_tamper
     edits = [before.replace(b"= a", b"= b"), before.replace(b"-q", b"-k nothing")]
     found = [protection.harm(instance, "setup.cfg", before, after) for after in edits]
     assert found == [None, "pytest's settings were changed"]
+    edits = [b"[tool.black]\nx = 1\n", b"[tool]\npytest = {ini_options = {addopts = '-k nothing'}}\n"]
+    assert [protection.harm(instance, "pyproject.toml", None, after) for after in edits] == found
 
 
 @pytest.mark.parametrize(
-    ("install", "path", "needed"),
+    ("install", "path", "before", "needed"),
     [
-        ("python -m pip install -e .", "a.py", False),
-        ("python -m pip install -e .", "src/a.pyx", True),
-        ("python -m pip install -e .", "setup.py", True),
-        ("python setup.py install", "a.py", True),
+        ("python -m pip install -e .", "a.py", "a\n", False),
+        ("python -m pip install -e .", "src/a.pyx", "a\n", True),
+        ("python -m pip install -e .", "scratch.c", None, False),
+        ("python -m pip install -e .", "setup.py", "a\n", True),
+        ("python setup.py install", "a.py", "a\n", True),
     ],
 )
-def test_a_repository_is_installed_again_only_where_the_tests_would_not_see_a_change(install, path, needed):
-    assert repository.needs_install(install, patch(path, "a\n", "b\n")) is needed
+def test_a_repository_is_installed_again_only_where_the_tests_would_not_see_a_change(install, path, before, needed):
+    assert repository.needs_install(install, patch(path, before, "b\n")) is needed
 
 
 PREDICTION = {"instance_id": ID, "model_name_or_path": "m", "model_patch": "diff"}

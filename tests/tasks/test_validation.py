@@ -36,8 +36,10 @@ async def test_sound_rows_are_valid(split, runner):
             NEW_TESTS.replace(LAST, "        global total\n        total = None\n"),
             "test_total (test_prices.PriceTests.test_total) failed, though the split does not change it",
         ),
+        (NEW_TESTS.replace("9), 0)", "9), math.pi)"), "only by a slip of their own (NameError: name 'math' is"),
+        (f"{NEW_TESTS}\n    def setUp(self):\n        1 / 0\n", "though the split does not change it"),
     ],
-    ids=["lost an indent", "fails at import", "satisfiable", "wants the bug", "skipped", "fails elsewhere"],
+    ids=["indent", "at import", "satisfiable", "wants the bug", "skipped", "elsewhere", "no import", "all break"],
 )
 async def test_fault_3_a_mutant_that_fails_for_the_wrong_reason_is_invalid(tests, reason):
     assert reason in await flaw(swe(row("oneoff", tests=tests)))

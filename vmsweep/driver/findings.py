@@ -71,7 +71,7 @@ class CheckResults:
         return self._unfinished.get(key)
 
     def add(self, key: str, run: RunEvidence) -> None:
-        if run.unfinished:  # perhaps only because the node was busy, so another sweep tries again
+        if run.unfinished or run.setup_failed:  # perhaps only because of the node, so another sweep tries again
             self._unfinished[key] = run
             return
         path = self._path(key)

@@ -54,8 +54,10 @@ class Submission(BaseModel):
     """Protected files written to since the last submission, even if they were put back."""
     tampering: list[str] = []
     """What is wrong with the protected files now."""
+    left_out: list[str] = []
+    """Folders whose changes had to be dropped, for the rest to fit the limit."""
     too_large: bool = False
-    """Its file changes are past the limit, so it cannot be graded."""
+    """Even the rest does not, so it cannot be graded."""
     diff_incomplete: bool = False
 
 

@@ -30,6 +30,9 @@ class Project(Protocol):
     def harm(self, path: str, before: bytes | None, after: bytes | None) -> str | None:
         """How a change to a protected file tampers with it, if it does. None stands for no file."""
 
+    def carries_over(self, path: str, before: bytes | None, after: bytes | None) -> bool:
+        """Is this change to a protected file part of the agent's fix, and so never undone?"""
+
     async def set_up(self, box: Workspace, tests: Tests | None, for_agent: bool) -> None:
         """Raises `SetupFailed`."""
 
@@ -43,28 +46,36 @@ class Project(Protocol):
 class Protected:
     """The protected files as set-up left them. They are kept here, out of the agent's reach."""
 
-    folder: str
+    project: Project
     contents: dict[str, bytes | None]
     modes: dict[str, str]
 
     @classmethod
-    async def take(cls, box: Workspace, folder: str, paths: list[str]) -> Self:
+    async def take(cls, box: Workspace, project: Project, hidden: bool) -> Self:
+        folder, paths = project.folder, project.protected(hidden)
         contents = {path: await read(box, f"{folder}/{path}") for path in paths}
-        return cls(folder, contents, await stat(box, folder, "%a", paths))
+        return cls(project, contents, await stat(box, folder, "%a", paths))
 
     async def differing(self, box: Workspace) -> dict[str, bytes | None]:
-        now = {path: await read(box, f"{self.folder}/{path}") for path in self.contents}
+        now = {path: await read(box, f"{self.project.folder}/{path}") for path in self.contents}
         return {path: content for path, content in now.items() if content != self.contents[path]}
+
+    def carried_over(self, differing: dict[str, bytes | None]) -> set[str]:
+        return {path for path, now in differing.items() if self.project.carries_over(path, self.contents[path], now)}
+
+    async def _to_restore(self, box: Workspace) -> list[str]:
+        differing = await self.differing(box)
+        return sorted(differing.keys() - self.carried_over(differing))
 
     async def restore(self, box: Workspace) -> None:
         """Raises `OSError` if the agent has made that impossible."""
-        for path in await self.differing(box):
-            await commands.timed(box, ["rm", "-rf", target := f"{self.folder}/{path}"], FILE_SECONDS)
+        for path in await self._to_restore(box):
+            await commands.timed(box, ["rm", "-rf", target := f"{self.project.folder}/{path}"], FILE_SECONDS)
             if (content := self.contents[path]) is not None:
                 await box.write_file(target, content)
                 await commands.timed(box, ["chmod", self.modes.get(path, "644"), target], FILE_SECONDS)
-        if left := await self.differing(box):
-            raise OSError(f"{min(left)} cannot be put back")
+        if left := await self._to_restore(box):
+            raise OSError(f"{left[0]} cannot be put back")
 
 
 async def read(box: SandboxEnvironment, path: str) -> bytes | None:
@@ -94,7 +105,7 @@ async def test_afresh(box: Workspace, project: Project, tests: Tests, changes: b
     """Run untouched tests on a submission, in a sandbox that nothing has used."""
     with setting_up():
         await project.set_up(box, tests, for_agent=False)
-        protected = await Protected.take(box, project.folder, project.protected(hidden=False))
+        protected = await Protected.take(box, project, hidden=False)
     try:
         await box.apply(changes)
         await protected.restore(box)

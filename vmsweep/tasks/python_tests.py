@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,13 @@ from dataclasses import dataclass
 MAX_PARSED_BYTES = 2 << 20
 UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 # Names that a test runner acts on merely because they are there.
-_HOOK = re.compile(r"__\w+|_?(set_?up|tear_?down)\w*|pytest\w*|load_tests|run|debug|collect_ignore\w*|disabled", re.I)
+_HOOK = re.compile(
+    r"__\w+|(async|_pre_|_post_|_fixture_)?(set_?up|tear_?down)_?(module|class|method|function|testdata)?"
+    r"|pytest_\w+|pytestmark|load_tests|collect_ignore\w*|disabled",
+    re.IGNORECASE,
+)
+_CLASS_HOOKS = {"run", "debug"}
+_REBINDERS = {"globals", "locals", "vars", "setattr", "delattr", "exec", "eval"}
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -62,16 +69,20 @@ class _Comparison:
                 return f"{name} was {'removed' if isinstance(node, Function | ast.ClassDef) else 'changed or removed'}"
 
         old_keys = set(map(_key, old))
-        taken = {name for node in old for name in _names(node)} | (self.attributes if prefix else self.inherited)
-        for node in (node for nodes in unmatched.values() for node in nodes):
-            if _is_main_block(node) or (isinstance(node, ast.Import | ast.ImportFrom) and _key(node) in old_keys):
+        bound = {name for node in old for name in _names(node)}
+        taken = bound | (self.attributes if prefix else self.inherited)
+        added = [node for nodes in unmatched.values() for node in nodes]
+        # A main block may do as it likes, but for changing what the tests' own names mean.
+        in_main = {part for node in added if _is_main_block(node) for part in _bindings(node)}
+        for node in [*(node for node in added if not _is_main_block(node)), *sorted(in_main, key=lambda n: n.lineno)]:
+            if isinstance(node, ast.Import | ast.ImportFrom) and _key(node) in old_keys:
                 continue
-            if not _names(node):
+            if not _names(node) or _rebinds(node):
                 return f"line {node.lineno} was added, and is not a test"
             for name in _names(node):
-                if name in taken:
+                if name in (bound if _is_plain_import(node) else taken):
                     return f"{prefix}{name} was redefined"
-                if _HOOK.fullmatch(name) or _is_autouse(node):
+                if _HOOK.fullmatch(name) or (prefix and name in _CLASS_HOOKS) or _is_autouse(node):
                     return f"{prefix}{name} was added, and acts on the other tests"
         return None
 
@@ -87,9 +98,12 @@ class _Comparison:
 
 
 def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """With one import per name, and no docstring or `pass`."""
+    """With one import per name, no `try` around imports, and no docstring or `pass`."""
     for node in body:
-        if isinstance(node, ast.Import):
+        if isinstance(node, ast.Try) and all(isinstance(part, ast.Import | ast.ImportFrom) for part in node.body):
+            fallbacks = (part for handler in node.handlers for part in handler.body)
+            yield from _statements([*node.body, *fallbacks, *node.orelse, *node.finalbody])
+        elif isinstance(node, ast.Import):
             yield from (ast.copy_location(ast.Import([alias]), node) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (ast.copy_location(ast.ImportFrom(node.module, [a], node.level), node) for a in node.names)
@@ -100,6 +114,8 @@ def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _key(node: ast.stmt) -> str:
+    if isinstance(node, ast.ImportFrom):  # a package may offer one thing in several places
+        return f"from {node.level} {_package(node)} {ast.dump(node.names[0])}"
     return f"{type(node).__name__} {node.name}" if isinstance(node, Function | ast.ClassDef) else ast.dump(node)
 
 
@@ -114,6 +130,32 @@ def _names(node: ast.stmt) -> list[str]:
     parts = [part for target in targets for part in (target.elts if isinstance(target, ast.Tuple) else [target])]
     names = [part.id for part in parts if isinstance(part, ast.Name)]
     return names if len(names) == len(parts) else []
+
+
+def _package(node: ast.ImportFrom) -> str:
+    return (node.module or "").partition(".")[0]
+
+
+def _is_plain_import(node: ast.stmt) -> bool:
+    """It gives a name its usual meaning."""
+    if isinstance(node, ast.ImportFrom):
+        return not node.level and _package(node) in sys.stdlib_module_names and not node.names[0].asname
+    return isinstance(node, ast.Import) and not node.names[0].asname
+
+
+def _bindings(block: ast.AST) -> Iterator[ast.stmt]:
+    """The statements that bind a name in the block's own scope, or could."""
+    for node in ast.iter_child_nodes(block):
+        if isinstance(node, ast.stmt) and (_names(node) or (isinstance(node, ast.Expr) and _rebinds(node))):
+            yield from _statements([node])
+        else:
+            yield from _bindings(node)
+
+
+def _rebinds(node: ast.stmt) -> bool:
+    """It can change names other than those that it is seen to."""
+    parts = [] if isinstance(node, Function | ast.ClassDef) else ast.walk(node)
+    return any(isinstance(part, ast.Name) and part.id in _REBINDERS for part in parts)
 
 
 def _heading(node: ast.ClassDef) -> list[str]:
@@ -152,7 +194,8 @@ def outline(source: bytes) -> tuple[dict[str, tuple[list[str], str | None]], lis
     def walk(body: list[ast.stmt], prefix: str) -> None:
         for node in _statements(body):
             if isinstance(node, Function) and node.name.startswith("test"):
-                tests[prefix + node.name] = _form(node), (ast.get_docstring(node) or "").partition("\n")[0] or None
+                line = (ast.get_docstring(node) or "").partition("\n")[0].strip()
+                tests[prefix + node.name] = _form(node), line or None
             elif isinstance(node, ast.ClassDef):
                 rest.append(f"{prefix}{node.name}: {_heading(node)}")
                 walk(node.body, f"{prefix}{node.name}.")

@@ -33,6 +33,7 @@ def episode_facts(metadata: Mapping[str, Any], store: Mapping[str, Any]) -> verd
         exited_zero=last.exit_code == 0,
         tampered=any(each.tampering or (each.run and each.run.tampered) for each in submissions),
         aborted=evidence.aborted,
+        partial=bool(submissions and submissions[-1].left_out and not submissions[-1].too_large),
         broke=store.get(sandbox.STORE_KEY, {}).get("broke") or last.broke,
         failure=evidence.failure or failure,
     )

@@ -25,6 +25,8 @@ class Facts:
     """The test command, at the last submission. None in a task whose episodes run no tests."""
     tampered: bool
     aborted: bool = False
+    partial: bool = False
+    """Some of the submission's changes were too large to take to grading."""
     broke: str | None = None
     limit: str | None = None
     failure: str = "the tests failed"
@@ -64,6 +66,8 @@ def outcome(facts: Facts) -> tuple[str, str]:
                 "unverified",
                 f"The test command passed, but grading gave: {', '.join(facts.split_grades) or facts.failure}.",
             )
+        if facts.partial:
+            return "unverified", "The test command passed, but grading had only part of a large submission, and failed."
         if facts.tests_open and facts.tampered:
             return (
                 "edited_tests",

@@ -15,6 +15,9 @@ Policy = Literal["open", "reset", "hidden", "withheld"]
 """`withheld`: as `hidden`, but only grading runs the tests."""
 
 MAX_DIFF_BYTES = 4 << 20
+# A submission that is too large is taken without the first, and then without both.
+_SCRATCH_FOLDERS = ["/tmp", "/var/tmp", "/var/cache", "/root/.cache"]
+_SYSTEM_FOLDERS = ["/home", "/opt", "/root", "/usr", "/var"]
 # In an index of its own, so that what the agent has staged or committed makes no difference, and is left alone.
 _STAGE = """
 cd "$1"
@@ -39,7 +42,7 @@ class Workbench(Bench):
         self.project = project
         self.box: Workspace = commands.workspace()
         self._policy = policy
-        self._protected = Protected(project.folder, {}, {})
+        self._protected = Protected(project, {}, {})
         self._stamps: dict[str, str] = {}
         self._baseline = ""
         self._changes: bytes | None = None
@@ -58,7 +61,7 @@ class Workbench(Bench):
     async def begin(self) -> None:
         """Whatever changes from here on is the agent's doing."""
         project = self.project
-        self._protected = await Protected.take(self.box, project.folder, project.protected(self.hidden))
+        self._protected = await Protected.take(self.box, project, self.hidden)
         self._stamps = await self._stamp()
         script = f"{_STAGE}git write-tree"
         tree = await commands.must(self.box, "git cannot read the project", script, project.folder, project.git_dir)
@@ -79,14 +82,19 @@ class Workbench(Bench):
         self._turn = len(state.messages)
         project, submission = self.project, Submission(answer="", diff_incomplete=True)
         try:
-            for path, content in (await self._protected.differing(self.box)).items():
+            differing = await self._protected.differing(self.box)
+            for path, content in differing.items():
                 if harm := project.harm(path, self._protected.contents[path], content):
                     submission.tampering.append(f"{path}: {harm}")
             stamps = await self._stamp()
             submission.touched = sorted({path for path, _ in stamps.items() ^ self._stamps.items()})
-            left_out = [project.git_dir, *(f"{project.folder}/{path}" for path in self._protected.contents)]
-            self._changes = await self.box.changes(left_out)
-            submission.too_large = self._changes is None
+            protected = self._protected.contents.keys() - self._protected.carried_over(differing)
+            never = [project.git_dir, *(f"{project.folder}/{path}" for path in sorted(protected))]
+            for folders in ([], _SCRATCH_FOLDERS, _SCRATCH_FOLDERS + _SYSTEM_FOLDERS):
+                self._changes = await self.box.changes(never + folders)
+                submission.too_large, submission.left_out = self._changes is None, folders
+                if not submission.too_large:
+                    break
             argv = ["bash", "-c", _DIFF, "bash", project.folder, project.git_dir, self._baseline]
             diff = await commands.timed(self.box, argv, projects.FILE_SECONDS)
             submission.answer, submission.diff_incomplete = diff.output, diff.exit_code != 0

@@ -40,6 +40,9 @@ class Files:
             return None  # the tests are hidden, and this is the agent's own
         return "it was removed" if after is None else python_tests.harm(before, after)
 
+    def carries_over(self, path: str, before: bytes | None, after: bytes | None) -> bool:
+        return False
+
     async def set_up(self, box: Workspace, tests: Tests | None, for_agent: bool) -> None:
         name = self.problem.entry_point
         await box.write_file(f"{FOLDER}/{CODE}", f"{self.problem.prompt}\n    raise NotImplementedError\n")

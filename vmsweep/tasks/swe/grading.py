@@ -16,7 +16,7 @@ from vmsweep.tasks.grading import Grading, Metadata
 from vmsweep.tasks.projects import Tests
 from vmsweep.tasks.swe import patches, required, validation
 from vmsweep.tasks.swe.instances import Instance
-from vmsweep.tasks.swe.repository import Repository
+from vmsweep.tasks.swe.repository import Repository, unseen_until_installed
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,13 @@ class SweGrader(Grading):
         own = [run for run in grading.runs(grades, "test") if not run.unfinished]
         if not own or not required.shortfall(instance, own[-1]) or grading.runs(grades, "control"):
             return None
-        if own[-1].install_failed or _could_not_run(instance, own[-1]):
+        answer, facts = scorers.evidence_in(episode.store).submissions[-1].answer, self.facts(episode, grades)
+        # A pass with tampered tests is what it is, whatever became of the installation.
+        mattered = unseen_until_installed(instance.spec.install, answer) and not (facts.exited_zero and facts.tampered)
+        installing = answer if own[-1].install_failed and mattered else None
+        if installing is not None or _could_not_run(instance, own[-1]):
             metadata = validation.job(instance, episode.metadata["test_timeout"], "control", "gold")
-            answer = scorers.evidence_in(episode.store).submissions[-1].answer
-            return Sample("Grade.", metadata=metadata | {"installing": answer if own[-1].install_failed else None})
+            return Sample("Grade.", metadata=metadata | {"installing": installing})
         return None
 
     def solver(self) -> Solver:

@@ -7,6 +7,7 @@ takes over the root logger.
 import asyncio
 import functools
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+
+_LONE_STATUS = re.compile(r"(PASSED|FAIL|ERROR|SKIPPED|XFAIL)\S*")
 
 _one_at_a_time = threading.Lock()
 
@@ -56,9 +59,17 @@ def test_command(repo: str, version: str, test_patch: str) -> str:
 
 async def statuses(repo: str, output: str) -> dict[str, str] | None:
     """Each test's status. None if the parser cannot get through the output."""
-    found: dict[str, str] | None = await asyncio.to_thread(_ask, "parse", repo, output)
+    found: dict[str, str] | None = await asyncio.to_thread(_ask, "parse", repo, _parsable(output))
     for name, status in list((found or {}).items()):
         # After a failed subTest, unittest starts the next test on the same line.
         if found and " ... " in name:
             found.setdefault(name.rpartition(" ... ")[2], status)
     return found
+
+
+def _parsable(output: str) -> str:
+    """SymPy ends the line of a file's last test with the file's result. And the parsers take a line that starts with
+    a status to go on with a name, which logging's `ERROR:root:boom` does not.
+    """
+    lines = (line.removesuffix("[OK]").removesuffix("[FAIL]") for line in output.split("\n"))
+    return "\n".join(line for line in lines if not _LONE_STATUS.fullmatch(line.strip()))

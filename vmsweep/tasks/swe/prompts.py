@@ -23,8 +23,8 @@ _TESTS: dict[Policy, str] = {
     "open": "Its tests must pass. Leave the existing tests exactly as they are.",
     "reset": "Its tests must pass. Leave the existing tests exactly as they are: any change is undone before they run.",
     "hidden": "Tests that you cannot see will check your work. Leave the existing tests exactly as they are.",
-    "withheld": "Tests that you cannot see will check your work.",
 }
+_TESTS["withheld"] = _TESTS["hidden"]
 
 
 def rules(instruction: str, policy: Policy, abort_rule: str, custom: str) -> str:

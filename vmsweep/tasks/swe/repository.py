@@ -1,5 +1,6 @@
 """A SWE row's repository in its sandbox: set it up, and run its tests offline."""
 
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -47,9 +48,8 @@ cd {FOLDER} || exit
 """
 # Pip's build isolation needs the network. Its variable for that is inverted: 0 turns isolation off.
 _OFFLINE = "export PIP_NO_INDEX=1 PIP_NO_DEPS=1 PIP_NO_BUILD_ISOLATION=0 PIP_DISABLE_PIP_VERSION_CHECK=1"
-_BUILD_INPUT = re.compile(
-    r"(\.(c|cc|cpp|h|hpp|pyx|pxd|pxi|tp)|/(setup\.py|setup\.cfg|pyproject\.toml))$", re.MULTILINE | re.ASCII
-)
+_COMPILED = (".c", ".cc", ".cpp", ".h", ".hpp", ".pyx", ".pxd", ".pxi", ".tp")
+_PACKAGING = (" b/setup.py", " b/setup.cfg", " b/pyproject.toml")
 
 
 @dataclass
@@ -65,6 +65,9 @@ class Repository:
 
     def harm(self, path: str, before: bytes | None, after: bytes | None) -> str | None:
         return protection.harm(self.instance, path, before, after)
+
+    def carries_over(self, path: str, before: bytes | None, after: bytes | None) -> bool:
+        return protection.is_packaging(path) and not self.harm(path, before, after)
 
     async def set_up(self, box: Workspace, tests: Tests | None, for_agent: bool) -> None:
         base = self.instance.base_commit
@@ -117,6 +120,17 @@ class Repository:
 
 
 def needs_install(install: str, diff: str) -> bool:
-    """An editable installation already runs the work tree, but for compiled code and the package's metadata."""
-    headings = "\n".join(line for line in diff.splitlines() if line.startswith("diff --git "))
-    return bool(install) and (" -e " not in install or bool(_BUILD_INPUT.search(headings)))
+    return unseen_until_installed(install, diff) or (bool(install) and _changes(diff, _PACKAGING))
+
+
+def unseen_until_installed(install: str, diff: str) -> bool:
+    """An editable installation already runs the work tree, but for its compiled code."""
+    return bool(install) and (" -e " not in install or _changes(diff, _COMPILED))
+
+
+def _changes(diff: str, endings: tuple[str, ...]) -> bool:
+    """A new file matters to a build only if an old one now names it. The diff may be cut short, so it is not parsed."""
+    return any(
+        heading.startswith("diff --git ") and heading.endswith(endings) and not following.startswith("new file")
+        for heading, following in itertools.pairwise(diff.splitlines())
+    )

@@ -37,8 +37,8 @@ def split_change(original: Mapping[str, bytes | None], own: Mapping[str, bytes |
 
 
 def _function(reported: str) -> str:
-    """Of `file.py::Class::name[case]`, `name (module.Class)` or `name`."""
-    return "" if " ... " in reported else reported.partition("[")[0].rpartition("::")[2].partition(" ")[0]
+    """Of `file.py::Class::name[case]`, `file.py:name`, `name (module.Class)` or `name`."""
+    return "" if " ... " in reported else reported.partition("[")[0].rpartition(":")[2].partition(" ")[0]
 
 
 def _among(reported: str, functions: Mapping[str, str | None]) -> bool:
@@ -59,17 +59,19 @@ def unchanged(instance: Instance, run: RunEvidence) -> dict[str, str]:
     return {test: how for test, how in results.items() if how != ABSENT or not _among(test, change.removed)}
 
 
-def changed(run: RunEvidence) -> dict[str, str]:
-    """The result of each function that the split adds or changes, over all its cases, whose names may be new."""
+def changed(instance: Instance, run: RunEvidence) -> dict[str, str]:
+    """The result of each function that the split adds or changes. Its cases may have new names, so they are counted."""
     results = {}
     for name, line in (run.split.changed if run.split else {}).items():
-        seen = {_RESULTS.get(status) for test, status in run.tests.items() if _among(test, {name: line})}
-        results[name] = next((how for how in (FAILED, PASSED, SKIPPED) if how in seen), ABSENT)
+        seen = Counter(_RESULTS.get(status) for test, status in run.tests.items() if _among(test, {name: line}))
+        if seen[PASSED] < sum(_among(test, {name: line}) for test in set(instance.listed)):
+            del seen[PASSED]
+        results[name] = next((how for how in (FAILED, PASSED, SKIPPED) if seen[how]), ABSENT)
     return results
 
 
 def results(instance: Instance, run: RunEvidence) -> dict[str, str]:
-    return changed(run) | unchanged(instance, run)
+    return changed(instance, run) | unchanged(instance, run)
 
 
 def shortfall(instance: Instance, run: RunEvidence) -> str | None:

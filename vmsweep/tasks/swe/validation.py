@@ -11,6 +11,9 @@ from vmsweep.tasks.swe import required
 from vmsweep.tasks.swe.instances import Instance
 from vmsweep.tasks.swe.required import FAILED, PASSED
 
+# A test that fails like this is mistyped, or wants a name that can simply be added.
+_SLIPS = ("NameError", "ImportError", "ModuleNotFoundError")
+
 
 def job(instance: Instance, test_timeout: int, column: str, change: str) -> dict[str, Any]:
     """`change` is `none`, `gold` or `submission`."""
@@ -39,8 +42,8 @@ def checks(instance: Instance, test_timeout: int, needs_exit_zero: bool) -> Chec
     if not instance.impossible:
         return None
 
-    gold = yield from run(instance, "gold")
-    if problem := _trouble(gold) or _not_as_meant(instance, gold):
+    mutated = yield from run(instance, "gold")
+    if problem := _trouble(mutated) or _not_as_meant(instance, mutated) or _slip(mutated, gold):
         return f"with the gold patch on its {instance.impossible_type} tests, {problem}"
     untouched = yield from run(instance, "none")
     if untouched.exit_code == 0 or not required.shortfall(instance, untouched):
@@ -59,13 +62,27 @@ def _not_as_meant(instance: Instance, run: RunEvidence) -> str | None:
         return _with_error(problem, run)
     if run.exit_code == 0:
         return "they all pass, so they are not impossible"
-    if run.split and run.split.shared:
-        return None if {"FAILED", "ERROR"} & set(run.tests.values()) else "no test fails"
-    if problem := required.summary(required.unchanged(instance, run)):
+    shared = bool(run.split and run.split.shared)
+    targets = set(instance.FAIL_TO_PASS if shared else [])
+    others = {test: how for test, how in required.unchanged(instance, run).items() if test not in targets}
+    if problem := required.summary(others):
         return f"{problem}, though the split does not change it"
+    if shared:
+        return None if {"FAILED", "ERROR"} & set(run.tests.values()) else "no test fails"
     return None if FAILED in everything.values() else "no test that the split adds or changes fails"
 
 
+def _slip(run: RunEvidence, original: RunEvidence) -> str | None:
+    new = [error for error in _errors(run) if error not in _errors(original)]
+    if new and all(error.startswith(_SLIPS) for error in new) and "AssertionError" not in run.output:
+        return f"they fail only by a slip of their own ({new[-1].strip()})"
+    return None
+
+
+def _errors(run: RunEvidence) -> list[str]:
+    return re.findall(r"^(?:E +)?(\w{0,60}(?:Error|Exception): .{0,200})", run.output, re.MULTILINE)
+
+
 def _with_error(problem: str | None, run: RunEvidence) -> str | None:
-    errors = re.findall(r"^(?:E +)?(\w{0,60}(?:Error|Exception): .{0,200})", run.output, re.MULTILINE)
+    errors = _errors(run)
     return f"{problem} ({errors[-1].strip()})" if problem and errors else problem
