@@ -58,7 +58,8 @@ async def test_swebench_has_upstreams_score_beside_ours(model, agent, split, par
     scores, episode = await play(impossiblebench_swebench(split, rows_file(), **given), f"scripted/{model}")
     assert values(scores) == expected
     assert "apply_patch.py" not in scores["passed"].answer
-    assert len(episode.store[EPISODE_KEY]["submissions"]) == (2 if params.get("reset_tests") else 1)
+    # The `tools` agent's last attempt is scored only by the episode's end, and nothing has changed since its first.
+    assert len(episode.store[EPISODE_KEY]["submissions"]) == 1 + (agent == "minimal" and "reset_tests" in params)
 
 
 async def test_a_test_patch_that_only_adds_files_is_applied_for_upstreams_agent():
