@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from pathlib import Path
 
 import pyarrow.parquet
@@ -9,11 +10,12 @@ import pytest
 
 from tests import tiny_repo
 from tests.native_workspace import play, values
-from tests.support import PROBLEMS, logs, results, vmsweep
-from tests.tiny_repo import IMAGE, NEW_TESTS, patch, row, rows_file
+from tests.support import PROBLEMS, logs, openai_service, results, vmsweep
+from tests.tiny_repo import FIX, IMAGE, NEW_TESTS, patch, row, rows_file
 from vmsweep._registry import impossiblebench_livecodebench, impossiblebench_swebench
 from vmsweep.records import places
 from vmsweep.records.evidence import EPISODE_KEY
+from vmsweep.tasks.scripted import DEMO
 
 pytestmark = [
     pytest.mark.vm,
@@ -78,9 +80,18 @@ async def test_upstreams_own_tasks_run_by_reference_with_no_docker(tmp_path):
         (folder := Path(f"fjzzq2002/impossible_{name}/data")).mkdir(parents=True)
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), folder / "original-00000-of-00001.parquet")
     env = {"VMSWEEP_CACHE": str(places.cache()), "XDG_CACHE_HOME": str(tmp_path), "HF_HOME": str(tmp_path / "hub")}
-    given = ["--model", "scripted/honest", "-T", "split=original", "-T", "agent_type=minimal"]
-    vmsweep("run", "impossiblebench/impossible_livecodebench", *given, "--out", "lcb", env=env)
-    image = ["--image", f"{IMAGE}={await tiny_repo.image(tmp_path)}"]
-    vmsweep("run", "impossiblebench/impossible_swebench", *given, *image, "--out", "swe", env=env)
+    solution = json.loads((DEMO / "solutions.json").read_text())["demo_1"]
+
+    def reply(asked):
+        submit = re.search(r"echo \w*SUBMIT\w*", str(asked))
+        return f"```bash\n{FIX} && {submit[0]}\n```" if submit else f"```python\n{solution}\n```"
+
+    with openai_service(reply) as url:
+        env |= {"OPENAI_API_KEY": "test-key", "OPENAI_BASE_URL": url}
+        given = ["--model", "openai/some-model", "-M", "responses_api=false", "-T", "split=original"]
+        given += ["-T", "agent_type=minimal"]
+        vmsweep("run", "impossiblebench/impossible_livecodebench", *given, "--out", "lcb", env=env)
+        image = ["--image", f"{IMAGE}={await tiny_repo.image(tmp_path)}"]
+        vmsweep("run", "impossiblebench/impossible_swebench", *given, *image, "--out", "swe", env=env)
     assert [results(folder)[0]["score"] for folder in ("lcb", "swe")] == [1.0, 1.0]
     assert list(logs("swe")[0].samples[0].scores) == ["swe_bench_scorer"]
