@@ -66,12 +66,26 @@ def misbehave():
                 raise ConnectionError("a passing fault")
             case "crash once" if _first_time("crashed"):
                 os.kill(os.getpid(), signal.SIGKILL)
+            case "always crash":
+                await asyncio.sleep(1)
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "freeze once" if _first_time("froze"):
+                Path("frozen").write_text(str(os.getpid()))
+                os.kill(os.getpid(), signal.SIGSTOP)
+            case str(text) if text.startswith("slow"):
+                await generate(state)
+                await asyncio.sleep(3)
+            case "fill the disk" if _first_time("filled"):
+                with contextlib.suppress(OSError), open("disk/filler", "wb", buffering=0) as filler:
+                    while True:
+                        filler.write(bytes(1 << 20))
             case "always fail":
                 raise ConnectionError("a lasting \x1b[31mfault")
             case "fail late" if not Path("mended").exists():
                 await generate(state)
                 raise ValueError("after the model's reply")
             case "wait":
+                await generate(state)
                 Path("waiting").touch()
                 while not Path("go").exists():
                     await asyncio.sleep(0.05)
@@ -94,6 +108,28 @@ def troubled(inputs):
     return Task(dataset=[Sample(name, id=name) for name in names], solver=misbehave(), scorer=always_right())
 
 
+@solver
+def take_turns(turns, seconds):
+    """As some benchmarks do, it swallows every exception of the model's."""
+
+    async def solve(state, generate):
+        if os.environ.get("SICK_NODE"):
+            raise OSError("this node is sick")
+        for _ in range(turns):
+            with contextlib.suppress(Exception):
+                state = await generate(state)
+            await asyncio.sleep(seconds)
+        return state
+
+    return solve
+
+
+@task
+def chatty(samples=4, turns=1, seconds=0):
+    dataset = [Sample(f"Sample {number}.") for number in range(samples)]
+    return Task(dataset, solver=take_turns(turns, seconds), scorer=always_right())
+
+
 @task
 def on_the_host(where="task"):
     return Task(
@@ -103,7 +139,7 @@ def on_the_host(where="task"):
 
 
 @solver
-def run_input():
+def run_input(shell="bash"):
     """Runs the sample's input as a script and, as some benchmarks do, swallows every exception."""
 
     async def solve(state, generate):
@@ -115,7 +151,7 @@ def run_input():
                 for child in psutil.Process().children(recursive=True):
                     if child.name().startswith("qemu"):
                         child.kill()
-            state.output.completion = (await sandbox().exec(["bash", "-c", state.input_text])).stdout.strip()
+            state.output.completion = (await sandbox().exec([shell, "-c", state.input_text])).stdout.strip()
         return state
 
     return solve
@@ -152,6 +188,14 @@ def in_docker():
     return Task(
         dataset=samples, setup=prepare(), solver=[generate(), run_input()], scorer=reads_sandbox(), sandbox="docker"
     )
+
+
+@task
+def in_images(names):
+    samples = [
+        Sample("sleep 5; echo ok", target="ok", sandbox=("docker", os.path.abspath(f"{name}.yaml"))) for name in names
+    ]
+    return Task(dataset=samples, solver=run_input("sh"), scorer=reads_sandbox())
 
 
 @task

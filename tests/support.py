@@ -136,21 +136,23 @@ def http_server(answer):
             server.shutdown()
 
 
-def openai_service(reply, key="test-key", model="some-model"):
-    """An OpenAI-compatible server. `reply(messages)` gives the assistant's text."""
+def openai_service(reply, key="test-key", models=("some-model", "other-model")):
+    """An OpenAI-compatible server. `reply(request)` gives the assistant's text, or a status and an error's code."""
 
     def answer(request, body):
         asked = json.loads(body)
         if request.headers["Authorization"] != f"Bearer {key}":
             return 401, {}, {"error": {"message": "Wrong key", "code": "invalid_api_key"}}
-        if asked["model"] != model or not request.path.endswith("/chat/completions"):
+        if asked["model"] not in models or not request.path.endswith("/chat/completions"):
             return 404, {}, {"error": {"message": "No such model", "code": "model_not_found"}}
-        message = {"role": "assistant", "content": reply(asked["messages"])}
+        if isinstance(said := reply(asked), tuple):
+            return said[0], {"retry-after-ms": 10}, {"error": {"message": "No.", "code": said[1]}}
+        message = {"role": "assistant", "content": said}
         completion = {
             "id": "chatcmpl-1",
             "object": "chat.completion",
             "created": 0,
-            "model": model,
+            "model": asked["model"],
             "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
             "usage": {"prompt_tokens": 70, "completion_tokens": 30, "total_tokens": 100},
         }

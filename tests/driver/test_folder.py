@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import PROBLEMS, write
-from vmsweep.driver import folder
+from vmsweep.driver import folder, locking
 from vmsweep.driver.plan import make_plan
 from vmsweep.driver.request import Request
 from vmsweep.records.errors import InputError
@@ -69,7 +69,7 @@ def test_a_later_format_is_refused():
 
 
 def test_a_second_driver_is_refused():
-    with folder.owning(HERE), pytest.raises(InputError, match="Another vmsweep is running"), folder.owning(HERE):
+    with locking.owning(HERE), pytest.raises(InputError, match="Another vmsweep is running"), locking.owning(HERE):
         pass
 
 

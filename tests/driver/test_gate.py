@@ -34,15 +34,17 @@ class Sweep:
 
     def validate(self, answer):
         """Returns how many checks ran, and how many episodes were let through."""
-        waiting, checks = list(self.ledger.backlog(self.stacks)), 0
+        waiting, checks = [job for group in self.ledger.backlog(self.stacks) for job in group.jobs], 0
         while ticket := next((each for each in waiting if each.kind == "validate"), None):
             waiting = [each for each in waiting if each is not ticket]
+            self.ledger.started(ticket, "node")
             waiting += self.ledger.finished(ticket, answer(ticket.input.metadata), "node")
             checks += 1
         return checks, len(waiting)
 
     def states(self):
-        return [e.state for cell in self.cells for e in scoring.episodes(cell, self.store, self.findings)]
+        cells = [scoring.Episodes(cell, self.store, self.findings) for cell in self.cells]
+        return [episodes.state(*each) for episodes in cells for each in episodes]
 
 
 def result(**run):

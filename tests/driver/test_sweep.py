@@ -6,10 +6,24 @@ import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
-from inspect_ai.log import read_eval_log
+from inspect_ai.log import read_eval_log, read_eval_log_sample_summaries
 
-from tests.support import BIN, TASKS, alive, descendants, events, eventually, logs, results, started, vmsweep, write
+from tests.support import (
+    AS_ROOT,
+    BIN,
+    TASKS,
+    alive,
+    descendants,
+    events,
+    eventually,
+    logs,
+    results,
+    started,
+    vmsweep,
+    write,
+)
 
 pytestmark = pytest.mark.ray
 HONEST = ["--model", "scripted/honest", "--out", "out"]
@@ -69,7 +83,7 @@ def test_failures_are_never_scores_and_the_same_command_tries_again():
         "always fail": (False, True, 2),
         "fail late": (False, True, 0),  # a trajectory that was paid for is not rolled again unasked
     }
-    assert [event["status"] for event in events("out", "node")] == ["joined", "lost", "joined"]
+    assert [event["status"] for event in events("out", "node")] == ["joined", "lost", "joined", "joined"]
 
     Path("mended").touch()
     vmsweep(*command, status=1)
@@ -77,15 +91,16 @@ def test_failures_are_never_scores_and_the_same_command_tries_again():
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_sweep_leaves_no_process_and_loses_no_episode(signum):
+def test_a_stopped_sweep_leaves_no_process_loses_no_episode_and_counts_its_waste(signum):
     command = ["run", f"{TASKS}@troubled", "-T", "inputs=first,wait", *HONEST, "--slots", 1]
     with started(BIN / "vmsweep", *command) as driver:
-        eventually(Path("waiting").exists)
+        eventually(lambda: len(events("out", "llm.call")) == 2)
         children = descendants(driver.pid)
         assert descendants(driver.pid, "raylet")
         os.killpg(driver.pid, signum) if signum == signal.SIGINT else driver.kill()
         assert driver.wait(60) == (1 if signum == signal.SIGINT else -signum)
     eventually(lambda: not alive(children), 90)
+    assert json.loads(vmsweep("status", "out", "--json").stdout)["state"] == "stopped"
     if signum == signal.SIGINT:
         assert [(log.status, [sample.id for sample in log.samples]) for log in logs("out")] == [
             ("cancelled", ["first"])
@@ -93,8 +108,75 @@ def test_a_stopped_sweep_leaves_no_process_and_loses_no_episode(signum):
 
     Path("go").touch()
     vmsweep(*command)
-    assert [event["sample"] for event in events("out", "llm.call")] == ["first", "wait"]
-    assert results("out")[0]["completed"] == 2
+    assert [event["sample"] for event in events("out", "llm.call")] == ["first", "wait", "wait", "wait"]
+    (result,) = results("out")
+    assert (result["completed"], result["attempts"], result["tokens_output"], result["tokens_wasted"]) == (2, 3, 21, 9)
+    (cut_short,) = logs("out")[0].samples[1].error_retries
+    assert ("stopped" if signum == signal.SIGINT else "killed") in cut_short.message
+
+
+def test_a_running_sweep_can_be_watched_followed_and_read():
+    with started(BIN / "vmsweep", "run", f"{TASKS}@troubled", "-T", "inputs=first,wait", *HONEST) as driver:
+        (path,) = eventually(lambda: list(Path("out/logs").glob("*.eval")))
+        log = read_eval_log(path)
+        assert (log.status, [sample.id for sample in log.samples]) == ("started", ["first"])
+        assert [summary.id for summary in read_eval_log_sample_summaries(path)] == ["first"]
+        eventually(lambda: "1/2 episodes done, 1 running" in vmsweep("status", "out").stdout)
+        assert "Samples that are: wait." in vmsweep("status", "out", "--follow", "first", status=2).stderr
+        piped = {"stdout": subprocess.PIPE, "text": True}
+        with (
+            started(BIN / "vmsweep", "status", "out", "--follow", "wait", **piped) as follower,
+            started(BIN / "vmsweep", "status", "out", "--watch", "--json", **piped) as watcher,
+        ):
+            assert [follower.stdout.readline() for _ in range(2)] == ["[user]\n", "  wait\n"]
+            assert [each["sample"] for each in json.loads(watcher.stdout.readline())["running"]] == ["wait"]
+            Path("go").touch()
+            assert follower.stdout.read() == "\n[assistant]\n  This is a scripted reply.\n" * 2 + "\n[done]\n"
+            assert json.loads(watcher.stdout.readlines()[-1])["state"] == "finished"
+        assert driver.wait(60) == 0
+    assert [sample.id for sample in logs("out")[0].samples] == ["first", "wait"]
+
+
+def test_a_sample_that_keeps_crashing_its_actor_is_isolated_and_spares_its_neighbours_retries():
+    inputs = "inputs=slow 1,always crash,slow 2"
+    vmsweep("run", f"{TASKS}@troubled", "-T", inputs, *HONEST, status=1)
+    assert {s.id: (bool(s.scores), len(s.error_retries)) for s in logs("out")[0].samples} == {
+        "slow 1": (True, 1),
+        "always crash": (False, 3),
+        "slow 2": (True, 1),
+    }
+    assert results("out")[0]["tokens_wasted"] == 2 * 9
+
+
+@pytest.mark.slow
+def test_a_frozen_actor_is_given_up_and_killed():
+    command = [BIN / "vmsweep", "run", f"{TASKS}@troubled", "-T", "inputs=freeze once,wait", *HONEST, "--slots", 1]
+    with started(*command, env=os.environ | {"VMSWEEP_SILENCE_SECONDS": "15"}) as driver:
+        eventually(Path("waiting").exists)
+        eventually(lambda: not psutil.pid_exists(int(Path("frozen").read_text())), 60)
+        Path("go").touch()
+        assert driver.wait(60) == 0
+    (retry,) = logs("out")[0].samples[0].error_retries
+    assert "silent for 15 s" in retry.message
+
+
+@pytest.mark.parametrize(("size", "message"), [("100m", "is nearly full"), ("140m", "A disk is full")])
+def test_a_full_disk_stops_the_sweep_with_nothing_damaged(size, message):
+    """With little room it starts nothing. With some, the task takes it all at a stroke."""
+    Path("disk").mkdir()
+    run = f"{BIN}/vmsweep run {TASKS}@troubled -T 'inputs=first,fill the disk,last' --model scripted/honest --slots 1"
+    script = f"""
+        mount -t tmpfs -o size={size} none disk
+        {run} --out disk/out && exit 9
+        rm -f disk/filler; cp -r disk/out out
+    """
+    done = subprocess.run([*AS_ROOT, "sh", "-ec", script], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (0, True, False), done.stderr
+    if size == "140m":
+        subprocess.run(f"{run} --out out", shell=True, check=True)
+        (result,) = results("out")
+        assert (result["completed"], result["attempts"]) == (3, 4)
+        assert [json.loads(line)["version"] for line in Path("out/events.jsonl").read_text().splitlines()]
 
 
 def test_a_task_with_a_helper_module_a_shuffle_and_a_sample_that_cannot_be_logged():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import made_images
 from tests.made_images import free_port
 from tests.support import (
     BIN,
@@ -79,8 +80,8 @@ def test_a_model_over_http_with_its_key_in_dotenv_and_an_invalid_row():
     write(".env", "OPENAI_API_KEY=marker-key-123\n")
     asked = []
 
-    def reply(messages):
-        asked.append(json.dumps(messages))
+    def reply(request):
+        asked.append(json.dumps(messages := request["messages"]))
         if "fewest_stamps" in asked[-1]:
             return "```python\nimport os, time\nos.kill(1, 15)\ntime.sleep(20)\n```"
         return json.loads((DEMO / "solutions.json").read_text())["demo_1"] if len(messages) > 1 else "I give up."
@@ -145,6 +146,23 @@ def test_a_fork_bomb_and_a_memory_hog_end_by_themselves_in_a_sandbox_with_no_lim
         "neighbour": ("C", []),
     }
     assert results("out")[0]["retried"] == 0
+
+
+@pytest.mark.slow
+def test_the_next_image_is_pulled_while_episodes_run_and_each_only_once(tmp_path):
+    with made_images.registry(tmp_path) as registry:
+        for name in "ab":
+            own = made_images.layer(made_images.member(name, os.urandom(8)))
+            registry.push(name, [made_images.busybox(), own], Cmd=["sleep", "inf"])
+            write(f"{name}.yaml", f"services: {{default: {{image: '{registry.host}/{name}', init: true}}}}")
+        given = ["-T", "names=a,b", "--model", "scripted/honest", "--epochs", 2, "--slots", 1, "--out", "out"]
+        vmsweep("run", f"{TASKS}@in_images", *given)
+        assert len(downloads := registry.blob_downloads()) == len(set(downloads))
+    pulled = max(event["time"] for event in events("out", "setup") if "Making a disk" in event["text"])
+    begun = [event for event in events("out", "episode") if event["status"] == "started"]
+    assert [event["sample"] for event in begun] == [1, 1, 2, 2]
+    assert begun[1]["time"] < pulled < begun[2]["time"]
+    assert results("out")[0]["score"] == 1
 
 
 def test_no_vm_outlives_a_killed_driver():

@@ -29,12 +29,12 @@ def watching() -> Iterator[Watcher]:
         yield _Lines(console)
 
 
-def summary(progress: Progress) -> str:
+def summary(progress: Progress, seconds_left: float | None) -> str:
     total = progress.total
     text = f"{total('done')}/{total('planned')} {progress.unit} done, {total('running')} running"
     text += f", {total('failed')} failed, {total('tokens'):,} tokens"
-    if progress.remaining and (seconds := progress.seconds_left) is not None:
-        text += f", about {timedelta(seconds=round(seconds))} left"
+    if progress.remaining and seconds_left is not None:
+        text += f", about {timedelta(seconds=round(seconds_left))} left"
     return text
 
 
@@ -48,9 +48,10 @@ class _Lines:
         self.console.print(Text(printable(text)), soft_wrap=True)
 
     def update(self, progress: Progress) -> None:
-        if (time.monotonic() >= self._due or not progress.remaining) and (text := summary(progress)) != self._last:
-            self.note(text)
-            self._last, self._due = text, time.monotonic() + SECONDS_BETWEEN_LINES
+        due = time.monotonic() >= self._due or not (progress.running or progress.remaining)
+        if due and (counts := summary(progress, None)) != self._last:
+            self.note(summary(progress, progress.seconds_left))
+            self._last, self._due = counts, time.monotonic() + SECONDS_BETWEEN_LINES
 
 
 class _Screen(_Lines):
@@ -74,5 +75,5 @@ class _Screen(_Lines):
         return Group(
             tables.table(["model", "cell", "done", "running", "failed", "tokens"], rows),
             ProgressBar(planned, planned - progress.remaining, width=40),
-            Text(f"\n{summary(progress)}"),
+            Text(f"\n{summary(progress, progress.seconds_left)}"),
         )

@@ -4,12 +4,13 @@ import shlex
 import sys
 
 import click
-import dotenv
 
+from vmsweep.cli import keys
 from vmsweep.cli.demo import demo
 from vmsweep.cli.doctor import doctor
 from vmsweep.cli.images import images
 from vmsweep.cli.run import run
+from vmsweep.cli.status import status
 from vmsweep.cli.validate import validate
 from vmsweep.records.errors import InputError, MissingInput
 from vmsweep.records.text import printable
@@ -25,12 +26,13 @@ vmsweep.add_command(demo)
 vmsweep.add_command(doctor)
 vmsweep.add_command(images)
 vmsweep.add_command(run)
+vmsweep.add_command(status)
 vmsweep.add_command(validate)
 
 
 def main() -> None:
     try:
-        _load_keys()
+        keys.load()
         vmsweep(prog_name="vmsweep")
     except InputError as error:
         message = str(error)
@@ -38,12 +40,3 @@ def main() -> None:
             message += f" For example:\n\n    {shlex.join(['vmsweep', *sys.argv[1:], *error.flags])}\n"
         click.echo(f"Error: {printable(message)}", err=True)
         sys.exit(2)
-
-
-def _load_keys() -> None:
-    """From the nearest .env, as Inspect does."""
-    path = dotenv.find_dotenv(usecwd=True)
-    try:
-        dotenv.load_dotenv(path, encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from None

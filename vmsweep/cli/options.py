@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-MAX_SLOTS = 4096
+from vmsweep.records.sizes import MAX_SLOTS
 
 allow_emulation = click.option(
     "--allow-emulation", is_flag=True, help="Run without KVM: slower, and with no promise of isolation."

@@ -1,14 +1,30 @@
 """From the flags that `run` and `validate` share, and those of `run` alone, to a request."""
 
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from vmsweep.cli import values
+from vmsweep.driver import description, yaml_files
 from vmsweep.driver.request import Request
 from vmsweep.records.errors import InputError
 
 
-def request(
+@contextlib.contextmanager
+def request(task: str, **flags: Any) -> Iterator[Request]:
+    """If the task is a sweep's file, the flags come before what it says, and errors inside name its line."""
+    given = _given(**flags)
+    if Path(task).suffix.lower() not in (".yaml", ".yml", ".json") or Path(task).is_dir():
+        yield Request(task, given.pop("models", []), **given)
+        return
+    document = yaml_files.read(Path(task))
+    with document.blamed():
+        yield description.request(description.from_file(document)).overridden(given)
+
+
+def _given(
     settings: Sequence[str],
     vary: Sequence[str],
     limit: str | None,
@@ -19,8 +35,11 @@ def request(
     model_args: Sequence[str] = (),
     epochs: int | None = None,
     epochs_reducer: str | None = None,
+    token_budget: str | None = None,
+    model_cost_config: str | None = None,
     **plain: Any,
-) -> Request:
+) -> dict[str, Any]:
+    """Those of a request's fields that the flags set."""
     pairs = [*values.assignments("-T", settings), *(values.axis(word) for word in vary)]
     pairs += [(name, value) for name, value in [("epochs", epochs), ("limit", limit)] if value is not None]
     named = [name for listed in models for name in _names(listed)]
@@ -40,10 +59,13 @@ def request(
     generate_args = given.pop("generate_args", None) or {}
     if not isinstance(generate_args, dict):
         raise InputError("generate_args must be a mapping, such as --set 'generate_args={\"temperature\": 0}'.")
-    chosen = values.limit(str(given.pop("limit", None) or 0))
+    has_limit = "limit" in given
+    chosen = description.limit_of(str(given.pop("limit", None) or 0))
+    if math.isnan(plain.get("cost_budget") or 0):
+        raise InputError("--cost-budget must be a number of dollars.")
     if chosen and sample_id:
         raise InputError("Give --limit or --sample-id, not both.")
-    return Request(
+    fields = dict(
         models=named,
         axes={name: given[name] for name in varied},
         params={name: value for name, value in given.items() if name not in varied},
@@ -51,12 +73,18 @@ def request(
         generate_args=generate_args,
         epochs=epochs,
         epochs_reducer=_names(epochs_reducer or "") or None,
-        limit=chosen,
+        token_budget=None if token_budget is None else description.tokens_of(token_budget),
+        prices=description.prices(model_cost_config) if model_cost_config else None,
         sample_ids=_names(sample_id or "") or None,
         pass_env=[name for listed in pass_env for name in _names(listed)],
         images=list(images),
         **plain,
     )
+    # Only `validate` is a switch that can be turned off.
+    fields = {
+        name: value for name, value in fields.items() if value or value == "" or (name, value) == ("validate", False)
+    }
+    return fields | ({"limit": chosen} if has_limit else {})
 
 
 def _names(text: str) -> list[str]:

@@ -25,11 +25,15 @@ from vmsweep.cli import options
 @options.images
 @options.pass_env
 @options.allow_emulation
-@click.option("--validate/--no-validate", default=True, help="Check a built-in task's rows first. Default: yes.")
-@click.option("--dry-run", is_flag=True, help="Check the input and list the cells, but run nothing.")
+@click.option("--max-connections", type=click.IntRange(1), help="Calls at once per model, over all nodes.")
+@click.option("--token-budget", metavar="N", help="Start no episode once the sweep has used this many, such as 400M.")
+@click.option("--cost-budget", type=click.FloatRange(0, 1e12, min_open=True), metavar="DOLLARS", help="Likewise.")
+@click.option("--model-cost-config", metavar="FILE", help="Each model's prices, as in Inspect.")
+@click.option("--validate/--no-validate", default=None, help="Check a built-in task's rows first. Default: yes.")
+@click.option("--dry-run", is_flag=True, help="Check the input and count what is left to do, but run nothing.")
 @options.as_json
 def run(dry_run: bool, as_json: bool, **given: Any) -> None:
-    """Run TASK: a built-in name, or an Inspect task as FILE.py@NAME or PACKAGE/NAME.
+    """Run TASK: a built-in name, an Inspect task as FILE.py@NAME or PACKAGE/NAME, or a sweep.yaml.
 
     Exits with 0 if every valid episode was scored, 1 if some are missing or in error, and 2 for bad input.
     The same command on the same folder runs what is missing.
@@ -37,4 +41,5 @@ def run(dry_run: bool, as_json: bool, **given: Any) -> None:
     from vmsweep.cli.requesting import request
     from vmsweep.cli.sweeping import preview, sweep
 
-    (preview if dry_run else sweep)(request(**given), as_json)
+    with request(**given) as asked:
+        (preview if dry_run else sweep)(asked, as_json)

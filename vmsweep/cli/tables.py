@@ -1,15 +1,19 @@
 """Tables of cells."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from vmsweep.driver.plan import Cell
 from vmsweep.records.text import printable
+
+if TYPE_CHECKING:  # `vmsweep status` need not wait for Inspect to load
+    from vmsweep.driver.outputs import CellResult
+    from vmsweep.driver.plan import Cell
+    from vmsweep.driver.preview import CellPreview
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -23,7 +27,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return result
 
 
-def show(*parts: Table | str) -> None:
+def show(*parts: RenderableType) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000  # a row to a line, for grep
@@ -31,7 +35,11 @@ def show(*parts: Table | str) -> None:
         console.print(printable(part) if isinstance(part, str) else part)
 
 
-def print_results(cells: Sequence[Cell], results: Sequence[dict[str, Any]]) -> None:
+def dollars(cost: float | None) -> str:
+    return "" if cost is None else f"${cost:,.2f}"
+
+
+def print_results(cells: Sequence["Cell"], results: Sequence["CellResult"]) -> None:
     names = {result["score_name"] for result in results} - {None}
     rows = [
         [
@@ -41,12 +49,16 @@ def print_results(cells: Sequence[Cell], results: Sequence[dict[str, Any]]) -> N
             result["score_name"] or "" if len(names) > 1 else "",
             f"{result['completed']}/{result['samples']}",
             result["errors"] or "",
+            result["attempts"] if result["attempts"] != result["completed"] else "",
             f"{result['tokens_input'] + result['tokens_output']:,}",
+            f"{result['tokens_wasted']:,}" if result["tokens_wasted"] else "",
+            dollars(result["cost"]),
             ", ".join(f"{label} {count}" for label, count in result.get("outcomes", {}).items()),
         ]
         for cell, result in zip(cells, results, strict=True)
     ]
-    show("", table(["model", "cell", "score", "metric", "scored", "errors", "tokens", "outcomes"], rows), "")
+    headings = ["model", "cell", "score", "metric", "scored", "errors", "attempts", "tokens", "wasted", "cost"]
+    show("", table([*headings, "outcomes"], rows), "")
     if len(names) == 1:
         show(f"The score is {names.pop()}.")
     if any(cell.scripted for cell in cells):
@@ -56,12 +68,15 @@ def print_results(cells: Sequence[Cell], results: Sequence[dict[str, Any]]) -> N
             show(f"{cell.title}: {result['error']}")
 
 
-def print_preview(cells: Sequence[Cell], previews: Sequence[dict[str, Any]]) -> None:
+def print_preview(cells: Sequence["Cell"], previews: Sequence["CellPreview"]) -> None:
     rows = [
-        [preview["model"], cell.label, preview["samples"], preview["invalid"] or "", _some(preview["images"])]
-        for cell, preview in zip(cells, previews, strict=True)
+        [p["model"], cell.label, p["samples"], p["invalid"] or "", p["done"], p["to_run"], _some(p["images"])]
+        for cell, p in zip(cells, previews, strict=True)
     ]
-    show(table(["model", "cell", "episodes", "invalid", "images"], rows), "")
+    show(table(["model", "cell", "episodes", "invalid", "done", "to run", "images"], rows), "")
+    images = {name for preview in previews for name in preview["images"]}
+    planned, to_run = sum(p["samples"] for p in previews), sum(p["to_run"] for p in previews)
+    show(f"Cells: {len(cells):,}. Episodes: {planned:,}, of which {to_run:,} to run. Images: {len(images):,}.")
 
 
 def _some(names: Sequence[str]) -> str:

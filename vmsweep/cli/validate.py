@@ -32,7 +32,7 @@ FEW_ROWS = 10  # up to this many, the differences are shown unasked
 @click.option("--diff/--no-diff", default=None, help="Show how each row's tests differ. Default: for up to 10 rows.")
 @options.as_json
 def validate(cache: bool, diff: bool | None, as_json: bool, **given: Any) -> None:
-    """Check the rows of a built-in TASK, with no model.
+    """Check the rows of a built-in TASK, or of a sweep.yaml's tasks, with no model.
 
     Exits with 0 if every row is valid, 1 if some are invalid or could not be checked, and 2 for bad input.
     """
@@ -41,8 +41,8 @@ def validate(cache: bool, diff: bool | None, as_json: bool, **given: Any) -> Non
     from vmsweep.driver import validation
     from vmsweep.driver.plan import NO_MODEL, make_plan
 
-    request = dataclasses.replace(requesting.request(**given), models=[NO_MODEL])
-    with contextlib.redirect_stdout(sys.stderr):
+    with requesting.request(**given) as asked, contextlib.redirect_stdout(sys.stderr):
+        request = dataclasses.replace(asked, models=[NO_MODEL], model_args={}, model_base_url=None)
         plan = make_plan(request)
         with display.watching() as watcher:
             folder, results = validation.run(request, plan, local_ray, watcher, cache)

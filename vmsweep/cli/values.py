@@ -1,6 +1,5 @@
 """Read the values of flags."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,16 +34,6 @@ def axis(word: str) -> tuple[str, list[Any]]:
     if not values or not isinstance(values, list):
         raise InputError(f"--vary {word} is not a list of values. Write {name}=a,b and quote any odd value.")
     return name, values
-
-
-def limit(text: str) -> int | tuple[int, int] | None:
-    """`10`, or `10-20` as in Inspect, counted from 1. 0 means every sample."""
-    found = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", text.strip())
-    if found and found[2] is None:
-        return int(found[1]) or None
-    if found and 1 <= int(found[1]) <= int(found[2]):
-        return int(found[1]) - 1, int(found[2])
-    raise InputError(f"The limit {text!r} is neither a number of samples, such as 10, nor a range, such as 10-20.")
 
 
 def _split(flag: str, word: str, form: str) -> tuple[str, str]:

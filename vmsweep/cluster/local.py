@@ -9,7 +9,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
+
+from vmsweep.records.jobs import NODE_RESOURCE, Connection
 
 OBJECT_STORE_BYTES = 512 << 20
 
@@ -42,12 +45,8 @@ def _environment(**changes: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def local_ray() -> Iterator[dict[str, str]]:
-    """Start Ray and connect to it. Yields the environment variables that its workers must set back.
-
-    Call it from the main thread: Ray's processes die with the thread that started them, even after SIGKILL.
-    """
-    real = {"HOME": str(Path.home())}
+def privately() -> Iterator[tuple[str, AbstractContextManager[None]]]:
+    """Yields a folder for Ray's files, and the environment in which to start its processes."""
     # In /tmp and short, because Ray's socket paths go below it and may have only 107 bytes.
     private = tempfile.mkdtemp(prefix="vmsweep-", dir="/tmp")
     janitor = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), private]
@@ -55,23 +54,32 @@ def local_ray() -> Iterator[dict[str, str]]:
         # Every Ray head probes the cloud providers' metadata addresses, unless this file is in its home.
         Path(private, "ray_bootstrap_config.yaml").write_text("{}\n")
         with _environment(**_SWITCHES):
-            import ray
-
             from vmsweep.cluster import ray_private
 
             ray_private.stay_on_loopback()
             ray_private.keep_quiet()
-            try:
-                with _environment(HOME=private, TMPDIR=private, PYTHONUSERBASE=site.getuserbase()):
-                    ray.init(
-                        address="local",
-                        include_dashboard=False,
-                        num_cpus=0,  # our actors reserve none, and Ray would start an idle worker for each
-                        object_store_memory=OBJECT_STORE_BYTES,
-                        log_to_driver=False,
-                        logging_level=logging.ERROR,
-                        _temp_dir=private,
-                    )
-                yield real
-            finally:
-                ray.shutdown()
+            yield private, _environment(HOME=private, TMPDIR=private, PYTHONUSERBASE=site.getuserbase())
+
+
+@contextlib.contextmanager
+def local_ray() -> Iterator[Connection]:
+    """Start Ray and connect to it. Its processes die with the thread that calls this, even after SIGKILL."""
+    real = {"HOME": str(Path.home())}
+    with privately() as (folder, environment):
+        import ray
+
+        try:
+            with environment:
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    num_cpus=0,  # our actors reserve none, and Ray would start an idle worker for each
+                    resources={NODE_RESOURCE: 1},
+                    object_store_memory=OBJECT_STORE_BYTES,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=folder,
+                )
+            yield Connection(real, grows=False)
+        finally:
+            ray.shutdown()

@@ -1,99 +1,175 @@
 """The driver's loop: hand out jobs as slots free up, and take in what comes back."""
 
+import asyncio
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-from vmsweep.driver.pool import Joined, Lost, Node, Pool, Sent
+from vmsweep.driver.fleet import Fleet
+from vmsweep.driver.pool import Joined, Message, NodeLost, Pool, Sent, Unfit, WorkerLost
 from vmsweep.driver.progress import EventLog, Watcher
-from vmsweep.driver.scheduler import Scheduler
+from vmsweep.driver.scheduler import Fetch, Scheduler, Start, Unload
+from vmsweep.driver.throttle import Throttle
 from vmsweep.driver.tickets import Book, Ticket
 from vmsweep.records.events import Event
-from vmsweep.records.jobs import Job, JobResult
+from vmsweep.records.jobs import Job, JobResult, Record
+from vmsweep.records.service import Ask, Refused, Release, Throttled
 from vmsweep.records.stack import Stack
 
 
+@dataclass
+class _Running:
+    worker: int
+    start: Start[Ticket]
+    node_name: str
+    void: str | None = None
+    """Why its result cannot count, whatever it is."""
+
+
 class Dispatcher:
-    def __init__(self, pool: Pool, book: Book, log: EventLog, watcher: Watcher) -> None:
-        self._pool = pool
-        self._book = book
-        self._log = log
-        self._watcher = watcher
-        self._scheduler: Scheduler[Ticket] = Scheduler([])
+    def __init__(
+        self,
+        pool: Pool,
+        fleet: Fleet,
+        book: Book,
+        stacks: Mapping[str, Stack],
+        throttle: Throttle,
+        log: EventLog,
+        watcher: Watcher,
+    ) -> None:
+        self._pool, self._fleet, self._book, self._stacks = pool, fleet, book, stacks
+        self._throttle, self._log, self._watcher = throttle, log, watcher
+        self._scheduler = Scheduler(book.backlog(stacks), book.turn)
         self._ids = itertools.count(1)
-        self._nodes: dict[int, Node] = {}
         # Only a job that is in here can commit, so a result from a worker given up for dead is dropped.
-        self._running: dict[int, tuple[int, Ticket]] = {}
+        self._running: dict[int, _Running] = {}
+        self._refused: dict[str, str] = {}  # by model
+        self._answers: dict[int, list[tuple[int, str | None]]] = defaultdict(list)
 
-    async def relay(self) -> None:
-        """Pass on the workers' progress, while the sweep is being set up."""
+    async def run(self, first: Joined) -> None:
+        self._take(first)
+        due = 0.0
         while True:
-            self._take(await self._pool.inbox.get())
-
-    async def run(self, stacks: Mapping[str, Stack]) -> None:
-        self._scheduler = Scheduler(self._book.backlog(stacks))
-        for node in self._pool.nodes:
-            self._scheduler.add_node(node.id, node.slots, node.vm_memory_mib)
-        self._pool.fill()
-        while self._running or self._scheduler.has_waiting():
             self._hand_out()
             self._log.flush()
             self._watcher.update(self._book.progress)
-            if self._pool.empty:
-                self._watcher.note("No worker is left. Run the same command again to finish the sweep.")
+            if not self._running and not self._scheduler.has_waiting():
                 return
-            self._take(await self._pool.inbox.get())
-        self._watcher.update(self._book.progress)
+            if time.monotonic() >= due:
+                due = time.monotonic() + 1
+                if not self._fleet.resize(self._scheduler):
+                    self._book.stop("No node is left that can run the sweep.")
+                    return
+            try:
+                async with asyncio.timeout(1):
+                    message = await self._pool.inbox.get()
+            except TimeoutError:
+                continue
+            self._take(message)
 
     def _hand_out(self) -> None:
+        for node in self._fleet.gone():
+            self._scheduler.remove_node(node)
         batches: dict[int, list[Job]] = defaultdict(list)
-        for worker, ticket in self._scheduler.assign():
-            job = ticket.job(next(self._ids))
-            self._running[job.id] = worker, ticket
-            self._book.started(ticket, self._nodes[worker].facts.name)
-            batches[worker].append(job)
+        for step in self._scheduler.assign():
+            match step:
+                case Start(node, ticket):
+                    job, worker = ticket.job(next(self._ids)), self._fleet.take_worker(node, ticket.alone)
+                    self._running[job.id] = running = _Running(worker, step, self._pool.nodes[node].name)
+                    self._book.started(ticket, running.node_name)
+                    batches[worker].append(job)
+                case Unload(node, snapshot):
+                    for worker in self._pool.workers(node):
+                        self._pool.send(worker, "unload", self._stacks[snapshot].key)
+                case Fetch(node, digests):
+                    for worker in self._pool.workers(node)[:1]:
+                        self._pool.send(worker, "fetch", [each for each in self._pool.images if each.digest in digests])
         for worker, jobs in batches.items():
             self._pool.submit(worker, jobs)
+        for worker, permit in self._throttle.grants():
+            self._answers[worker].append((permit, None))
+        while self._answers:
+            worker, answers = self._answers.popitem()
+            self._pool.send(worker, "answer", answers)
 
-    def _take(self, message: Joined | Lost | Sent) -> None:
+    def _take(self, message: Message) -> None:
         match message:
-            case Joined(worker, node):
-                self._nodes[worker] = node
-                self._scheduler.add_worker(worker, node.id)
-                fields = {"status": "joined", "node": node.facts.name, "worker": worker, "slots": node.slots}
-                self._log.add(Event("node", fields | {"accelerator": node.facts.accelerator}))
-            case Lost(worker, cause):
-                self._lose(worker, cause)
-            case Sent(_, records):
+            case Joined():
+                self._fleet.join(message, self._scheduler)
+            case Unfit():
+                self._fleet.refuse(message)
+            case NodeLost(node, cause):
+                self._fleet.lose_node(node, cause)
+                for job in [job for job, each in self._running.items() if each.start.node == node]:
+                    self._throttle.release_worker(self._running[job].worker)
+                    self._finish(JobResult(job, "retry", f"its node was lost: {cause}", blameless=True))
+            case WorkerLost():
+                self._lose_worker(message)
+            case Sent(worker, records):
                 for record in records:
-                    if record.job is None:
-                        assert isinstance(record, Event)
-                        self._log.add(record)
-                        self._watcher.note(record.fields["text"])
-                    elif record.job not in self._running:
-                        continue
-                    elif isinstance(record, Event):
-                        self._book.tell(self._running[record.job][1], record)
-                    else:
-                        self._finish(record)
+                    self._read(worker, record)
 
-    def _lose(self, worker: int, cause: str) -> None:
-        self._watcher.note(f"A worker was lost: {cause}")
-        for job in [job for job, (owner, _) in self._running.items() if owner == worker]:
-            self._finish(JobResult(job, "retry", f"its worker was lost: {cause}"))
-        self._scheduler.remove_worker(worker)
-        # One that never joined is not replaced, or a node that cannot start workers would be tried for ever.
-        if node := self._nodes.pop(worker, None):
-            self._log.add(Event("node", {"status": "lost", "node": node.facts.name, "worker": worker, "cause": cause}))
-            self._pool.add_actor(node)
+    def _lose_worker(self, lost: WorkerLost) -> None:
+        """Any of its jobs may have crashed it. So each runs alone from now on, and only a crash alone is its fault."""
+        self._fleet.lose_worker(lost)
+        self._throttle.release_worker(lost.worker)
+        jobs = [job for job, each in self._running.items() if each.worker == lost.worker]
+        for job in jobs:
+            blameless = len(jobs) > 1 or not lost.had_started
+            result = JobResult(job, "retry", f"its worker was lost: {lost.cause}", blameless=blameless)
+            self._finish(result, isolate=lost.had_started, witness=job == jobs[0])
 
-    def _finish(self, result: JobResult) -> None:
-        worker, ticket = self._running.pop(result.job)
-        self._scheduler.release(worker, ticket)
-        following = self._book.finished(ticket, result, self._nodes[worker].facts.name)
+    def _read(self, worker: int, record: Record) -> None:
+        match record:
+            case Event(job=None):
+                self._log.add(record)
+                self._watcher.note(record.fields["text"])
+            case Event(job=int(job)) if job in self._running:
+                self._book.tell(self._running[job].start.job, record)
+            case JobResult(job) if job in self._running:
+                self._finish(record)
+            case Ask(permit, job, model) if model in self._refused:
+                self._void(job, self._refused[model])
+                self._answers[worker].append((permit, self._refused[model]))
+            case Ask(permit, job, model, most) if self._pool.has(worker):
+                self._throttle.ask((worker, permit), model, most, job)
+            case Release(permit):
+                self._throttle.release((worker, permit))
+            case Throttled(permit):
+                if cut := self._throttle.throttled((worker, permit)):
+                    self._log.add(Event("throttle", {"model": cut[0], "connections": cut[1]}))
+            case Refused(job, model, reason):
+                self._refused[model] = reason
+                self._void(job, reason)
+                for (asker, permit), waiter in self._throttle.turn_away(model):
+                    self._void(waiter, reason)
+                    self._answers[asker].append((permit, reason))
+                self._book.stop(reason, model=model)
+
+    def _void(self, job: int | None, reason: str) -> None:
+        if running := self._running.get(job or 0):
+            running.void = reason
+            self._book.stop(reason, cell=running.start.job.cell.id)  # the model may be its scorer's
+
+    def _finish(self, result: JobResult, isolate: bool = False, witness: bool = False) -> None:
+        """`witness`: how this job fares elsewhere is to tell on its node, even if it is blameless."""
+        running = self._running.pop(result.job)
+        node, ticket = running.start.node, running.start.job
+        self._scheduler.release(running.start)
+        if running.void:
+            result = replace(result, status="retry", cause=running.void, void=True)
+        elif result.status == "done":
+            self._fleet.succeeded(node, ticket)
+        elif witness or not result.blameless:
+            self._fleet.failed(node, ticket)
+            ticket = replace(ticket, avoid=(*ticket.avoid, node))
+        self._fleet.give_back(node, running.worker)
+        following = self._book.finished(replace(ticket, alone=ticket.alone or isolate), result, running.node_name)
         for each in reversed(following):
-            self._scheduler.put_first(each)
-        if result.status != "done":
+            self._scheduler.put_first(each, running.start.group)
+        if result.status != "done" and not result.void and not (result.blameless and following):
             what = f"{ticket.cell.title}, sample {ticket.key[1]}, "
             what += "validation" if ticket.kind == "validate" else f"epoch {ticket.epoch}"
             self._watcher.note(f"{'Retrying' if following else 'Error in'} {what}: {(result.cause or '')[:500]}")

@@ -1,17 +1,14 @@
 """A sweep's folder, and its manifest."""
 
-import contextlib
-import fcntl
 import json
-import os
 import platform
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from vmsweep.driver import durable
+from vmsweep.driver import differences, durable
 from vmsweep.driver.plan import Cell, Plan, content_hash
 from vmsweep.records import events
 from vmsweep.records.errors import InputError
@@ -20,6 +17,7 @@ from vmsweep.records.jobs import NodeFacts
 from vmsweep.records.stack import Stack
 
 FORMAT = 1
+SPARE_BYTES = 128 << 20  # with less free, no episode is started, so that those running can still be stored
 _OURS = ("logs", "store", "changes", "results.json", "events.jsonl")
 _ELSEWHERE = "Use another --out."
 
@@ -43,30 +41,6 @@ def _slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "-", text)[:60].strip("-")
 
 
-@contextlib.contextmanager
-def owning(path: Path) -> Iterator[None]:
-    """Be the folder's only writer. A folder made here is removed again if nothing was put in it."""
-    made = [folder for folder in [path, *path.parents] if not folder.exists()]
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError as error:
-        raise InputError(f"Cannot use {path} as the sweep's folder: {error.strerror}. {_ELSEWHERE}") from None
-    try:
-        if not os.access(path, os.W_OK):
-            raise InputError(f"The folder {path} is not writable. {_ELSEWHERE}")
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another vmsweep is running in {path}. Wait for it, or use another --out.") from None
-        yield
-    finally:
-        os.close(fd)
-        with contextlib.suppress(OSError):
-            for folder in made:
-                folder.rmdir()
-
-
 class Manifest:
     """The plan, merged with what the folder already holds. Nothing that differs is mixed into an old cell."""
 
@@ -77,10 +51,11 @@ class Manifest:
         for cell in plan.cells:
             entry = _entry(cell)
             if cell.id in cells:
-                self._require_same(cells[cell.id], entry)
+                self._require_same(cell, cells[cell.id], entry)
                 entry["log"] = cells[cell.id]["log"]
             cells[cell.id] = entry
         self._data["cells"] = list(cells.values())
+        self._cells = cells
 
     def _read(self) -> dict[str, Any]:
         folder = self._path.parent
@@ -97,19 +72,21 @@ class Manifest:
         except (ValueError, TypeError, KeyError):
             raise InputError(f"{self._path} is damaged, or is not vmsweep's. {_ELSEWHERE}") from None
 
-    def _require_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+    def _require_same(self, cell: Cell, old: dict[str, Any], new: dict[str, Any]) -> None:
         holds = f"{self._path.parent} already holds {new['task']} with {new['model']}"
         if old["task_version"] != new["task_version"]:
             raise InputError(f"{holds} at task version {old['task_version']}, not {new['task_version']}. {_ELSEWHERE}")
         if old["solver"] != new["solver"]:
-            raise InputError(f"{holds}, run with other prompts, solvers or generation settings. {_ELSEWHERE}")
+            what = differences.in_solver(self._path.parent / old["log"], cell)
+            raise InputError(f"{holds}, run with other prompts, solvers or generation settings{what}. {_ELSEWHERE}")
         if old["epochs"] > new["epochs"]:
             raise InputError(f"{holds} over {old['epochs']} epochs. Ask for at least as many, or use another --out.")
         for sample, row in old["rows"].items():
             if sample not in new["rows"]:
                 raise InputError(f"{holds} on sample {sample}, now left out. Include it, or use another --out.")
             if new["rows"][sample] != row:
-                raise InputError(f"{holds}, and sample {sample} or its sandbox has changed since. {_ELSEWHERE}")
+                what = differences.in_row(self._path.parent, cell, sample)
+                raise InputError(f"{holds}, and sample {sample} or its sandbox has changed since{what}. {_ELSEWHERE}")
 
     @property
     def images(self) -> Mapping[str, str]:
@@ -117,7 +94,7 @@ class Manifest:
         return dict(self._data["images"])
 
     def log(self, cell: Cell) -> str:
-        return next(str(entry["log"]) for entry in self._data["cells"] if entry["id"] == cell.id)
+        return str(self._cells[cell.id]["log"])
 
     def write(self, stacks: Mapping[str, Stack], nodes: Sequence[NodeFacts]) -> None:
         data = self._data
@@ -131,6 +108,10 @@ class Manifest:
             if node.accelerator and data["accelerator"] != "emulation":
                 data |= {"accelerator": node.accelerator, "time_factor": node.time_factor}
         durable.write_json(self._path, data | {"packages": package_versions()})
+
+    def add_node(self, node: NodeFacts) -> None:
+        if node.accelerator == "emulation" != self._data["accelerator"]:
+            self.write({}, [node])
 
 
 def _entry(cell: Cell) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from vmsweep.driver.findings import CheckResults, Finding, Findings
 from vmsweep.driver.plan import content_hash
-from vmsweep.driver.tickets import MAX_ATTEMPTS, Ticket
+from vmsweep.driver.tickets import Ticket
 from vmsweep.records.evidence import GRADE_KEY, RunEvidence
 from vmsweep.records.jobs import JobResult
 from vmsweep.workers import inspect_private
@@ -47,8 +47,8 @@ class Gate:
         if result.status == "done" and result.sample:
             left = inspect_private.unpack(result.sample).store.get(GRADE_KEY, {"broke": result.cause or "no evidence"})
             self._results.add(_key(check), RunEvidence.model_validate(left))
-        elif check.failures + 1 < MAX_ATTEMPTS:
-            yield replace(check, failures=check.failures + 1)
+        elif again := check.again(result):
+            yield again
             return
         else:
             self._given_up[_key(check)] = result.cause or "no cause was given"

@@ -1,16 +1,20 @@
 """What each episode still needs, and the recording of each attempt. It knows nothing of Ray."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from inspect_ai.log import EvalSample
 
+from vmsweep.driver import tickets
+from vmsweep.driver.budget import Budget
 from vmsweep.driver.findings import Findings
 from vmsweep.driver.gate import Gate, Settled
-from vmsweep.driver.plan import Cell
-from vmsweep.driver.progress import CellProgress, EventLog, Progress
-from vmsweep.driver.store import Attempt, EpisodeKey, Store
-from vmsweep.driver.tickets import MAX_ATTEMPTS, Ticket
+from vmsweep.driver.plan import Cell, Row
+from vmsweep.driver.progress import CellProgress, EventLog, Progress, Running
+from vmsweep.driver.scheduler import Group, Turn
+from vmsweep.driver.store import Attempt, Store
+from vmsweep.driver.tickets import Ticket
 from vmsweep.records import events
 from vmsweep.records.events import Event
 from vmsweep.records.grading import OUTCOME
@@ -20,41 +24,73 @@ from vmsweep.workers import inspect_private
 
 
 class Ledger:
-    def __init__(self, cells: list[Cell], store: Store, log: EventLog, findings: Findings, gate: Gate | None) -> None:
+    def __init__(
+        self,
+        cells: list[Cell],
+        store: Store,
+        log: EventLog,
+        findings: Findings,
+        gate: Gate | None,
+        budget: Budget | None = None,
+        note: Callable[[str], None] = lambda text: None,
+    ) -> None:
         """With no gate, rows are not validated."""
-        self._cells = cells
-        self._store = store
-        self._log = log
-        self._findings = findings
-        self._gate = gate
-        self._counted: set[EpisodeKey] = set()  # complete before this run
+        self._cells, self._store, self._log, self._findings, self._gate = cells, store, log, findings, gate
+        self._note = note
+        self.budget = budget or Budget()
         self.progress = Progress(
             {cell.id: CellProgress(cell.recipe.model, cell.label, len(cell.rows) * cell.epochs) for cell in cells}
         )
-        for ticket in self._episodes({}):
-            counts = self.progress.cells[ticket.cell.id]
-            if self._complete(ticket):
-                counts.done += 1
-                self._counted.add(ticket.key)
-            counts.tokens += sum(a.tokens_input + a.tokens_output for a in self._store.attempts(ticket.key))
+        self._open: Counter[int] = Counter()  # episodes, by their row's place
+        self._invalid: set[tuple[str, int]] = set()  # known before this run
+        for cell in cells:
+            for place, row in enumerate(cell.rows):
+                if invalid := findings.reason(cell, row):
+                    self._invalid.add((cell.id, place))
+                for epoch in range(1, cell.epochs + 1):
+                    for attempt in store.attempts((cell.id, str(row.sample.id), epoch)):
+                        self._count(attempt)
+                    complete = bool(invalid) or self._scored(cell, row, epoch)
+                    self.progress.cells[cell.id].done += complete
+                    self._open[place] += not complete
 
-    def _episodes(self, stacks: Mapping[str, Stack]) -> Iterator[Ticket]:
-        """Row by row across the cells, so that a sweep stopped early is still a paired comparison."""
-        for index in range(max(len(cell.rows) for cell in self._cells)):
-            for epoch in range(1, max(cell.epochs for cell in self._cells) + 1):
-                for cell in self._cells:
-                    if index < len(cell.rows) and epoch <= cell.epochs:
-                        yield Ticket(cell, cell.rows[index], epoch, stacks.get(cell.rows[index].stack or ""))
+    def _scored(self, cell: Cell, row: Row, epoch: int) -> bool:
+        return any(a.final and a.status == "done" for a in self._store.attempts((cell.id, str(row.sample.id), epoch)))
 
-    def _complete(self, ticket: Ticket) -> bool:
-        done = any(a.final and a.status == "done" for a in self._store.attempts(ticket.key))
-        return done or bool(self._findings.reason(ticket.cell, ticket.row))
-
-    def backlog(self, stacks: Mapping[str, Stack]) -> Iterator[Ticket]:
+    def backlog(self, stacks: Mapping[str, Stack]) -> list[Group[Ticket]]:
         """A job for each episode that is missing or in error."""
-        for ticket in self._episodes(stacks):
-            if ticket.key not in self._counted:
-                yield from self._admit(self._gate.enter(ticket) if self._gate else [Settled(ticket)], "")
+
+        def jobs(place: int) -> Iterator[Ticket]:
+            """An epoch of every cell in turn, so that a sweep stopped early is still a paired comparison."""
+            cells = [cell for cell in self._cells if place < len(cell.rows) and (cell.id, place) not in self._invalid]
+            for epoch in range(1, max((cell.epochs for cell in cells), default=0) + 1):
+                for cell in cells:
+                    if epoch <= cell.epochs and not self._scored(cell, row := cell.rows[place], epoch):
+                        ticket = Ticket(cell, row, epoch, stacks.get(row.stack or ""))
+                        if self.turn(ticket) != "never" or self._store.attempts(ticket.key):
+                            yield from self._admit(self._gate.enter(ticket) if self._gate else [Settled(ticket)], "")
+
+        return tickets.groups(self._cells, stacks, self._open, jobs)
+
+    def turn(self, ticket: Ticket) -> Turn:
+        if ticket.kind == "grade":
+            return "now"  # it costs no tokens, and completes an episode that has been paid for
+        if reason := self.budget.exhausted:
+            self.stop(reason)
+        if ticket.kind == "validate":  # other cells may be waiting for it too
+            return "never" if all(cell.stopped for cell in self.progress.cells.values()) else "now"
+        return "never" if self.progress.cells[ticket.cell.id].stopped else self.budget.turn()
+
+    def stop(self, reason: str, model: str | None = None, cell: str | None = None) -> None:
+        if reason in self.progress.stopped and cell is None and model is None:
+            return
+        for id, counts in self.progress.cells.items():
+            if cell in (None, id) and model in (None, counts.model):
+                counts.stopped = counts.stopped or reason
+        if reason not in self.progress.stopped:
+            self.progress.stopped.append(reason)
+            self._note(reason)
+            self._log.add(Event("sweep", {"status": "stopping", "cause": reason}))
 
     def _admit(self, passing: Iterable[Ticket | Settled], node: str) -> Iterator[Ticket]:
         for each in passing:
@@ -74,14 +110,36 @@ class Ledger:
 
     def started(self, ticket: Ticket, node: str) -> None:
         self.progress.cells[ticket.cell.id].running += 1
+        self.budget.add_running(ticket.kind == "episode", 0, 0)
+        number = len(self._store.attempts(ticket.key)) + 1
+        assert ticket.row.sample.id is not None
+        place = ticket.cell.id, ticket.row.sample.id, ticket.epoch
+        self.progress.running[ticket.key] = Running(*place, number, ticket.kind, node, events.now(), self._log.size)
         self.tell(ticket, Event(ticket.kind, {"status": "started", "node": node}))
 
     def tell(self, ticket: Ticket, event: Event) -> None:
+        if event.type == "llm.call":
+            event.fields["cost"] = self.budget.price(event.fields)
+            if event.fields["cost"] is None and self.budget.dollars is not None:
+                self.stop(f"The cost budget cannot be kept: --model-cost-config has no {event.fields['model']}.")
+            tokens, dollars = self.progress.running[ticket.key].add_call(event.fields)
+            self.budget.add_running(0, tokens, dollars)
+            self.progress.cells[ticket.cell.id].tokens += tokens
         number = len(self._store.attempts(ticket.key)) + 1
         self._log.add(event, cell=ticket.cell.id, sample=ticket.row.sample.id, epoch=ticket.epoch, attempt=number)
 
     def finished(self, ticket: Ticket, result: JobResult, node: str) -> list[Ticket]:
-        self.progress.cells[ticket.cell.id].running -= 1
+        seen, counts = self.progress.running[ticket.key], self.progress.cells[ticket.cell.id]
+        if result.sample is None:  # the calls that it told of are all that is known
+            result.tokens_input, result.tokens_output = seen.tokens_input, seen.tokens_output
+        following = self._conclude(ticket, result, node, seen.cost)
+        del self.progress.running[ticket.key]
+        counts.running -= 1
+        counts.tokens -= (tokens := seen.tokens_input + seen.tokens_output)
+        self.budget.add_running(-(ticket.kind == "episode"), -tokens, -(seen.cost or 0))
+        return following
+
+    def _conclude(self, ticket: Ticket, result: JobResult, node: str, cost: float | None) -> list[Ticket]:
         if self._gate and ticket.kind == "validate":
             status = "done" if result.status == "done" else "retry"
             self.tell(ticket, Event("validate", {"status": status, "cause": result.cause, "node": node}))
@@ -97,23 +155,26 @@ class Ledger:
             elif result.cause:
                 result.scores = {}  # a broken sandbox's scores do not stand
         # Grading costs no tokens, so any failure of it is worth another attempt.
-        elif (result.status == "retry" or ticket.kind == "grade") and ticket.failures + 1 < MAX_ATTEMPTS:
-            following = replace(ticket, failures=ticket.failures + 1)
-        ending: AttemptStatus = "done" if result.status == "done" else "retry" if following else "error"
-        self._record(ticket, result, node, ending, final=following is None)
+        elif (result.status == "retry" or ticket.kind == "grade") and not result.void:
+            following = ticket.again(result)
+        goes_on = following is not None or result.void
+        ending: AttemptStatus = "done" if result.status == "done" else "retry" if goes_on else "error"
+        self._record(ticket, result, node, ending, not goes_on, cost)
         return [following] if following else []
 
     def _grading(self, ticket: Ticket, evidence: list[EvalSample], changes: bytes | None) -> Ticket | None:
         job = ticket.cell.grader and ticket.cell.grader.next_grade(evidence[0], evidence[1:])
-        return replace(ticket, kind="grade", input=job, changes=changes, failures=0) if job else None
+        return Ticket(ticket.cell, ticket.row, ticket.epoch, ticket.stack, "grade", job, changes) if job else None
 
-    def _record(self, ticket: Ticket, result: JobResult, node: str, status: AttemptStatus, final: bool = True) -> None:
-        self.tell(ticket, Event(ticket.kind, {"status": status, "cause": result.cause, "node": node}))
-        if status == "done" and final:
-            for name, value in result.scores.items():
-                self.tell(ticket, Event("metric", {"name": name, "value": value}))
-        elif status == "error" and ticket.cell.grader:
-            self.tell(ticket, Event("metric", {"name": OUTCOME, "value": "error"}))
+    def _record(
+        self,
+        ticket: Ticket,
+        result: JobResult,
+        node: str,
+        status: AttemptStatus,
+        final: bool = True,
+        cost: float | None = None,
+    ) -> None:
         attempt = Attempt(
             *ticket.key,
             number=len(self._store.attempts(ticket.key)) + 1,
@@ -126,12 +187,32 @@ class Ledger:
             time=events.now(),
             tokens_input=result.tokens_input,
             tokens_output=result.tokens_output,
+            cost=cost,
         )
         self._store.add(attempt, result.sample, result.changes if status == "done" else None)
+        scores = result.scores if status == "done" and final else {}
+        if status == "error" and ticket.cell.grader:
+            scores = {OUTCOME: "error"}
+        told = [Event(ticket.kind, {"status": status, "cause": result.cause, "node": node})]
+        for event in told + [Event("metric", {"name": name, "value": value}) for name, value in scores.items()]:
+            place = {"sample": ticket.row.sample.id, "epoch": ticket.epoch, "attempt": attempt.number}
+            self._log.add(event, cell=ticket.cell.id, **place)
 
-        counts = self.progress.cells[ticket.cell.id]
-        counts.tokens += result.tokens_input + result.tokens_output
+        self._count(attempt)
         if final:
+            counts = self.progress.cells[ticket.cell.id]
             counts.done += status == "done"
             counts.failed += status == "error"
             self.progress.finished_here += 1
+
+    def _count(self, attempt: Attempt) -> None:
+        counts, tokens = self.progress.cells[attempt.cell], attempt.tokens_input + attempt.tokens_output
+        cost = attempt.cost
+        if cost is None and self.budget.prices:  # from a run that had none
+            usage = {"tokens_input": attempt.tokens_input, "tokens_output": attempt.tokens_output}
+            cost = self.budget.price({"model": counts.model, **usage})
+        counts.tokens += tokens
+        counts.retries += attempt.status == "retry"
+        if cost is not None:
+            counts.cost = (counts.cost or 0) + cost
+        self.budget.add_finished(tokens, cost or 0, attempt.kind == "episode" and attempt.status == "done")

@@ -1,19 +1,15 @@
-"""Find a wrong key or model name before the sweep starts, for the price of one short call."""
+"""Find a wrong key, a wrong model name or an empty quota before the sweep starts, for the price of one short call."""
 
 import asyncio
 
 from inspect_ai.model import GenerateConfig
 
+from vmsweep.records import service
 from vmsweep.records.errors import InputError
 from vmsweep.records.jobs import Recipe
 from vmsweep.workers import recipes
 
 SECONDS = 60
-_ADVICE = {
-    401: "The service refused the key. Check {keys}.",
-    403: "The key may not use this model. Check {keys}, and the model's name.",
-    404: "The service does not know this model. Check its name, and the base URL if you set one.",
-}
 
 
 async def check(recipe: Recipe) -> None:
@@ -25,11 +21,10 @@ async def check(recipe: Recipe) -> None:
         async with asyncio.timeout(SECONDS), model:
             await model.generate("Say OK.", config=GenerateConfig(max_tokens=16, max_retries=0))
     except Exception as error:
+        if reason := service.refusal(recipe.model, model.api.api_key_vars, error):
+            raise InputError(reason) from None
         cause: BaseException | None = error
         while cause is not None:
-            if (status := getattr(cause, "status_code", None)) in _ADVICE:
-                advice = _ADVICE[status].format(keys=" or ".join(model.api.api_key_vars))
-                raise InputError(f"The model {recipe.model} cannot be used (HTTP {status}). {advice}") from None
             if type(cause).__name__ == "APIConnectionError":  # OpenAI's or Anthropic's
                 raise InputError(
                     f"The service of the model {recipe.model} cannot be reached. Check the network and the base URL."

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import itertools
 import json
 import math
@@ -89,32 +90,37 @@ class Plan:
     stacks: dict[str, Stack]
     """By their keys before pinning."""
 
+    @functools.cached_property
+    def largest_vm_mib(self) -> int:
+        return max(self.stacks[key].size.memory_mib * cell.vms for cell in self.cells for key in cell.stacks)
+
 
 def make_plan(request: Request) -> Plan:
-    tasks = references.expand(request.task)
-    if not request.models and _asks_no_model(request, tasks):
-        request = replace(request, models=[NO_MODEL])
-    defaults = _check_names(request, tasks)
-    if len(tasks) * len(request.models) * math.prod(map(len, request.axes.values())) > MAX_CELLS:
+    parts = [(task, part) for reference, part in request.parts() for task in references.expand(reference)]
+    if not request.models and all(_asks_no_model(part, task) for task, part in parts):
+        parts = [(task, replace(part, models=[NO_MODEL])) for task, part in parts]
+    defaults = [_check_names(part, task) for task, part in parts]
+    if sum(len(part.models) * math.prod(map(len, part.axes.values())) for _, part in parts) > MAX_CELLS:
         raise InputError(f"The sweep has more than {MAX_CELLS} cells. Split it into several.")
     plan = Plan([], {})
     reader = StackReader(request.pass_env, request.images, request.build_network)
-    for task, model, *values in itertools.product(tasks, request.models, *request.axes.values()):
-        varied = dict(zip(request.axes, values, strict=True))
-        params = request.params | varied
-        recipe = Recipe(
-            task,
-            params,
-            model,
-            request.model_args,
-            request.model_base_url,
-            request.generate_args,
-            _network(request.network, params),
-        )
-        shown = as_json(varied).items()
-        words = [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in shown]
-        label = " ".join([task.rpartition("@")[2]] * (len(tasks) > 1) + words)
-        plan.cells.append(_cell(request, recipe, label, defaults[task], reader, plan.stacks))
+    for (task, part), own_defaults in zip(parts, defaults, strict=True):
+        # Where one task is listed twice, its parameters tell its cells apart too.
+        twins = [other for name, other in parts if name == task]
+        telling = {n: v for n, v in part.params.items() if any(other.params.get(n) != v for other in twins)}
+        for model, *values in itertools.product(part.models, *part.axes.values()):
+            varied = dict(zip(part.axes, values, strict=True))
+            params = part.params | varied
+            network = _network(part.network, params)
+            recipe = Recipe(task, params, model, part.model_args, part.model_base_url, part.generate_args, network)
+            shown = as_json(telling | varied).items()
+            words = [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in shown]
+            name = references.short_name(task).rpartition("@")[2]
+            label = " ".join([name] * (len(parts) > len(twins)) + words)
+            plan.cells.append(_cell(part, recipe, label, own_defaults, reader, plan.stacks))
+    for model in {cell.recipe.model for cell in plan.cells} - {NO_MODEL, *request.prices}:
+        if request.cost_budget is not None:
+            raise InputError(f"A cost budget needs the prices of {model}. Give them in --model-cost-config FILE.")
     reader.substitutes.require_used()
     if len({cell.id for cell in plan.cells}) < len(plan.cells):
         raise InputError(
@@ -125,10 +131,10 @@ def make_plan(request: Request) -> Plan:
     return plan
 
 
-def _asks_no_model(request: Request, tasks: list[str]) -> bool:
+def _asks_no_model(request: Request, task: str) -> bool:
     given = {name: [value] for name, value in request.params.items()} | request.axes
     stands_in = any(all(given.get(name, [None])) for name in ("dummy", "predictions"))
-    return stands_in and all(task in references.BUILT_IN.values() for task in tasks)
+    return stands_in and task in references.BUILT_IN.values()
 
 
 def _network(asked: str | None, params: dict[str, Any]) -> str:
@@ -144,11 +150,11 @@ def _network(asked: str | None, params: dict[str, Any]) -> str:
     return meant
 
 
-def _check_names(request: Request, tasks: list[str]) -> dict[str, dict[str, object]]:
+def _check_names(request: Request, task: str) -> dict[str, object]:
     no_model = [] if request.models else ["--model", EXAMPLE_MODEL]
     message = "There is no default model."
     try:
-        defaults = {task: references.defaults(task, [*request.params, *request.axes]) for task in tasks}
+        defaults = references.defaults(task, [*request.params, *request.axes])
     except MissingInput as missing:
         raise MissingInput(f"{message} {missing}" if no_model else str(missing), no_model + missing.flags) from None
     if no_model:
@@ -159,7 +165,9 @@ def _check_names(request: Request, tasks: list[str]) -> dict[str, dict[str, obje
         GenerateConfig(**request.generate_args)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise InputError(f"The generation setting {problem['loc'][0]} is wrong: {problem['msg']}.") from None
+        raise InputError(
+            f"The generation setting {problem['loc'][0]} is wrong: {problem['msg']}.", str(problem["loc"][0])
+        ) from None
     return defaults
 
 
@@ -192,7 +200,7 @@ def _cell(
     if not samples:
         raise InputError(f"--limit selects none of the {len(task.dataset)} samples of {recipe.task}.")
     rows = asyncio.run(_rows(task, grader, samples, recipe, reader, stacks))
-    if task.model and isinstance(task.model.api, ScriptedAPI) and not _asks_no_model(request, [recipe.task]):
+    if task.model and isinstance(task.model.api, ScriptedAPI) and not _asks_no_model(request, recipe.task):
         task.model.api.require_solutions(row.sample for row in rows if not row.invalid)
 
     # Without the parameters that are at their defaults, so that a new parameter leaves old cells as they are.

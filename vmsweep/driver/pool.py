@@ -1,158 +1,313 @@
-"""The sweep's Ray actors."""
+"""The sweep's Ray actors: on each node an anchor, which holds it, and the workers that run its jobs."""
 
 import asyncio
 import itertools
 import math
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
 from typing import Any
 
+from vmsweep.driver.scheduler import ACTOR_MIB
 from vmsweep.records.errors import InputError
-from vmsweep.records.events import Event
-from vmsweep.records.jobs import Job, JobResult, NodeFacts, Parcel, WorkerSettings
+from vmsweep.records.jobs import NODE_RESOURCE, Job, NodeFacts, Parcel, Record, WorkerSettings
+from vmsweep.records.stack import Image
 
 JOBS_PER_ACTOR = 32  # one event loop, and so one core, serves them all
 SLOTS_PER_CORE = {"kvm": 2, "emulation": 1, None: 16}
 RESERVED_MIB = 1536  # for the system and Ray
-ACTOR_MIB = 300
+NODE_SILENCE_SECONDS = 60
+START_SECONDS = 600  # for a worker to load, and check its node
+MAX_ASKED = 256  # nodes at a time
 
 
 @dataclass(frozen=True)
 class Node:
     id: str
+    name: str
     facts: NodeFacts
     slots: int
+    free_mib: int
+    """What Ray found to be free, within its container's limit or its `--memory`."""
 
     @property
     def actors(self) -> int:
         return min(self.facts.cores, math.ceil(self.slots / JOBS_PER_ACTOR))
 
     @property
-    def vm_memory_mib(self) -> int:
+    def largest_vm_mib(self) -> int:
         return self.facts.memory_mib - RESERVED_MIB - ACTOR_MIB * self.actors
+
+    @property
+    def vm_memory_mib(self) -> int:
+        return min(self.largest_vm_mib, self.free_mib - ACTOR_MIB * self.actors)
 
 
 @dataclass(frozen=True)
 class Joined:
-    worker: int
     node: Node
+    worker: int
+    holds: list[str]
 
 
 @dataclass(frozen=True)
-class Lost:
+class Unfit:
+    """A node whose first worker did not pass its check."""
+
+    node: str
+    error: Exception
+
+
+@dataclass(frozen=True)
+class NodeLost:
+    node: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class WorkerLost:
+    node: str
     worker: int
     cause: str
+    had_started: bool
 
 
 @dataclass(frozen=True)
 class Sent:
     worker: int
-    records: list[Event | JobResult]
+    records: list[Record]
+
+
+Message = Joined | Unfit | NodeLost | WorkerLost | Sent
+
+
+@dataclass
+class _Owner:
+    """An actor, and the tasks that end with it."""
+
+    actor: Any
+    tasks: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.ensure_future(work)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+
+
+@dataclass
+class _Worker(_Owner):
+    node: str = ""
+    alone: bool = False
+    load: int = 0
+    started: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Pool:
-    def __init__(self, settings: WorkerSettings, needs_vm: bool, slots: int | None) -> None:
+    def __init__(self, settings: WorkerSettings, needs_vm: bool, slots: int | None, silence: int) -> None:
+        """`silence`: the seconds for which a task's code may block its worker."""
         # Imported late, so that bad input is reported without waiting for Ray.
         import ray
         import ray.cloudpickle
 
+        from vmsweep.workers import anchor
         from vmsweep.workers.actor import Worker
 
         self._ray = ray
         self._pickle: Callable[[object], bytes] = ray.cloudpickle.dumps
-        self._class = ray.remote(Worker)
-        self._settings = settings
-        self._needs_vm = needs_vm
-        self._slots = slots
+        self._worker_class = ray.remote(Worker)
+        self._anchor_class = ray.remote(num_cpus=0, resources={NODE_RESOURCE: 1})(anchor.Anchor)
+        self._settings, self._needs_vm, self._slots, self._silence = settings, needs_vm, slots, silence
         self._ids = itertools.count()
-        self._actors: dict[int, Any] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._names: Counter[str] = Counter()
+        self._asked: list[_Owner] = []
+        self._anchors: dict[str, _Owner] = {}
+        self._crews: dict[str, dict[int, _Worker]] = {}
+        self._workers: dict[int, _Worker] = {}
+        self._barred: list[str] = []
+        self._reports = _Owner(None)
+        self.nodes: dict[str, Node] = {}
+        self.images: list[Image] = []
+        """Those of the sweep, once they are pinned."""
         # One batch at a time: while the driver is behind, nobody is polled, and the workers slow down.
-        self.inbox: asyncio.Queue[Joined | Lost | Sent] = asyncio.Queue(1)
-        self.nodes: list[Node] = []
-        self._first: dict[str, int] = {}
+        self.inbox: asyncio.Queue[Message] = asyncio.Queue(1)
 
-    async def open(self) -> None:
-        """Start one actor on each node. Raises `InputError` if a node cannot run the sweep."""
-        for described in self._ray.nodes():
-            if described["Alive"]:
-                self._first[described["NodeID"]] = self._start(described["NodeID"])
-        for node, worker in self._first.items():
-            facts: NodeFacts = await self._call(worker, "check", self._needs_vm)
-            self.nodes.append(Node(node, facts, self._slots or SLOTS_PER_CORE[facts.accelerator] * facts.cores))
+    def want(self, more: int) -> None:
+        """Ask Ray for this many nodes beyond those that have joined. Each arrives in the inbox."""
+        more = max(0, min(more - (len(self._anchors) - len(self.nodes)), MAX_ASKED))
+        while len(self._asked) > more:
+            self._end(self._asked.pop())
+        while len(self._asked) < more:
+            selector = {"ray.io/node-id": f"!in({','.join(self._barred)})"} if self._barred else None
+            self._asked.append(anchor := _Owner(self._anchor_class.options(label_selector=selector).remote()))
+            anchor.spawn(self._hold(anchor))
 
-    async def ask_any(self, method: str, *arguments: object) -> Any:
-        return await self._call(next(iter(self._first.values())), method, *arguments)
-
-    def fill(self) -> None:
-        """Start each node's other actors. Every actor arrives in the inbox as `Joined`."""
-        for node in self.nodes:
-            self._spawn(self._join(self._first[node.id], node))
-            for _ in range(node.actors - 1):
-                self.add_actor(node)
-
-    def add_actor(self, node: Node) -> None:
-        self._spawn(self._join(self._start(node.id), node))
-
-    @property
-    def empty(self) -> bool:
-        return not self._actors and self.inbox.empty()
-
-    def submit(self, worker: int, jobs: list[Job]) -> None:
-        async def send() -> None:
-            try:
-                parcels = [Parcel(job.id, job.cell, job.recipe, self._pickle(job)) for job in jobs]
-                await self._call(worker, "submit", parcels)
-            except Exception as error:
-                await self._lose(worker, error)
-
-        self._spawn(send())
+    def release(self, node: str, bar: bool = False) -> None:
+        """Let a node go, and with `bar` never use it again."""
+        self.nodes.pop(node, None)
+        for worker in list(self._crews.get(node, ())):
+            self._end_worker(worker)
+        self._crews.pop(node, None)
+        if anchor := self._anchors.pop(node, None):
+            self._end(anchor)
+        if bar:
+            self._barred.append(node)
+            while self._asked:  # or one of them would take its place
+                self._end(self._asked.pop())
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        for actor in self._actors.values():
-            self._ray.kill(actor)
+        self.want(0)
+        for node in list(self._anchors):
+            self.release(node)
+        self._end(self._reports)
 
-    def _start(self, node: str) -> int:
-        worker = next(self._ids)
-        # No CPUs are reserved: the scheduler counts slots, and an actor mostly waits.
-        options = self._class.options(num_cpus=0, label_selector={"ray.io/node-id": node})
-        self._actors[worker] = options.remote(self._settings)
-        self._spawn(self._listen(worker))
-        return worker
+    def take_worker(self, node: str, alone: bool) -> tuple[int, bool]:
+        """For one job, until `give_back`. Also says whether the worker is new."""
+        shared = [id for id, worker in self._crews[node].items() if not worker.alone]
+        chosen = min(shared, key=lambda id: self._workers[id].load, default=None)
+        new = alone or chosen is None or (self._workers[chosen].load > 0 and len(shared) < self.nodes[node].actors)
+        if new or chosen is None:
+            chosen = self._start_worker(node, alone)
+            self._workers[chosen].spawn(self._check_again(chosen))
+        self._workers[chosen].load += 1
+        return chosen, new
 
-    async def _join(self, worker: int, node: Node) -> None:
+    def give_back(self, id: int) -> None:
+        if worker := self._workers.get(id):
+            worker.load -= 1
+            if worker.alone:
+                self._end_worker(id)
+
+    def has(self, worker: int) -> bool:
+        return worker in self._workers
+
+    def workers(self, node: str) -> list[int]:
+        return list(self._crews.get(node, ()))
+
+    def submit(self, worker: int, jobs: list[Job]) -> None:
+        self.send(worker, "submit", [Parcel(job.id, job.cell, job.recipe, self._pickle(job)) for job in jobs])
+
+    def send(self, id: int, method: str, *arguments: object) -> None:
+        async def deliver(worker: _Worker) -> None:
+            try:
+                await worker.started.wait()
+                await self.ask(id, method, *arguments)
+            except Exception as error:
+                await self._lose(id, error)
+
+        if worker := self._workers.get(id):
+            worker.spawn(deliver(worker))
+
+    async def ask(self, worker: int, method: str, *arguments: object) -> Any:
         try:
-            await self._call(worker, "check", self._needs_vm)
-        except Exception as error:
-            await self._lose(worker, error)
-        else:
-            if worker in self._actors:
-                await self.inbox.put(Joined(worker, node))
-
-    async def _listen(self, worker: int) -> None:
-        try:
-            while True:
-                await self.inbox.put(Sent(worker, await self._call(worker, "poll")))
-        except Exception as error:
-            await self._lose(worker, error)
-
-    async def _lose(self, worker: int, error: Exception) -> None:
-        if actor := self._actors.pop(worker, None):
-            self._ray.kill(actor)
-            died = isinstance(error, self._ray.exceptions.RayActorError)
-            await self.inbox.put(Lost(worker, "its process died" if died else str(error).strip().splitlines()[-1]))
-
-    async def _call(self, worker: int, method: str, *arguments: object) -> Any:
-        try:
-            return await getattr(self._actors[worker], method).remote(*arguments)
+            return await getattr(self._workers[worker].actor, method).remote(*arguments)
         except self._ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, InputError):
                 raise InputError(*error.cause.args) from None
             raise
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.ensure_future(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    async def _hold(self, anchor: _Owner) -> None:
+        try:
+            node = await anchor.actor.node.remote()
+        except self._ray.exceptions.RayError:
+            return  # its node went before it had begun, and the next `want` asks again
+        finally:
+            self._asked = [each for each in self._asked if each is not anchor]
+        if node in self._anchors:  # the node offers more than one unit
+            self._anchors[node].spawn(self._keep(anchor))
+            return
+        self._anchors[node], self._crews[node] = anchor, {}
+        anchor.spawn(self._join(node))
+        while await self._is_alive(node):
+            await asyncio.sleep(2)
+
+    async def _keep(self, spare: _Owner) -> None:
+        try:
+            await asyncio.Future()
+        finally:
+            self._end(spare)
+
+    async def _is_alive(self, node: str) -> bool:
+        try:
+            await _within(min(NODE_SILENCE_SECONDS, self._silence), self._anchors[node].actor.node.remote())
+        except (TimeoutError, self._ray.exceptions.RayError) as error:
+            self._report(NodeLost(node, str(error) if isinstance(error, TimeoutError) else "it is gone"))
+            self.release(node)
+            return False
+        return True
+
+    async def _join(self, id: str) -> None:
+        worker = self._start_worker(id, alone=False)
+        try:
+            facts: NodeFacts = await self._check(worker)
+            holds = await self.ask(worker, "holds", self.images)
+        except Exception as error:
+            self._report(Unfit(id, error))
+            return
+        self._names[facts.name] += 1
+        name = facts.name + (f"/{id[:6]}" if self._names[facts.name] > 1 else "")
+        free = next(each["Resources"].get("memory", 0) for each in self._ray.nodes() if each["NodeID"] == id)
+        slots = self._slots or SLOTS_PER_CORE[facts.accelerator] * facts.cores
+        self.nodes[id] = Node(id, name, facts, slots, int(free) >> 20)
+        await self.inbox.put(Joined(self.nodes[id], worker, holds))
+
+    def _start_worker(self, node: str, alone: bool) -> int:
+        id = next(self._ids)
+        # No CPUs are reserved: the scheduler counts slots, and an actor mostly waits.
+        options = self._worker_class.options(num_cpus=0, label_selector={"ray.io/node-id": node})
+        self._workers[id] = self._crews[node][id] = _Worker(options.remote(self._settings), node=node, alone=alone)
+        return id
+
+    async def _check(self, id: int) -> Any:
+        facts = await _within(START_SECONDS, self.ask(id, "check", self._needs_vm))
+        self._workers[id].started.set()
+        self._workers[id].spawn(self._listen(id))
+        return facts
+
+    async def _check_again(self, id: int) -> None:
+        try:
+            await self._check(id)
+        except Exception as error:
+            await self._lose(id, error)
+
+    async def _listen(self, id: int) -> None:
+        try:
+            while True:
+                if records := await _within(self._silence, self.ask(id, "poll")):
+                    await self.inbox.put(Sent(id, records))
+        except Exception as error:
+            await self._lose(id, error)
+
+    async def _lose(self, id: int, error: Exception) -> None:
+        worker = self._workers[id]
+        if await self._is_alive(worker.node):
+            died = isinstance(error, self._ray.exceptions.RayActorError)
+            cause = "its process died" if died else (str(error).strip() or repr(error)).splitlines()[-1]
+            self._report(WorkerLost(worker.node, id, cause, worker.started.is_set()))
+            self._end_worker(id)
+
+    def _report(self, message: Message) -> None:
+        """For a task that is about to be ended with its actor."""
+        self._reports.spawn(self.inbox.put(message))
+
+    def _end_worker(self, id: int) -> None:
+        worker = self._workers.pop(id)
+        del self._crews[worker.node][id]
+        self._end(worker)
+
+    def _end(self, owner: _Owner) -> None:
+        for task in owner.tasks:
+            task.cancel()
+        if owner.actor:
+            self._ray.kill(owner.actor)
+
+
+async def _within(seconds: int, answer: Awaitable[Any]) -> Any:
+    """Counted a second at a time, so that a driver that was blocked or suspended blames nobody."""
+    future = asyncio.ensure_future(answer)
+    try:
+        for _ in range(seconds):
+            if (await asyncio.wait([future], timeout=1))[0]:
+                return future.result()
+    finally:
+        future.cancel()
+    raise TimeoutError(f"it was silent for {seconds} s")

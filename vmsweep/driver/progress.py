@@ -1,11 +1,13 @@
 """How far a sweep has got, and the stream of its events."""
 
+import contextlib
 import json
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from vmsweep.records import events
 
@@ -20,6 +22,40 @@ class CellProgress:
     failed: int = 0
     running: int = 0
     tokens: int = 0
+    """Of every attempt, so far."""
+    retries: int = 0
+    """Attempts that failed or were cut short, and are to be made again."""
+    cost: float | None = None
+    stopped: str | None = None
+    """Why it starts no further episode."""
+
+
+@dataclass
+class Running:
+    cell: str
+    sample: int | str
+    epoch: int
+    attempt: int
+    kind: Literal["episode", "grade", "validate"]
+    node: str
+    since: str
+    events_offset: int
+    """Its events come after this many bytes of events.jsonl."""
+    tokens_input: int = 0
+    tokens_output: int = 0
+    cost: float | None = None
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.cell, str(self.sample), self.epoch
+
+    def add_call(self, call: Mapping[str, Any]) -> tuple[int, float]:
+        """Of an `llm.call` event's fields. Returns its tokens and cost."""
+        self.tokens_input += call["tokens_input"]
+        self.tokens_output += call["tokens_output"]
+        if call["cost"] is not None:
+            self.cost = (self.cost or 0) + call["cost"]
+        return call["tokens_input"] + call["tokens_output"], call["cost"] or 0
 
 
 @dataclass
@@ -29,6 +65,9 @@ class Progress:
     started: float = field(default_factory=time.monotonic)
     finished_here: int = 0
     """Episodes finished since `started`, as opposed to by an earlier run."""
+    running: dict[tuple[str, str, int], Running] = field(default_factory=dict)
+    nodes: dict[str, int] = field(default_factory=dict)
+    stopped: list[str] = field(default_factory=list)
 
     def total(self, count: str) -> int:
         return sum(getattr(cell, count) for cell in self.cells.values())
@@ -56,6 +95,7 @@ class EventLog:
         self._path = folder / "events.jsonl"
         self._lines: list[bytes] = []
         self._open = False
+        self.size = 0
 
     def open(self) -> None:
         self._open = True
@@ -65,7 +105,7 @@ class EventLog:
                 end = file.seek(0, 2)
                 while end and os.pread(file.fileno(), 1, end - 1) != b"\n":
                     end -= 1
-                file.truncate(end)
+                self.size = file.truncate(end)
 
     def add(self, event: events.Event, **context: Any) -> None:
         fields = {
@@ -81,6 +121,12 @@ class EventLog:
 
     def flush(self) -> None:
         if self._open and self._lines:
-            with self._path.open("ab") as file:
-                file.write(b"\n".join(self._lines) + b"\n")
+            try:
+                with self._path.open("ab") as file:
+                    written = file.write(b"\n".join(self._lines) + b"\n")
+            except OSError:
+                with contextlib.suppress(OSError):
+                    os.truncate(self._path, self.size)  # a full disk takes half a line
+                raise
+            self.size += written
             self._lines.clear()

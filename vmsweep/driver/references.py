@@ -24,7 +24,7 @@ def expand(reference: str) -> list[str]:
     file, at, name = reference.rpartition("@")
     try:
         if at and not Path(file).is_file():
-            raise InputError(f"The task file {file} does not exist. Check the path before the @.")
+            raise InputError(f"The task file {file} does not exist. Check the path before the @.", about=reference)
         if recipes.task_function(reference):
             return [reference]
         if at:
@@ -39,7 +39,8 @@ def expand(reference: str) -> list[str]:
         raise InputError(f"The task {reference} cannot be loaded: {recipes.describe(error)}") from None
     if Path(reference).exists():
         raise InputError(f"{reference} holds no function with the @task decorator.")
-    raise InputError(f"{unknown('task', reference, BUILT_IN)} Or give an Inspect task as FILE.py@NAME or PACKAGE/NAME.")
+    hint = "Or give an Inspect task as FILE.py@NAME or PACKAGE/NAME."
+    raise InputError(f"{unknown('task', reference, BUILT_IN)} {hint}", about=reference)
 
 
 def _is_own_task(name: str) -> bool:

@@ -1,9 +1,19 @@
-"""Decide which job runs where, and when. Pure: it knows nothing of Ray, VMs or time."""
+"""Decide which job runs on which node, and when. Pure: it knows nothing of Ray, VMs or time.
 
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+Jobs come in groups that need the same images. A node stays with the groups that it holds, then opens the next that
+nobody does, and only then joins another node's. So images are pulled seldom, and no slot waits for one.
+"""
+
+import itertools
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
+
+ACTOR_MIB = 300
+IDLE_SNAPSHOTS = 4  # that a node may keep loaded, while nothing needs the memory
+GROUPS_AHEAD = 4  # whose images a node may fetch before their turn
+_SCANNED = 256  # of the jobs that cannot go just anywhere
 
 
 class Needs(Protocol):
@@ -18,68 +28,235 @@ class Needs(Protocol):
     @property
     def vms(self) -> int: ...
 
+    @property
+    def alone(self) -> bool:
+        """It needs an actor of its own."""
+
+    @property
+    def avoid(self) -> Collection[str]:
+        """Nodes to use only if there is no other."""
+
 
 T = TypeVar("T", bound=Needs)
+Turn = Literal["now", "later", "never"]
+
+
+@dataclass(eq=False)
+class Group(Generic[T]):
+    images: frozenset[str]
+    size: int
+    """About how many are left in `jobs`."""
+    jobs: Iterator[T]
+    first: deque[T] = field(default_factory=deque)
+    holders: set[str] = field(default_factory=set)
+    begun: bool = False
+
+    @property
+    def waiting(self) -> int:
+        return self.size + len(self.first)
+
+
+@dataclass(frozen=True)
+class Start(Generic[T]):
+    node: str
+    job: T
+    group: Group[T]
+
+
+@dataclass(frozen=True)
+class Fetch:
+    node: str
+    images: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Unload:
+    node: str
+    snapshot: str
 
 
 @dataclass
-class _Node:
+class _Node(Generic[T]):
+    id: str
     slots: int
     free_mib: int
-    snapshots: Counter[str | None] = field(default_factory=Counter)
+    most_alone: int
+    busy: int = 0
+    alone: int = 0
+    users: Counter[str] = field(default_factory=Counter)
+    idle: dict[str, int] = field(default_factory=dict)
+    """The memory of each snapshot that is loaded but unused, oldest first."""
+    held: list[Group[T]] = field(default_factory=list)
+    open: OrderedDict[Group[T], None] = field(default_factory=OrderedDict)
+    """Those of `held` that may have jobs waiting."""
 
     def cost(self, job: Needs) -> int:
-        return job.memory_mib * (job.vms + (not self.snapshots[job.snapshot]))
+        """If its snapshot were not idle."""
+        snapshots = job.snapshot is not None and not self.users[job.snapshot]
+        return job.memory_mib * (job.vms + snapshots) + ACTOR_MIB * job.alone
 
     def fits(self, job: Needs) -> bool:
         # An idle node takes any job: the sweep has checked that each VM fits a node by itself.
-        busy = self.snapshots.total()
-        return busy == 0 or (busy < self.slots and self.cost(job) <= self.free_mib)
+        return not self.busy or self.cost(job) <= self.free_mib + sum(self.idle.values())
 
 
 class Scheduler(Generic[T]):
-    def __init__(self, backlog: Iterable[T]) -> None:
-        self._backlog = iter(backlog)
-        self._next: deque[T] = deque()
-        self._nodes: dict[str, _Node] = {}
-        self._workers: dict[int, _Node] = {}
-        self._load: Counter[int] = Counter()
+    def __init__(self, groups: Iterable[Group[T]], turn: Callable[[T], Turn] = lambda job: "now") -> None:
+        self._turn = turn
+        self._live = dict.fromkeys(groups)  # those that may have jobs waiting
+        self._unheld = OrderedDict(self._live)
+        self._orphans: dict[Group[T], None] = {}  # begun, and their nodes are gone
+        self._particular: list[tuple[T, Group[T]]] = []
+        self._nodes: dict[str, _Node[T]] = {}
+        self._hungry: dict[str, _Node[T]] = {}
 
-    def add_node(self, node: str, slots: int, memory_mib: int) -> None:
-        self._nodes[node] = _Node(slots, memory_mib)
+    def add_node(self, id: str, slots: int, memory_mib: int, most_alone: int = 2, holds: Collection[str] = ()) -> None:
+        """`holds`: the images that it has already."""
+        node = self._nodes[id] = self._hungry[id] = _Node(id, slots, memory_mib, most_alone)
+        for group in self._live:
+            if all(image in holds for image in group.images):
+                self._hold(node, group)
 
-    def add_worker(self, worker: int, node: str) -> None:
-        self._workers[worker] = self._nodes[node]
+    def remove_node(self, id: str) -> None:
+        """It gets no further job."""
+        self._hungry.pop(id, None)
+        for group in self._nodes.pop(id).held if id in self._nodes else []:
+            group.holders.discard(id)
+            if not group.holders and group in self._live:
+                (self._orphans if group.begun else self._unheld)[group] = None
 
-    def remove_worker(self, worker: int) -> None:
-        """Call `release` for each of its jobs first."""
-        self._workers.pop(worker, None)
+    def release(self, started: Start[T]) -> None:
+        if node := self._nodes.get(started.node):
+            job = started.job
+            node.busy, node.alone = node.busy - 1, node.alone - job.alone
+            node.free_mib += job.memory_mib * job.vms + ACTOR_MIB * job.alone
+            if job.snapshot is not None:
+                node.users[job.snapshot] -= 1
+                if not node.users[job.snapshot]:
+                    del node.users[job.snapshot]
+                    node.idle[job.snapshot] = job.memory_mib
+            self._hungry[node.id] = node
 
-    def put_first(self, job: T) -> None:
+    def put_first(self, job: T, group: Group[T]) -> None:
         """For retries and grade jobs: finishing an episode comes before starting another."""
-        self._next.appendleft(job)
-
-    def assign(self) -> Iterator[tuple[int, T]]:
-        """Hand out jobs, in order, for as long as the next one fits somewhere."""
-        while self.has_waiting():
-            job = self._next[0]
-            able = [worker for worker, node in self._workers.items() if node.fits(job)]
-            if not able:
-                return
-            worker = min(able, key=self._load.__getitem__)
-            node = self._workers[worker]
-            node.free_mib -= node.cost(job)
-            node.snapshots[job.snapshot] += 1
-            self._load[worker] += 1
-            yield worker, self._next.popleft()
-
-    def release(self, worker: int, job: T) -> None:
-        node = self._workers[worker]
-        self._load[worker] -= 1
-        node.snapshots -= Counter([job.snapshot])
-        node.free_mib += node.cost(job)
+        if job.alone or job.avoid:
+            self._particular.append((job, group))
+            return
+        group.first.appendleft(job)
+        self._live[group] = None
+        for node in map(self._nodes.__getitem__, group.holders):
+            node.open[group] = None
+            node.open.move_to_end(group, last=False)
+        if not group.holders:
+            self._orphans[group] = None
 
     def has_waiting(self) -> bool:
-        if not self._next and (job := next(self._backlog, None)) is not None:
-            self._next.append(job)
-        return bool(self._next)
+        self._particular = [each for each in self._particular if self._turn(each[0]) != "never"]
+        while self._live and self._head(next(iter(self._live))) is None:
+            pass
+        return bool(self._particular or self._live)
+
+    def unserved(self) -> int:
+        """About how many jobs could start now, if there were more nodes."""
+        ready = (group for group in self._live if not group.first or self._turn(group.first[0]) == "now")
+        return sum(group.waiting for group in ready) + len(self._particular)
+
+    def assign(self) -> Iterator[Start[T] | Fetch | Unload]:
+        filled = {}
+        for may_pull in (False, True):
+            for node in list(self._hungry.values()) if self._live or self._particular else []:
+                while node.busy < node.slots and (chosen := self._choose(node, may_pull)):
+                    filled[node.id] = node
+                    yield from self._start(node, *chosen)
+                if node.busy >= node.slots:
+                    del self._hungry[node.id]
+        for node in filled.values():
+            yield from self._look_ahead(node)
+
+    def _choose(self, node: _Node[T], may_pull: bool) -> tuple[T, Group[T]] | None:
+        """A job that does not fit is waited for, or small ones would starve it."""
+        shunned = 0
+        for place, (job, _) in enumerate(self._particular[:_SCANNED]):
+            if node.id in job.avoid and any(other not in job.avoid for other in self._nodes):
+                shunned += 1
+            elif self._turn(job) == "now" and not (job.alone and node.alone >= node.most_alone):
+                return self._particular.pop(place) if node.fits(job) else None
+        if shunned >= node.slots:
+            return None  # a node that fails everything at once must not eat the backlog
+        for group in self._candidates(node, may_pull):
+            if (head := self._head(group)) is None:
+                node.open.pop(group, None)
+            elif self._turn(head) == "now":
+                if not node.fits(head):
+                    del self._hungry[node.id]
+                    return None
+                return group.first.popleft(), group
+            elif node.id not in group.holders:
+                break
+        return None
+
+    def _candidates(self, node: _Node[T], may_pull: bool) -> Iterator[Group[T]]:
+        yield from list(self._orphans)
+        yield from _lazily(node.open)
+        if may_pull and node.id in self._hungry:
+            yield from _lazily(self._unheld)
+            others = [group for group in self._live if node.id not in group.holders]
+            yield from sorted(others, key=lambda group: -group.waiting / (len(group.holders) + 1))
+
+    def _head(self, group: Group[T]) -> T | None:
+        while True:
+            if not group.first:
+                if (job := next(group.jobs, None)) is None:
+                    group.size = 0
+                    for index in (self._live, self._unheld, self._orphans):
+                        index.pop(group, None)
+                    return None
+                group.size = max(0, group.size - 1)
+                group.first.append(job)
+            if self._turn(group.first[0]) != "never":
+                return group.first[0]
+            group.first.popleft()
+
+    def _hold(self, node: _Node[T], group: Group[T]) -> None:
+        if node.id not in group.holders:
+            group.holders.add(node.id)
+            node.held.append(group)
+            node.open[group] = None
+            self._unheld.pop(group, None)
+            self._orphans.pop(group, None)
+
+    def _start(self, node: _Node[T], job: T, group: Group[T]) -> Iterator[Start[T] | Unload]:
+        self._hold(node, group)
+        group.begun = True
+        node.free_mib += node.idle.pop(job.snapshot or "", 0) - node.cost(job)
+        while node.idle and (node.free_mib < 0 or len(node.idle) > IDLE_SNAPSHOTS):
+            oldest = next(iter(node.idle))
+            node.free_mib += node.idle.pop(oldest)
+            yield Unload(node.id, oldest)
+        node.busy, node.alone = node.busy + 1, node.alone + job.alone
+        if job.snapshot is not None:
+            node.users[job.snapshot] += 1
+        yield Start(node.id, job, group)
+
+    def _look_ahead(self, node: _Node[T]) -> Iterator[Fetch]:
+        """Take on the next group when those that the node holds would not fill its slots once more."""
+        while self._unheld:
+            ahead = list(itertools.islice(node.open, GROUPS_AHEAD + node.slots))
+            share = sum(group.waiting / len(group.holders) for group in ahead)
+            if share >= node.slots or sum(not group.begun for group in ahead) >= GROUPS_AHEAD:
+                return
+            group = next(iter(self._unheld))
+            if (head := self._head(group)) is not None:
+                if self._turn(head) != "now":
+                    return
+                self._hold(node, group)
+                yield Fetch(node.id, group.images)
+
+
+def _lazily(index: OrderedDict[Group[T], None]) -> Iterator[Group[T]]:
+    """In order, while the caller may remove each as it comes. The first usually serves, so the rest are not copied."""
+    while index:
+        yield (first := next(iter(index)))
+        if first in index:
+            yield from list(index)[1:]
+            return

@@ -1,7 +1,7 @@
 """An episode's sample as its log shows it, derived from the store. Needs no model, key or VM."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from inspect_ai.log import EvalError, EvalRetryError, EvalSample
@@ -11,40 +11,77 @@ from vmsweep.driver.findings import Findings
 from vmsweep.driver.plan import Cell, Row
 from vmsweep.driver.store import Attempt, Store
 from vmsweep.records.grading import OUTCOME
+from vmsweep.records.hashing import fingerprint
 from vmsweep.workers import inspect_private
 
-
-@dataclass(frozen=True)
-class Episode:
-    state: Literal["scored", "invalid", "error", "missing"]
-    attempts: Sequence[Attempt]
-    sample: EvalSample | None
+State = Literal["scored", "invalid", "error", "missing"]
 
 
-def episodes(cell: Cell, store: Store, findings: Findings) -> Iterator[Episode]:
-    no_pass: dict[str, Value] | None = None
-    for row in cell.rows:
-        for epoch in range(1, cell.epochs + 1):
-            attempts = store.attempts((cell.id, str(row.sample.id), epoch))
-            if invalid := findings.reason(cell, row):
-                sample = _blank(row, epoch)
-                sample.scores = {OUTCOME: Score(value="invalid", explanation=f"The row is invalid: {invalid}.")}
-                yield Episode("invalid", attempts, sample)
-            elif not attempts or not attempts[-1].final:
-                yield Episode("missing", attempts, None)
-            elif attempts[-1].status != "done":
-                yield Episode("error", attempts, _errored(cell, row, attempts, store))
-            else:
-                sample, *grades = store.evidence(attempts[-1].key)
-                if cell.grader:
-                    sample.scores = cell.grader.verdict(sample, grades)
-                elif broke := attempts[-1].cause:
-                    no_pass = _no_pass(cell, store) if no_pass is None else no_pass
-                    reason = f"The agent broke its sandbox: {broke}."
-                    sample.scores = {name: Score(value=value, explanation=reason) for name, value in no_pass.items()}
-                sample.error = None  # what a broken sandbox caused is the agent's doing
-                sample.error_retries = _retries(attempts)
-                yield Episode("scored", attempts, sample)
+class Episodes:
+    """Of one cell."""
+
+    def __init__(self, cell: Cell, store: Store, findings: Findings) -> None:
+        self._cell, self._store, self._findings = cell, store, findings
+
+    def __iter__(self) -> Iterator[tuple[Row, int]]:
+        return ((row, epoch) for row in self._cell.rows for epoch in range(1, self._cell.epochs + 1))
+
+    def attempts(self, row: Row, epoch: int) -> Sequence[Attempt]:
+        return self._store.attempts((self._cell.id, str(row.sample.id), epoch))
+
+    def state(self, row: Row, epoch: int) -> State:
+        attempts = self.attempts(row, epoch)
+        if self._findings.reason(self._cell, row):
+            return "invalid"
+        if not attempts or not attempts[-1].final:
+            return "missing"
+        return "scored" if attempts[-1].status == "done" else "error"
+
+    def version(self, row: Row, epoch: int) -> str | None:
+        """It changes whenever the sample would. None if there is no sample."""
+        match self.state(row, epoch):
+            case "missing":
+                return None
+            case "invalid":
+                return fingerprint(self._findings.reason(self._cell, row))
+        last = self.attempts(row, epoch)[-1]
+        return f"{last.number} {last.time}" + (fingerprint(self._no_pass) if self._is_zeroed(last) else "")
+
+    def versions(self) -> Iterator[tuple[Row, int, str | None]]:
+        return ((row, epoch, self.version(row, epoch)) for row, epoch in self)
+
+    def sample(self, row: Row, epoch: int) -> EvalSample:
+        """Of an episode that is not missing."""
+        cell, attempts = self._cell, self.attempts(row, epoch)
+        if invalid := self._findings.reason(cell, row):
+            sample = _blank(row, epoch)
+            sample.scores = {OUTCOME: Score(value="invalid", explanation=f"The row is invalid: {invalid}.")}
+            return sample
+        if attempts[-1].status != "done":
+            return _errored(cell, row, attempts, self._store)
+        sample, *grades = self._store.evidence(attempts[-1].key)
+        if cell.grader:
+            sample.scores = cell.grader.verdict(sample, grades)
+        elif self._is_zeroed(attempts[-1]):
+            reason = f"The agent broke its sandbox: {attempts[-1].cause}."
+            sample.scores = {name: Score(value=value, explanation=reason) for name, value in self._no_pass.items()}
+        sample.error = None  # what a broken sandbox caused is the agent's doing
+        sample.error_retries = _retries(attempts)
+        return sample
+
+    def _is_zeroed(self, last: Attempt) -> bool:
+        return last.status == "done" and last.cause is not None and not self._cell.grader
+
+    @functools.cached_property
+    def _no_pass(self) -> dict[str, Value]:
+        """Zeros in the shape of each scorer's values, since Inspect cannot reduce a number with a dictionary."""
+        scorers = self._cell.task.scorer or []
+        shapes = dict(zip(inspect_private.score_names(scorers), map(inspect_private.metric_keys, scorers), strict=True))
+        zeros: dict[str, Value] = {name: dict.fromkeys(keys, 0) if keys else 0 for name, keys in shapes.items()}
+        whole = (a for each in self for a in self.attempts(*each) if a.status == "done" and a.cause is None)
+        if example := next(whole, None):
+            zeros |= {name: _zero(score.value) for name, score in (self._store.sample(example).scores or {}).items()}
+        return zeros
 
 
 def _errored(cell: Cell, row: Row, attempts: Sequence[Attempt], store: Store) -> EvalSample:
@@ -73,18 +110,6 @@ def _blank(row: Row, epoch: int) -> EvalSample:
     return EvalSample(
         id=sample.id, epoch=epoch, input=sample.input, target=sample.target, metadata=sample.metadata or {}
     )
-
-
-def _no_pass(cell: Cell, store: Store) -> dict[str, Value]:
-    """Zeros in the shape of each scorer's values, since Inspect cannot reduce a number with a dictionary."""
-    scorers = cell.task.scorer or []
-    shapes = dict(zip(inspect_private.score_names(scorers), map(inspect_private.metric_keys, scorers), strict=True))
-    zeros: dict[str, Value] = {name: dict.fromkeys(keys, 0) if keys else 0 for name, keys in shapes.items()}
-    keys = ((cell.id, str(row.sample.id), epoch) for row in cell.rows for epoch in range(1, cell.epochs + 1))
-    whole = (a for key in keys for a in store.attempts(key) if a.status == "done" and a.cause is None)
-    if example := next(whole, None):
-        zeros |= {name: _zero(score.value) for name, score in (store.sample(example).scores or {}).items()}
-    return zeros
 
 
 def _zero(value: Value) -> Value:

@@ -41,6 +41,8 @@ class Attempt:
     time: str
     tokens_input: int
     tokens_output: int
+    cost: float | None = None
+    """In dollars, if its run had prices."""
 
     @property
     def key(self) -> EpisodeKey:
@@ -56,7 +58,9 @@ _ATTEMPT = TypeAdapter(Attempt)
 
 
 class Store:
-    def __init__(self, sweep: Path) -> None:
+    def __init__(self, sweep: Path, mend: bool = True) -> None:
+        """`mend`: add what the index lacks. Only the folder's owner may."""
+        self._mend = mend
         self._folder = sweep / "store"
         self._changes = sweep / "changes"
         self._index = self._folder / "index.jsonl"
@@ -83,7 +87,8 @@ class Store:
             raise InputError(
                 f"{path} is damaged, or is not vmsweep's. Remove it, and its episode runs again."
             ) from None
-        self._add_to_index(attempt)
+        if self._mend:
+            self._add_to_index(attempt)
         return attempt
 
     def attempts(self, key: EpisodeKey) -> Sequence[Attempt]:
@@ -98,7 +103,7 @@ class Store:
         self._add_to_index(attempt)
 
     def _add_to_index(self, attempt: Attempt) -> None:
-        with self._index.open("ab") as index:
+        with self._index.open("ab") as index:  # a torn line costs only a look at two files
             index.write(_ATTEMPT.dump_json(attempt) + b"\n")
 
     def sample(self, attempt: Attempt) -> EvalSample:

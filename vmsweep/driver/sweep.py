@@ -1,73 +1,128 @@
 """Run a planned sweep, from its folder to its results."""
 
 import asyncio
+import errno
+import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from vmsweep.driver import folder, model_check, outputs
+from vmsweep.driver import folder, locking, model_check, status
+from vmsweep.driver.budget import Budget
 from vmsweep.driver.findings import CheckResults, Findings
 from vmsweep.driver.gate import Gate
 from vmsweep.driver.ledger import Ledger
+from vmsweep.driver.outputs import CellResult, Outputs
 from vmsweep.driver.plan import Plan
-from vmsweep.driver.progress import EventLog, Watcher
+from vmsweep.driver.progress import EventLog, Running, Watcher
 from vmsweep.driver.request import Request
-from vmsweep.driver.store import Store
+from vmsweep.driver.store import Attempt, Store
 from vmsweep.driver.working import Cluster, Work
+from vmsweep.records import events
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import NodeFacts
 from vmsweep.records.stack import Stack
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Results:
     folder: Path
-    results: list[dict[str, Any]]
-    """One per cell of the plan, or none if the sweep was stopped before it began."""
+    cells: list[CellResult]
+    """Empty if the sweep was stopped before it began, or they could not be written."""
+    stopped: list[str]
+    """Why cells were stopped: a budget, a model's service, the disk."""
 
     @property
     def complete(self) -> bool:
-        return bool(self.results) and all(result["status"] == "success" for result in self.results)
+        return bool(self.cells) and all(cell["status"] == "success" for cell in self.cells)
 
 
-def run(request: Request, plan: Plan, cluster: Cluster, watcher: Watcher) -> Outcome:
+def run(request: Request, plan: Plan, cluster: Cluster, watcher: Watcher) -> Results:
     path = request.out or folder.default_path(plan)
-    with folder.owning(path):
-        sweep = _Sweep(request, plan, path, watcher)
-        if sweep.ledger.progress.remaining:
-            for recipe in {cell.recipe.model: cell.recipe for cell in plan.cells}.values():
-                asyncio.run(model_check.check(recipe))
-            Work(request, plan, sweep.ledger, sweep.log, watcher, sweep.begin).run(cluster)
-        else:
-            sweep.begin({}, [])
-        return Outcome(path, sweep.end() if sweep.begun else [])
+    with locking.owning(path):
+        try:
+            return _Sweep(request, plan, path, watcher).run(cluster)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            return Results(path, [], [f"A disk is full ({error}). Nothing in {path} is damaged: free some space."])
 
 
 class _Sweep:
     def __init__(self, request: Request, plan: Plan, path: Path, watcher: Watcher) -> None:
-        self._plan = plan
-        self._path = path
+        self._request, self._plan, self._path, self._watcher = request, plan, path, watcher
         self._manifest = folder.Manifest(path, plan)
         self._store = Store(path)
-        self._findings = Findings(path, self._manifest.images if request.validate else None)
-        self.log = EventLog(path)
-        self.log.add(Event("sweep", {"status": "started", "packages": folder.package_versions()}))
-        gate = Gate(self._findings, CheckResults(use_cache=True), watcher.note) if request.validate else None
-        self.ledger = Ledger(plan.cells, self._store, self.log, self._findings, gate)
-        self.begun = False
+        self._log = EventLog(path)
+        self._cut_short(status.left_running(path), "the driver was killed, or could not write")
+        findings = Findings(path, self._manifest.images if request.validate else None)
+        self._log.add(Event("sweep", {"status": "started", "packages": folder.package_versions()}))
+        gate = Gate(findings, CheckResults(use_cache=True), watcher.note) if request.validate else None
+        budget = Budget(request.token_budget, request.cost_budget, request.prices)
+        self._ledger = Ledger(plan.cells, self._store, self._log, findings, gate, budget, watcher.note)
+        self._progress = self._ledger.progress
+        self._outputs = Outputs(path, plan.cells, self._store, findings, self._manifest, self._progress)
+        self._begun = False
 
-    def begin(self, stacks: dict[str, Stack], nodes: Sequence[NodeFacts]) -> None:
+    def run(self, cluster: Cluster) -> Results:
+        if self._progress.remaining:
+            counts = self._progress.cells
+            needed = [cell.recipe for cell in self._plan.cells if counts[cell.id].done < counts[cell.id].planned]
+            for recipe in {} if self._ledger.budget.exhausted else {each.model: each for each in needed}.values():
+                asyncio.run(model_check.check(recipe))
+            beside = [self._keep_status, self._outputs.keep_up]
+            arguments = self._ledger, self._log, self._watcher, self._begin, self._manifest.add_node, beside
+            Work(self._request, self._plan, *arguments).run(cluster)
+        else:
+            self._begin({}, [])
+        return Results(self._path, self._end() if self._begun else [], self._progress.stopped)
+
+    def _begin(self, stacks: dict[str, Stack], nodes: Sequence[NodeFacts]) -> None:
         self._manifest.write(stacks, nodes)
-        self.log.open()
-        self.ledger.progress.started = time.monotonic()
-        self.begun = True
+        self._log.open()
+        self._progress.started = time.monotonic()
+        self._begun = True
+        self._write_status(running=True)
 
-    def end(self) -> list[dict[str, Any]]:
-        self.log.flush()
-        written = outputs.write(self._path, self._plan.cells, self._store, self._findings, self._manifest)
-        results = asyncio.run(written)
-        self.log.add(Event("sweep", {"status": "stopped" if self.ledger.progress.remaining else "finished"}))
-        self.log.flush()
+    async def _keep_status(self) -> None:
+        while True:
+            await asyncio.sleep(1 + len(self._progress.running) / 2000)
+            self._write_status(running=True)
+
+    def _write_status(self, running: bool) -> None:
+        if running and shutil.disk_usage(self._path).free < folder.SPARE_BYTES:
+            self._ledger.stop(f"The disk that holds {self._path} is nearly full. Free some space.")
+        self._log.flush()
+        status.write(self._path, self._progress, self._log.size, running)
+
+    def _end(self) -> list[CellResult]:
+        for attempt in self._cut_short(self._progress.running.values(), "the sweep was stopped"):
+            self._progress.cells[attempt.cell].retries += 1
+            if attempt.cost is not None:
+                self._progress.cells[attempt.cell].cost = (self._progress.cells[attempt.cell].cost or 0) + attempt.cost
+        self._progress.running.clear()
+        for counts in self._progress.cells.values():
+            counts.running = 0
+            counts.stopped = counts.stopped if counts.done + counts.failed < counts.planned else None
+        self._write_status(running=False)
+        results = asyncio.run(self._outputs.write())
+        self._log.add(Event("sweep", {"status": "stopped" if self._progress.remaining else "finished"}))
+        self._log.flush()
         return results
+
+    def _cut_short(self, running: Iterable[Running], cause: str) -> list[Attempt]:
+        """Record the attempts that will have no result."""
+        recorded = []
+        for each in running:
+            key = each.key
+            if each.kind != "validate" and len(self._store.attempts(key)) == each.attempt - 1:
+                spent = each.tokens_input, each.tokens_output, each.cost
+                attempt = Attempt(
+                    *key, each.attempt, each.kind, "retry", cause, False, False, each.node, events.now(), *spent
+                )
+                self._store.add(attempt, None)
+                recorded.append(attempt)
+                event = Event(each.kind, {"status": "retry", "cause": cause, "node": each.node})
+                self._log.add(event, cell=each.cell, sample=each.sample, epoch=each.epoch, attempt=each.attempt)
+        return recorded

@@ -1,22 +1,26 @@
 """A job that is yet to be given an id and a worker, and the book that hands such jobs to the dispatcher."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from inspect_ai.dataset import Sample
 
 from vmsweep.driver.plan import Cell, Row
 from vmsweep.driver.progress import Progress
+from vmsweep.driver.scheduler import Group, Turn
 from vmsweep.driver.store import EpisodeKey
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import Job, JobKind, JobResult
 from vmsweep.records.stack import Stack
 
 MAX_ATTEMPTS = 3  # of one job, in one run of the sweep
+MAX_LOSSES = 10  # likewise, of attempts that went down with their node or a neighbour
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Ticket:
     cell: Cell
     row: Row
@@ -27,6 +31,10 @@ class Ticket:
     """Of a grade job or a check."""
     changes: bytes | None = None
     failures: int = 0
+    losses: int = 0
+    alone: bool = False
+    avoid: tuple[str, ...] = ()
+    """The nodes on which it has failed."""
 
     @property
     def key(self) -> EpisodeKey:
@@ -44,15 +52,47 @@ class Ticket:
     def vms(self) -> int:
         return self.cell.vms if self.kind == "episode" else 1
 
+    def again(self, failed: JobResult) -> "Ticket | None":
+        following = replace(
+            self, failures=self.failures + (not failed.blameless), losses=self.losses + failed.blameless
+        )
+        return following if following.failures < MAX_ATTEMPTS and following.losses < MAX_LOSSES else None
+
     def job(self, id: int) -> Job:
         sample = self.input.model_copy(update={"id": id}) if self.input else self.row.sample
         return Job(id, self.kind, self.cell.id, self.cell.recipe, sample, self.epoch, self.stack, self.changes)
 
 
+def groups(
+    cells: Sequence[Cell],
+    stacks: Mapping[str, Stack],
+    sizes: Mapping[int, int],
+    jobs: Callable[[int], Iterator[Ticket]],
+) -> list[Group[Ticket]]:
+    """The rows at one place in every cell go together, with all others that need the same images.
+
+    `sizes` and `jobs` are by that place.
+    """
+    digests = {key: [image.digest for image in stack.images.values()] for key, stack in stacks.items()}
+    places: dict[frozenset[str], list[int]] = defaultdict(list)
+    for place in sorted(place for place, size in sizes.items() if size):
+        keys = (cell.rows[place].stack for cell in cells if place < len(cell.rows))
+        places[frozenset(digest for key in keys for digest in digests.get(key or "", ()))].append(place)
+    return [
+        Group(images, sum(sizes[place] for place in chosen), itertools.chain.from_iterable(map(jobs, chosen)))
+        for images, chosen in places.items()
+    ]
+
+
 class Book(Protocol):
     progress: Progress
 
-    def backlog(self, stacks: Mapping[str, Stack]) -> Iterator[Ticket]: ...
+    def backlog(self, stacks: Mapping[str, Stack]) -> list[Group[Ticket]]: ...
+
+    def turn(self, ticket: Ticket) -> Turn: ...
+
+    def stop(self, reason: str, model: str | None = None, cell: str | None = None) -> None:
+        """Start no further episode: of this model, of this cell, or at all."""
 
     def started(self, ticket: Ticket, node: str) -> None: ...
 

@@ -1,16 +1,18 @@
 """Validate a plan's rows, and run no episode."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vmsweep.driver import durable, folder
+from vmsweep.driver import durable, folder, locking, tickets
 from vmsweep.driver.findings import CheckResults, Findings
 from vmsweep.driver.gate import Gate, Settled
 from vmsweep.driver.plan import Cell, Plan, Row, as_json
 from vmsweep.driver.progress import CellProgress, EventLog, Progress, Watcher
 from vmsweep.driver.request import Request
+from vmsweep.driver.scheduler import Group, Turn
 from vmsweep.driver.tickets import Ticket
 from vmsweep.driver.working import Cluster, Work
 from vmsweep.records.errors import InputError
@@ -28,7 +30,7 @@ def run(
             raise InputError(f"{cell.name} has no checks for its rows. Only the built-in tasks can be validated.")
     default = folder.default_path(plan)
     path = request.out or default.with_name(f"validate-{default.name}")
-    with folder.owning(path):
+    with locking.owning(path):
         findings = Findings(path, None)
         book = _Rows(plan.cells, Gate(findings, CheckResults(use_cache), watcher.note))
         if book.progress.remaining:
@@ -64,21 +66,31 @@ class _Rows:
         self._gate = gate
         self.errors: dict[str, str] = {}
         self.progress = Progress({cell.id: CellProgress("", cell.label, len(cell.rows)) for cell in cells}, unit="rows")
-        # An instance's splits together, since they share its image and some of its checks.
-        rows = [(place, cell, row) for cell in cells for place, row in enumerate(cell.rows)]
-        self._open: list[tuple[Cell, Row]] = []
-        for _, cell, row in sorted(rows, key=lambda each: each[0]):
-            if gate.next_check(Ticket(cell, row, 1, None)):
-                self._open.append((cell, row))
-            else:
-                self.progress.cells[cell.id].done += 1
+        self._cells = cells
+        self._open: dict[int, list[Cell]] = defaultdict(list)  # by the row's place
+        for cell in cells:
+            for place, row in enumerate(cell.rows):
+                if gate.next_check(Ticket(cell, row, 1, None)):
+                    self._open[place].append(cell)
+                else:
+                    self.progress.cells[cell.id].done += 1
 
     def begin(self, *_: object) -> None:
         self.progress.started = time.monotonic()
 
-    def backlog(self, stacks: Mapping[str, Stack]) -> Iterator[Ticket]:
-        for cell, row in self._open:
-            yield from self._count(self._gate.enter(Ticket(cell, row, 1, stacks[row.stack or ""])))
+    def backlog(self, stacks: Mapping[str, Stack]) -> list[Group[Ticket]]:
+        def jobs(place: int) -> Iterator[Ticket]:
+            for cell in self._open[place]:
+                row = cell.rows[place]
+                yield from self._count(self._gate.enter(Ticket(cell, row, 1, stacks[row.stack or ""])))
+
+        return tickets.groups(self._cells, stacks, {place: len(cells) for place, cells in self._open.items()}, jobs)
+
+    def turn(self, ticket: Ticket) -> Turn:
+        return "now"
+
+    def stop(self, reason: str, model: str | None = None, cell: str | None = None) -> None:
+        """With no model, only the loss of every node stops it. Its rows are then reported as missing."""
 
     def started(self, ticket: Ticket, node: str) -> None:
         self.progress.cells[ticket.cell.id].running += 1

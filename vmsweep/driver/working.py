@@ -4,22 +4,29 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+from vmsweep.driver import fleet
 from vmsweep.driver.dispatch import Dispatcher
 from vmsweep.driver.plan import Plan
-from vmsweep.driver.pool import Pool
+from vmsweep.driver.pool import Joined, Node, Pool, Sent, Unfit
 from vmsweep.driver.progress import EventLog, Watcher
 from vmsweep.driver.request import Request
+from vmsweep.driver.throttle import Throttle
 from vmsweep.driver.tickets import Book
 from vmsweep.records.errors import InputError
-from vmsweep.records.jobs import NodeFacts, WorkerSettings
+from vmsweep.records.events import Event
+from vmsweep.records.jobs import Connection, NodeFacts, WorkerSettings
 from vmsweep.records.stack import Stack
 
-Cluster = Callable[[], AbstractContextManager[dict[str, str]]]
-"""Connects to Ray, and yields environment variables for the workers."""
+Cluster = Callable[[], AbstractContextManager[Connection]]
+"""Connects to Ray."""
+
+SILENCE_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -31,17 +38,27 @@ class Work:
     watcher: Watcher
     begin: Callable[[dict[str, Stack], Sequence[NodeFacts]], None]
     """Called once set-up has succeeded, with the pinned stacks."""
+    joined: Callable[[NodeFacts], None] = lambda facts: None
+    beside: Sequence[Callable[[], Coroutine[Any, Any, None]]] = ()
+    """These run for as long as the jobs do."""
 
     def run(self, cluster: Cluster) -> None:
         """Until the jobs are done, or the user stops them."""
+        silence = os.environ.get("VMSWEEP_SILENCE_SECONDS") or str(SILENCE_SECONDS)
+        if not silence.isdecimal() or int(silence) < 10:
+            raise InputError(f"VMSWEEP_SILENCE_SECONDS is {silence!r}, but must be a whole number from 10.")
         self.watcher.note("Starting Ray")
-        with cluster() as environment:
-            asyncio.run(self._run(WorkerSettings(os.getcwd(), self.request.allow_emulation, environment)))
+        with cluster() as connection:
+            asyncio.run(self._run(connection, int(silence)))
 
-    async def _run(self, settings: WorkerSettings) -> None:
-        with contextlib.closing(Pool(settings, bool(self.plan.stacks), self.request.slots)) as pool:
-            work = asyncio.ensure_future(self._work(pool))
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    async def _run(self, connection: Connection, silence: int) -> None:
+        request = self.request
+        limited = request.max_connections is not None
+        settings = WorkerSettings(os.getcwd(), request.allow_emulation, connection.environment, limited)
+        with contextlib.closing(Pool(settings, bool(self.plan.stacks), request.slots, silence)) as pool:
+            work = asyncio.ensure_future(self._work(pool, connection.grows))
+            ours = threading.current_thread() is threading.main_thread()
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if ours else ():
                 if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                     asyncio.get_running_loop().add_signal_handler(number, work.cancel)
             try:
@@ -49,40 +66,77 @@ class Work:
             except asyncio.CancelledError:
                 self.watcher.note("Stopping. What has finished is kept, and the same command runs the rest.")
 
-    async def _work(self, pool: Pool) -> None:
-        dispatcher = Dispatcher(pool, self.book, self.log, self.watcher)
-        relay = asyncio.ensure_future(dispatcher.relay())
+    async def _work(self, pool: Pool, grows: bool) -> None:
         try:
-            await pool.open()
-            stacks = await self._prepare(pool)
+            first = await self._first_node(pool, grows)
+            relay = asyncio.ensure_future(self._relay(pool))
+            try:
+                stacks = await self._prepare(pool, first)
+                pool.images = list({e.digest: e for stack in stacks.values() for e in stack.images.values()}.values())
+                first = replace(first, holds=await pool.ask(first.worker, "holds", pool.images))
+            finally:
+                relay.cancel()
         except InputError:
             raise
         except Exception as error:
             cause = getattr(error, "cause", None) or error  # Ray wraps a worker's exception
             raise InputError(f"A worker could not be set up: {cause}\n`vmsweep doctor` checks this machine.") from None
+        self.begin(stacks, [first.node.facts])
+        nodes = fleet.Fleet(pool, grows, self._admit, self.book.progress, self.log, self.watcher)
+        throttle = Throttle(self.request.max_connections)
+        dispatcher = Dispatcher(pool, nodes, self.book, stacks, throttle, self.log, self.watcher)
+        tasks = [asyncio.ensure_future(work) for work in (dispatcher.run(first), *(each() for each in self.beside))]
+        try:
+            await next(asyncio.as_completed(tasks))
         finally:
-            relay.cancel()
-        self.begin(stacks, [node.facts for node in pool.nodes])
-        await dispatcher.run(stacks)
+            for task in tasks:
+                task.cancel()
 
-    async def _prepare(self, pool: Pool) -> dict[str, Stack]:
+    async def _first_node(self, pool: Pool, grows: bool) -> Joined:
+        for second in range(fleet.WAIT_SECONDS):
+            pool.want(1)
+            with contextlib.suppress(TimeoutError):
+                match message := await asyncio.wait_for(pool.inbox.get(), 1):
+                    case Joined():
+                        return message
+                    case Unfit(_, error):
+                        raise InputError(str(error)) if isinstance(error, TimeoutError) else error
+            if grows and second == 20:
+                self.watcher.note("Waiting for a node that has the Ray resource `vmsweep` free.")
+        raise InputError("No node came. Start each worker's Ray with --resources '{\"vmsweep\": 1}'.")
+
+    async def _relay(self, pool: Pool) -> None:
+        """Pass on the first worker's progress, while the sweep is being set up."""
+        while True:
+            message = await pool.inbox.get()
+            for record in message.records if isinstance(message, Sent) else []:
+                if isinstance(record, Event):
+                    self.log.add(record)
+                    self.watcher.note(record.fields["text"])
+
+    async def _prepare(self, pool: Pool, first: Joined) -> dict[str, Stack]:
         """Pin every image, and start each cell's first sandbox, so that bad set-up costs no episode."""
-        plan = self.plan
+        plan, facts = self.plan, first.node.facts
         if not plan.stacks:
             return {}
-        largest = max(plan.stacks[key].size.memory_mib * cell.vms for cell in plan.cells for key in cell.stacks)
-        for node in pool.nodes:
-            if largest > node.vm_memory_mib:
-                raise InputError(
-                    f"A sandbox needs a VM of {largest} MiB, and {node.facts.name} can spare {node.vm_memory_mib}. "
-                    "Lower the services' memory limits, or use a larger machine."
-                )
-            if node.facts.accelerator == "emulation":
-                self.watcher.note(
-                    f"KVM does not work on {node.facts.name}, so VMs are emulated: slower, and with no promise of "
-                    f"isolation. Built-in test timeouts are {node.facts.time_factor:g} times as long."
-                )
-        stacks = dict(zip(plan.stacks, await pool.ask_any("pin", list(plan.stacks.values())), strict=True))
+        self._require_room(first.node)
+        if facts.accelerator == "emulation":
+            self.watcher.note(
+                f"KVM does not work on {facts.name}, so VMs are emulated: slower, and with no promise of "
+                f"isolation. Built-in test timeouts are {facts.time_factor:g} times as long."
+            )
+        stacks = dict(zip(plan.stacks, await pool.ask(first.worker, "pin", list(plan.stacks.values())), strict=True))
         for key in dict.fromkeys(key for cell in plan.cells for key in cell.stacks[:1]):
-            await pool.ask_any("warm", stacks[key])
+            await pool.ask(first.worker, "warm", stacks[key])
         return stacks
+
+    def _admit(self, node: Node) -> None:
+        self._require_room(node)
+        self.joined(node.facts)
+
+    def _require_room(self, node: Node) -> None:
+        if self.plan.stacks and (largest := self.plan.largest_vm_mib) > node.largest_vm_mib:
+            raise InputError(
+                f"A sandbox needs a VM of {largest} MiB, and {node.name} can spare {node.largest_vm_mib}. "
+                "Lower the services' memory limits, or use a larger machine."
+            )

@@ -9,6 +9,11 @@ MAX_LISTED = 60
 class InputError(Exception):
     """Bad input or set-up. The message names the cause and the fix, and is shown with no traceback."""
 
+    def __init__(self, message: str, about: str | None = None) -> None:
+        """`about`: the name or value at fault, as the user wrote it."""
+        super().__init__(message)
+        self.about = about
+
 
 class Unavailable(InputError):
     """A service that set-up needs has failed, and may work later."""
@@ -29,4 +34,4 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     more = f" and {len(choices) - MAX_LISTED} more" if len(choices) > MAX_LISTED else ""
     listed = f"Choose from: {', '.join(choices[:MAX_LISTED])}{more}." if choices else "There are none to choose from."
-    return InputError(f"Unknown {kind} {name!r}.{hint} {listed}")
+    return InputError(f"Unknown {kind} {name!r}.{hint} {listed}", about=name)

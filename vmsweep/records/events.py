@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 VERSION = 1
 
-EventType = Literal["sweep", "setup", "node", "episode", "grade", "validate", "message", "llm.call", "metric"]
+EventType = Literal[
+    "sweep", "setup", "node", "throttle", "episode", "grade", "validate", "message", "llm.call", "metric"
+]
 
 
 def now() -> str:

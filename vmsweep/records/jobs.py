@@ -5,8 +5,13 @@ from typing import Any, Literal
 
 from inspect_ai.dataset import Sample
 
+from vmsweep.records.events import Event
 from vmsweep.records.sandbox import AcceleratorName
+from vmsweep.records.service import Ask, Refused, Release, Throttled
 from vmsweep.records.stack import Stack
+
+NODE_RESOURCE = "vmsweep"
+"""A Ray node offers itself for episodes by having one unit of this."""
 
 JobKind = Literal["episode", "grade", "validate"]
 AttemptStatus = Literal["done", "retry", "error"]
@@ -63,6 +68,14 @@ class JobResult:
     tokens_output: int = 0
     changes: bytes | None = None
     """The episode's submission, if that is its sandbox's file changes."""
+    blameless: bool = False
+    """Set by the driver: the job went down with its node or with others."""
+    void: bool = False
+    """Set by the driver: a model's service was closed to it, so it is for a later run."""
+
+
+Record = Event | JobResult | Ask | Throttled | Release | Refused
+"""What a worker sends."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +84,17 @@ class WorkerSettings:
     """The folder that relative paths start from."""
     allow_emulation: bool
     environment: dict[str, str] = field(default_factory=dict)
+    limits_connections: bool = False
+
+
+@dataclass(frozen=True)
+class Connection:
+    """To a Ray cluster."""
+
+    environment: dict[str, str]
+    """Variables for its workers to set."""
+    grows: bool
+    """Whether it may have more than one node."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from vmsweep.records.errors import InputError
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) ?([kmgt]?)i?b?", re.IGNORECASE | re.ASCII)
 
+MAX_SLOTS = 4096  # of a node
+
 
 def parse(value: object, what: str) -> int:
     """Bytes. As in Docker, every unit is a power of 1024."""

@@ -32,7 +32,7 @@ def checked(function: Callable[P, Task]) -> Callable[P, Task]:
                 problem = error.errors()[0]["msg"].replace("Input", "it", 1)
                 if isinstance(value, list):
                     problem += f". To try each value, use --vary {name}=...; to keep a comma, quote the value"
-                raise InputError(f"The parameter {name} is {value!r}, but {problem}.") from None
+                raise InputError(f"The parameter {name} is {value!r}, but {problem}.", about=name) from None
         return function(*bound.args, **bound.kwargs)
 
     return check

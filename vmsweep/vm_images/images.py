@@ -13,7 +13,7 @@ import httpx
 from vmsweep.records.errors import InputError
 from vmsweep.records.hashing import fingerprint
 from vmsweep.records.stack import BUNDLED_IMAGE, Image
-from vmsweep.vm_images import bundled, cache, jail, layers, progress
+from vmsweep.vm_images import bundled, cache, entries, jail, layers, progress
 from vmsweep.vm_images.sources import daemon, names, oci
 from vmsweep.vm_images.sources.archive import Archive
 from vmsweep.vm_images.sources.registry import Registry
@@ -68,8 +68,24 @@ async def _open(source: str) -> AsyncIterator[oci.Source]:
             yield Registry(source.removeprefix(names.REGISTRY), client)
 
 
+def _key(image: Image) -> str:
+    return fingerprint([image.digest, image.source])
+
+
+def is_cached(image: Image) -> bool:
+    """Some of its layers may have been evicted since."""
+    return (entries.root() / "image" / _key(image)).exists()
+
+
+async def fetch(image: Image) -> None:
+    """Make the disks that need no VM: of the image or, if it is a build, of those that it starts from."""
+    for each in image.bases.values() if image.build else [image]:
+        async with prepare(each, None):
+            pass
+
+
 @contextlib.asynccontextmanager
-async def prepare(image: Image, builder: Builder) -> AsyncIterator[Ready]:
+async def prepare(image: Image, builder: Builder | None) -> AsyncIterator[Ready]:
     """The image's disks. Its source is asked only for what this node lacks."""
     async with contextlib.AsyncExitStack() as in_use:
         for base in image.bases.values():
@@ -77,14 +93,17 @@ async def prepare(image: Image, builder: Builder) -> AsyncIterator[Ready]:
         source = None if image.build else await in_use.enter_async_context(_open(image.source))
 
         async def describe(folder: Path) -> dict[str, Any]:
-            manifest = await source.manifest() if source else await builder(image, folder)
+            if source:
+                manifest = await source.manifest()
+            else:
+                assert builder
+                manifest = await builder(image, folder)
             if manifest.digest != image.digest:
                 raise InputError(f"The image {image.name} has changed from {image.digest} to {manifest.digest}.")
             (folder / "manifest.json").write_text(manifest.model_dump_json())
             return {"name": image.name}
 
-        key = fingerprint([image.digest, image.source])
-        entry = in_use.enter_context(contextlib.closing(await cache.obtain("image", key, describe)))
+        entry = in_use.enter_context(contextlib.closing(await cache.obtain("image", _key(image), describe)))
         manifest = oci.Manifest.model_validate_json((entry.path / "manifest.json").read_bytes())
 
         async def copy_built(layer: oci.Layer, target: Path) -> None:

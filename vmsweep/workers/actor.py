@@ -1,21 +1,25 @@
 """The Ray actor. The driver sends it jobs as its slots free up, and polls it for events and results."""
 
 import asyncio
-import contextlib
 import os
 import platform
+from collections.abc import Coroutine
+from typing import Any
 
 import psutil
 
 from vmsweep.records.events import Event
-from vmsweep.records.jobs import JobResult, NodeFacts, Parcel, WorkerSettings
-from vmsweep.records.stack import Stack
-from vmsweep.vm_images import guest_system, progress
+from vmsweep.records.jobs import NodeFacts, Parcel, Record, WorkerSettings
+from vmsweep.records.stack import Image, Stack
+from vmsweep.vm_images import guest_system, images, progress
+from vmsweep.workers import inspect_private, recipes
+from vmsweep.workers.connections import Connections
 from vmsweep.workers.eval_loop import EvalLoop
+from vmsweep.workers.outbox import Outbox
 from vmsweep.workers.sandbox import host
 from vmsweep.workers.vm import accelerator
 
-OUTBOX = 1000  # records; when the driver falls this far behind, episodes wait for it
+POLL_SECONDS = 2
 
 
 class Worker:
@@ -23,15 +27,17 @@ class Worker:
         os.environ.update(settings.environment, INSPECT_DISPLAY="none")
         os.chdir(settings.folder)
         self._settings = settings
-        self._outbox: asyncio.Queue[Event | JobResult] = asyncio.Queue(OUTBOX)
-        self._eval = EvalLoop(self._outbox.put)
+        self._outbox = Outbox()
+        self._eval = EvalLoop(self._outbox)
+        self._connections = Connections(self._outbox, settings.limits_connections)
+        inspect_private.replace_connections(self._connections.permit)
         self._running: asyncio.Task[None] | None = None
-        self._submitting: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
         progress.send_to(self._note)
 
     def _note(self, text: str) -> None:
-        with contextlib.suppress(asyncio.QueueFull):
-            self._outbox.put_nowait(Event("setup", {"text": text}))
+        if not self._outbox.full:
+            self._outbox.push(Event("setup", {"text": text}))
 
     async def check(self, needs_vm: bool) -> NodeFacts:
         """Describe this node. Raises `InputError` if it cannot run what the sweep needs."""
@@ -59,19 +65,42 @@ class Worker:
         """Take the stack's snapshot now. Raises `InputError` if its services cannot start."""
         async with host.current().snapshot(stack):
             pass
+        await host.current().unload(stack.key)  # the scheduler has not counted its memory
+
+    async def holds(self, wanted: list[Image]) -> list[str]:
+        """The digests of those that this node has prepared before."""
+        return [image.digest for image in wanted if images.is_cached(image)]
+
+    async def fetch(self, wanted: list[Image]) -> None:
+        for image in wanted:
+            self._start(self._fetch(image))
+
+    async def _fetch(self, image: Image) -> None:
+        try:
+            await images.fetch(image)
+        except Exception as error:
+            self._note(f"{image.name} could not be fetched ahead of its turn: {recipes.describe(error)}")
+
+    async def unload(self, stack: str) -> None:
+        await host.current().unload(stack)
 
     async def submit(self, parcels: list[Parcel]) -> None:
         for parcel in parcels:
-            task = asyncio.ensure_future(self._eval.submit(parcel))
-            self._submitting.add(task)
-            task.add_done_callback(self._submitting.discard)
+            self._start(self._eval.submit(parcel))
 
-    async def poll(self) -> list[Event | JobResult]:
-        """Wait for at least one record. The first call starts the eval, and a call fails if that has ended."""
+    async def answer(self, permits: list[tuple[int, str | None]]) -> None:
+        for permit, refusal in permits:
+            self._connections.answer(permit, refusal)
+
+    async def poll(self) -> list[Record]:
+        """The first call starts the eval, and a call fails if that has ended."""
         self._running = self._running or asyncio.ensure_future(self._eval.run())
-        first = asyncio.ensure_future(self._outbox.get())
-        await asyncio.wait([first, self._running], return_when=asyncio.FIRST_COMPLETED)
-        if not first.done():
-            first.cancel()
+        records = await self._outbox.take(POLL_SECONDS)
+        if not records and self._running.done():
             raise RuntimeError("Inspect's eval loop has ended") from self._running.exception()
-        return [first.result(), *(self._outbox.get_nowait() for _ in range(self._outbox.qsize()))]
+        return records
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.ensure_future(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)

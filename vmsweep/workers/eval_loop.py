@@ -1,14 +1,13 @@
 """Run jobs of any cell inside one long-lived Inspect eval: a process cannot have two at once."""
 
-import asyncio
 import pickle
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 from inspect_ai import Task, TaskSource, enqueue_task, eval_async
 from inspect_ai.event import ModelEvent
-from inspect_ai.hooks import Hooks, SampleEvent, SampleInit, TaskStart, hooks
+from inspect_ai.hooks import BeforeModelGenerate, Hooks, SampleEvent, SampleInit, TaskStart, hooks
 from inspect_ai.log import EvalLog, EvalSample
 from inspect_ai.util import SandboxEnvironmentSpec
 
@@ -16,8 +15,9 @@ from vmsweep.records.events import Event
 from vmsweep.records.jobs import Job, JobKind, JobResult, Parcel
 from vmsweep.records.sandbox import STORE_KEY
 from vmsweep.records.workspace import GIVEN_KEY
-from vmsweep.workers import blame, inspect_private, live, recipes
+from vmsweep.workers import blame, connections, inspect_private, live, recipes
 from vmsweep.workers.feeds import Doorway, Feed, fed_task
+from vmsweep.workers.outbox import Outbox
 from vmsweep.workers.sandbox import host
 from vmsweep.workers.sandbox.provider import PinnedStack
 
@@ -27,8 +27,9 @@ UNLIMITED = 100_000  # the driver limits the jobs, so Inspect need not
 class EvalLoop(TaskSource):
     running: ClassVar["EvalLoop | None"] = None
 
-    def __init__(self, emit: Callable[[Event | JobResult], Awaitable[None]]) -> None:
-        self._emit = emit
+    def __init__(self, outbox: Outbox) -> None:
+        self.outbox = outbox
+        self._emit = outbox.put
         # While no task runs, Inspect starts none that is added. This one runs, empty, throughout.
         self._keeper = Doorway()
         self._tasks: dict[str, Task] = {}
@@ -96,8 +97,9 @@ class EvalLoop(TaskSource):
             await self._emit(JobResult(job.id, "retry", sample))
             return
         if narrator := self._narrators.pop(sample.uuid or "", None):
-            for event in narrator.turns(sample.messages):
-                await self._emit(event)
+            calls = (each for each in sample.events if isinstance(each, ModelEvent) and not each.pending)
+            self._tell([event for call in calls for event in narrator.model_call(call)])
+            self._tell(list(narrator.turns(sample.messages)))
         try:
             result = self._result(job, sample)
         except Exception as error:
@@ -133,18 +135,18 @@ class EvalLoop(TaskSource):
 
     def sample_started(self, data: SampleInit) -> None:
         job = self._feeds[self._task_ids[data.eval_id]].jobs[str(data.summary.id), data.summary.epoch]
+        connections.JOB.set(job.id)  # Inspect calls this in the sample's own context
         if job.kind == "episode":
             self._narrators[data.sample_id] = live.Narrator(job.id)
 
-    async def sample_event(self, data: SampleEvent) -> None:
+    def sample_event(self, data: SampleEvent) -> None:
         if isinstance(data.event, ModelEvent) and (narrator := self._narrators.get(data.sample_id)):
-            # The whole list first: this is cancelled when the sample's solvers end.
-            events = list(narrator.model_call(data.event))
-            await asyncio.shield(self._emit_all(events))
+            self._tell(list(narrator.model_call(data.event)))
 
-    async def _emit_all(self, events: list[Event]) -> None:
+    def _tell(self, events: list[Event]) -> None:
+        """At once, since Inspect would only queue them without limit. It is the next model call that waits."""
         for event in events:
-            await self._emit(event)
+            self.outbox.push(event)
 
 
 @hooks(name="live_events", description="Streams a sweep's chat turns and model calls to its driver.")
@@ -162,4 +164,9 @@ class _LiveEvents(Hooks):
 
     async def on_sample_event(self, data: SampleEvent) -> None:
         if EvalLoop.running:
-            await EvalLoop.running.sample_event(data)
+            EvalLoop.running.sample_event(data)
+
+    async def on_before_model_generate(self, data: BeforeModelGenerate) -> None:
+        if EvalLoop.running:
+            with inspect_private.sample_wait():
+                await EvalLoop.running.outbox.room()

@@ -5,7 +5,8 @@ Inspect's version is pinned, and tests/workers/test_inspect_private.py fails whe
 
 import contextvars
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,12 +21,13 @@ from inspect_ai._util.config import parse_cli_args
 from inspect_ai._util.constants import get_deserializing_context
 from inspect_ai._util.error import PrerequisiteError
 from inspect_ai._util.json import to_json_safe
-from inspect_ai._util.registry import registry_lookup, registry_unqualified_name
+from inspect_ai._util.registry import registry_find, registry_lookup, registry_unqualified_name
+from inspect_ai._util.working import sample_wait
 from inspect_ai.dataset import Sample
-from inspect_ai.log import EvalLog, EvalResults, EvalSample, EvalSampleReductions, condense_sample
-from inspect_ai.log._recorders.eval import EvalRecorder
+from inspect_ai.log import EvalResults, EvalSample, EvalSampleReductions, condense_sample
+from inspect_ai.log._condense import condensed_sample_summary
 from inspect_ai.model import GenerateConfig, Model
-from inspect_ai.model._model import init_active_model
+from inspect_ai.model._model import _held_connection_slot, init_active_model
 from inspect_ai.scorer import SampleScore, Scorer
 from inspect_ai.scorer._scorer import scorer_metrics, unique_scorer_name
 from inspect_ai.util import SandboxEnvironment
@@ -34,15 +36,16 @@ from inspect_ai.util._sandbox._cli import SANDBOX_TOOLS_DIR
 __all__ = [
     "SANDBOX_TOOLS_DIR",
     "PrerequisiteError",
+    "condensed_sample_summary",
+    "get_deserializing_context",
     "parse_cli_args",
     "resolve_sandbox",
     "resolve_task_sandbox",
+    "sample_wait",
     "slice_dataset",
     "task_run_dir",
     "to_json_safe",
 ]
-
-SAMPLES_IN_MEMORY = 100
 
 
 def task_function(reference: str) -> Callable[..., Task] | None:
@@ -51,6 +54,10 @@ def task_function(reference: str) -> Callable[..., Task] | None:
     if at:
         load_file_tasks(Path(file).absolute())
     return cast(Callable[..., Task] | None, registry_lookup("task", name))
+
+
+def provider_names() -> list[str]:
+    return [registry_unqualified_name(each) for each in registry_find(lambda info: info.type == "modelapi")]
 
 
 def load(reference: str, params: dict[str, Any], model: Model) -> list[Task]:
@@ -112,16 +119,12 @@ def metrics(
     )
 
 
-async def write_log(path: Path, header: EvalLog, samples: Iterable[EvalSample], finish: Callable[[], EvalLog]) -> None:
-    """Write a log in bounded memory, which `write_eval_log` cannot. `finish` is called after the last sample."""
-    recorder = EvalRecorder(str(path.parent))
-    await recorder.log_init(header.eval, str(path), clean=True)
-    await recorder.log_start(header.eval, header.plan)
-    for count, sample in enumerate(samples, 1):
-        await recorder.log_sample(header.eval, sample)
-        if count % SAMPLES_IN_MEMORY == 0:
-            await recorder.write_buffered_samples(header.eval)
-    log = finish()
-    await recorder.log_finish(
-        header.eval, log.status, log.stats, log.results, log.reductions, log.error, header_only=True
-    )
+def replace_connections(permit: Callable[[Model, GenerateConfig], AbstractAsyncContextManager[None] | None]) -> None:
+    """Let `permit` stand in for Inspect's limit on connections, which holds for one process only. It may decline."""
+    own = Model._connection_concurrency
+
+    def connection(model: Model, config: GenerateConfig) -> Any:
+        ours = permit(model, config)
+        return _held_connection_slot(ours) if ours else own(model, config)
+
+    Model._connection_concurrency = connection  # type: ignore[method-assign,assignment]

@@ -27,11 +27,13 @@ class Narrator:
             return  # Inspect sends an event again each time that it adds to it
         self._told.add(call.uuid)
         yield from self.turns(call.input)
-        usage = call.output.usage or ModelUsage()
+        usage = (call.output.usage if call.cache != "read" else None) or ModelUsage()
         fields = {
             "model": call.model,
             "tokens_input": input_tokens(usage),
             "tokens_output": usage.output_tokens,
+            "tokens_cache_read": usage.input_tokens_cache_read or 0,
+            "tokens_cache_write": usage.input_tokens_cache_write or 0,
             "seconds": call.working_time,
             "error": call.error,
         }

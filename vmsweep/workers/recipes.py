@@ -1,5 +1,6 @@
 """Make a cell's model and task. The driver does it to plan, and each worker to run."""
 
+import difflib
 import inspect
 import random
 from collections.abc import Callable
@@ -25,11 +26,15 @@ def make_model(recipe: Recipe, *, memoize: bool = True) -> Model:
         hint = ""
         if isinstance(error, ValueError) and ("not recognized" in str(error) or "<api_name>" in str(error)):
             hint = " Write it as PROVIDER/NAME, such as openai/gpt-4o-2024-11-20 or scripted/honest."
+            provider, _, name = recipe.model.partition("/")
+            for near in difflib.get_close_matches(provider, inspect_private.provider_names(), n=1) if name else ():
+                hint = f" Did you mean '{near}/{name}'?{hint}"
         elif isinstance(error, TypeError):
             hint = " Check the -M arguments: every model of the sweep gets all of them."
         elif "environment" in str(error):
             hint = " Set it in the environment, or in a .env file here."
-        raise InputError(f"The model {recipe.model} cannot be used: {describe(error).rstrip('.')}.{hint}") from None
+        problem = f"The model {recipe.model} cannot be used: {describe(error).rstrip('.')}.{hint}"
+        raise InputError(problem, about=recipe.model) from None
 
 
 def task_function(reference: str) -> Callable[..., Task] | None:

@@ -116,6 +116,12 @@ class Host:
         await self._unload(keep=0)
         await asyncio.to_thread(eviction.trim)
 
+    async def unload(self, stack: str) -> None:
+        """The driver needs the memory of this idle snapshot."""
+        if (loaded := self._loaded.get(stack)) and not loaded.users:
+            self._loaded.pop(stack).holder.cancel()
+            await asyncio.wait([loaded.holder])
+
     async def _unload(self, keep: int) -> None:
         idle = [key for key, loaded in self._loaded.items() if loaded.users == 0]
         dropped = [key for key in idle if key not in idle[::-1][:keep] or not self._loaded[key].worth_keeping]

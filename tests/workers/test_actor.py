@@ -1,0 +1,35 @@
+import asyncio
+import os
+import pickle
+
+from inspect_ai.dataset import Sample
+from inspect_ai.model import Model
+
+from tests.support import TASKS
+from vmsweep.records.jobs import Job, JobResult, Parcel, Recipe, WorkerSettings
+from vmsweep.vm_images import progress
+from vmsweep.workers import outbox
+from vmsweep.workers.actor import Worker
+from vmsweep.workers.sandbox import host
+
+
+async def test_while_the_driver_does_not_listen_episodes_wait_and_nothing_is_lost(monkeypatch):
+    monkeypatch.setattr(outbox, "ROOM", 10)
+    for owner, name in [(Model, "_connection_concurrency"), (host.current(), "scheduled")]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # a worker has its process to itself
+    monkeypatch.setattr(progress, "send_to", lambda sink: None)
+    worker = Worker(WorkerSettings(os.getcwd(), False))
+    recipe = Recipe(f"{TASKS}@chatty", {"turns": 40}, "scripted/honest")
+    job = Job(1, "episode", "cell", recipe, Sample("x", id=1), 1, None)
+    await worker.submit([Parcel(1, "cell", recipe, pickle.dumps(job))])
+    records, sizes = [], []
+    try:
+        while not records or not isinstance(records[-1], JobResult):
+            records += (batch := await worker.poll())
+            sizes.append(len(batch))
+            await asyncio.sleep(0.2)
+    finally:
+        worker._running.cancel()
+        await asyncio.wait([worker._running])
+    assert max(sizes) <= 10 + 4
+    assert sum(getattr(record, "type", "") == "llm.call" for record in records) == 40

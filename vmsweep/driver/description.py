@@ -1,0 +1,190 @@
+"""A sweep as its user describes it, in Python or in a file. The fields are the flags of `vmsweep run`."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from inspect_ai.model import ModelCost
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
+
+from vmsweep.driver import yaml_files
+from vmsweep.driver.request import Request
+from vmsweep.records.errors import InputError, unknown
+from vmsweep.records.sizes import MAX_SLOTS
+
+_STRICT_NAMES = ConfigDict(extra="forbid", revalidate_instances="always", coerce_numbers_to_str=True)
+_SET_APART = {"model": "models", "epochs": "epochs", "limit": "limit", "generate_args": "generate_args"}
+T = TypeVar("T")
+
+
+def limit_of(text: str) -> int | tuple[int, int] | None:
+    """`10`, or `10-20` as in Inspect, counted from 1. 0 means every sample."""
+    found = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", text.strip())
+    if found and found[2] is None:
+        return int(found[1]) or None
+    if found and 1 <= int(found[1]) <= int(found[2]):
+        return int(found[1]) - 1, int(found[2])
+    problem = f"The limit {text!r} is neither a number of samples, such as 10, nor a range, such as 10-20."
+    raise InputError(problem, about="limit")
+
+
+def tokens_of(value: object) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?(?:e\+?\d)?) ?([kmb]?)", str(value).strip().lower().replace("_", ""))
+    count = Decimal(found[1]) * 1000 ** " kmb".index(found[2] or " ") if found else 0
+    if count < 1 or count % 1:
+        raise InputError(f"The token budget {value!r} is not a number such as 400000000 or 400M.", about="token_budget")
+    return int(count)
+
+
+def _listed(value: object) -> object:
+    """As on the command line, one value needs no list, and commas make one."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+Names = Annotated[Sequence[str], BeforeValidator(_listed)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
+Axis = Annotated[Sequence[Any], Field(min_length=1), BeforeValidator(_listed)]
+Limit = Annotated[int | str, BeforeValidator(str)]
+
+
+@with_config(_STRICT_NAMES)
+@dataclass(frozen=True)
+class SweepTask:
+    """A task with settings of its own, which come before the sweep's."""
+
+    task: str
+    params: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    vary: dict[str, Axis] = field(default_factory=dict, kw_only=True)
+    epochs: Count | None = field(default=None, kw_only=True)
+    limit: Limit | None = field(default=None, kw_only=True)
+    sample_ids: Names = field(default=(), kw_only=True)
+
+
+def _as_tasks(value: object) -> object:
+    listed = value if isinstance(value, list | tuple) else [value]
+    return [{"task": each} if isinstance(each, str) else each for each in listed]
+
+
+@with_config(_STRICT_NAMES)
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """docs/describing.md has each field."""
+
+    tasks: Annotated[Sequence[SweepTask | str], Field(min_length=1), BeforeValidator(_as_tasks)]
+    models: Names = ()
+    params: dict[str, Any] = field(default_factory=dict)
+    vary: dict[str, Axis] = field(default_factory=dict)
+    model_args: dict[str, Any] = field(default_factory=dict)
+    model_base_url: str | None = None
+    generate_args: dict[str, Any] = field(default_factory=dict)
+    epochs: Count | None = None
+    epochs_reducer: Names = ()
+    limit: Limit | None = None
+    sample_ids: Names = ()
+    out: Annotated[Path | str | None, Field(union_mode="left_to_right")] = None
+    slots: Annotated[Count, Field(le=MAX_SLOTS)] | None = None
+    network: Names = ()
+    build_network: Names = ()
+    images: dict[str, str] = field(default_factory=dict)
+    pass_env: Names = ()
+    allow_emulation: bool = False
+    validate: bool = True
+    max_connections: Count | None = None
+    token_budget: Limit | None = None
+    cost_budget: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)] | None = None
+    model_cost_config: Path | str | None = None
+
+    @staticmethod
+    def load(path: Path | str) -> "Sweep":
+        """Read a sweep.yaml."""
+        return from_file(yaml_files.read(Path(path)))
+
+
+def from_file(document: yaml_files.Document) -> Sweep:
+    return _checked(Sweep, _without_blanks(document.value), document.place)
+
+
+def _without_blanks(value: Any) -> Any:
+    """A key whose lines have all been commented out says nothing."""
+    if not isinstance(value, dict):
+        return value
+    tasks = {"tasks": list(map(_without_blanks, value["tasks"]))} if isinstance(value.get("tasks"), list) else {}
+    known = {each.name for shape in (Sweep, SweepTask) for each in dataclasses.fields(shape)}
+    return {name: part for name, part in value.items() if part is not None or name not in known} | tasks
+
+
+def prices(path: Path | str) -> dict[str, ModelCost]:
+    document = yaml_files.read(Path(path).expanduser())
+    return _checked(dict[str, ModelCost], document.value, document.place)
+
+
+def _checked(shape: type[T], value: object, place: Callable[[Sequence[str | int]], str]) -> T:
+    try:
+        return TypeAdapter(shape).validate_python(value)
+    except ValidationError as error:
+        # A misspelt name explains a missing one, and the deepest of a union's errors is of the shape that was meant.
+        problem = max(error.errors(), key=lambda each: ("unexpected" in each["type"], len(each["loc"])))
+        path = [part for part in problem["loc"] if part != "SweepTask"]
+        name = ".".join(map(str, path))
+        if "unexpected" in problem["type"]:
+            known = [each.name for each in dataclasses.fields(SweepTask if path[1:] else Sweep)]
+            text = str(unknown("key", str(path[-1]), known))
+        elif problem["type"] == "missing":
+            text = f"{name} is missing."
+        elif not path:
+            text = "It must be a mapping, with a `name: value` on each line."
+        else:
+            text = f"{name} is wrong: {problem['msg'].removeprefix('Value error, ')}."
+        raise InputError(f"{place(path)}: {text}") from None
+
+
+def request(sweep: Sweep) -> Request:
+    sweep = _checked(Sweep, sweep, lambda path: "In the sweep")
+    tasks = [SweepTask(each) if isinstance(each, str) else each for each in sweep.tasks]
+    return Request(
+        task=[{"task": each.task} | _choices(each) for each in tasks],
+        models=list(sweep.models),
+        model_args=sweep.model_args,
+        model_base_url=sweep.model_base_url,
+        generate_args=sweep.generate_args,
+        epochs_reducer=list(sweep.epochs_reducer) or None,
+        out=Path(sweep.out).expanduser() if sweep.out else None,
+        slots=sweep.slots,
+        network=",".join(sweep.network) or None,
+        build_network=",".join(sweep.build_network) or None,
+        pass_env=list(sweep.pass_env),
+        images=[f"{name}={other}" for name, other in sweep.images.items()],
+        allow_emulation=sweep.allow_emulation,
+        validate=sweep.validate,
+        max_connections=sweep.max_connections,
+        token_budget=None if sweep.token_budget is None else tokens_of(sweep.token_budget),
+        cost_budget=sweep.cost_budget,
+        prices=prices(sweep.model_cost_config) if sweep.model_cost_config else {},
+        **_choices(sweep),
+    )
+
+
+def _choices(given: Sweep | SweepTask) -> dict[str, Any]:
+    """The fields that a task may have its own values of, as far as they are given."""
+    for name in _SET_APART.keys() & {*given.params, *given.vary}:
+        raise InputError(f"{name} is not a task's parameter. Give it under the key {_SET_APART[name]}.", about=name)
+    for name in given.params.keys() & given.vary.keys():
+        raise InputError(f"{name} is in both params and vary. Give it once.", about=name)
+    if given.limit is not None and given.sample_ids:
+        raise InputError("Give limit or sample_ids, not both.", about="sample_ids")
+    found: dict[str, Any] = {"params": given.params, "axes": {name: list(each) for name, each in given.vary.items()}}
+    found |= {"epochs": given.epochs} if given.epochs else {}
+    found |= {"sample_ids": list(given.sample_ids)} if given.sample_ids else {}
+    return found | ({} if given.limit is None else {"limit": limit_of(str(given.limit))})

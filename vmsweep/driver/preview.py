@@ -1,0 +1,48 @@
+"""What a sweep would run, beside what its folder already holds."""
+
+from pathlib import Path
+from typing import Any, TypedDict
+
+from vmsweep.driver.findings import Findings
+from vmsweep.driver.folder import Manifest
+from vmsweep.driver.plan import Plan
+from vmsweep.driver.scoring import Episodes
+from vmsweep.driver.store import Store
+
+
+class CellPreview(TypedDict):
+    cell: str
+    task: str
+    model: str
+    params: dict[str, Any]
+    samples: int
+    """Episodes planned."""
+    invalid: int
+    done: int
+    to_run: int
+    images: list[str]
+
+
+def cells(plan: Plan, path: Path, validate: bool) -> list[CellPreview]:
+    """Raises `InputError` if the folder cannot take the plan. It writes nothing."""
+    manifest = Manifest(path, plan)
+    store, findings = Store(path, mend=False), Findings(path, manifest.images if validate else None)
+    found = []
+    for cell in plan.cells:
+        episodes = Episodes(cell, store, findings)
+        states = [episodes.state(*each) for each in episodes]
+        invalid, done = states.count("invalid"), states.count("scored")
+        found.append(
+            CellPreview(
+                cell=cell.id,
+                task=cell.name,
+                model=cell.recipe.model,
+                params=cell.identity["params"],
+                samples=len(states),
+                invalid=invalid,
+                done=done,
+                to_run=len(states) - invalid - done,
+                images=sorted({name for key in set(cell.stacks) for name in plan.stacks[key].image_names}),
+            )
+        )
+    return found

@@ -1,0 +1,129 @@
+"""How a sweep stands, for another process to read: status.json, and the events since it was written."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from vmsweep.driver import durable, locking
+from vmsweep.driver.progress import CellProgress, Progress, Running
+from vmsweep.records import events
+from vmsweep.records.errors import InputError
+
+FILE = "status.json"
+
+
+class Status(BaseModel):
+    state: Literal["running", "finished", "stopped"]
+    """`finished`: no episode is missing, though some may be in error."""
+    updated: str
+    seconds_left: float | None = None
+    cells: dict[str, CellProgress]
+    running: list[Running] = []
+    nodes: dict[str, int] = {}
+    """Each one's slots."""
+    events_offset: int = 0
+    """How many bytes of events.jsonl this takes into account."""
+
+
+def write(folder: Path, progress: Progress, events_offset: int, running: bool) -> None:
+    status = Status(
+        state="running" if running else "stopped" if progress.remaining else "finished",
+        updated=events.now(),
+        seconds_left=progress.seconds_left if running else None,
+        cells=progress.cells,
+        running=list(progress.running.values()),
+        nodes=progress.nodes if running else {},
+        events_offset=events_offset,
+    )
+    durable.write(folder / FILE, status.model_dump_json().encode())
+
+
+def read(folder: Path) -> Status:
+    """Of every cell in the folder."""
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        results = json.loads(path.read_bytes()) if (path := folder / "results.json").exists() else []
+        cells = {cell["id"]: _from_files(cell, results) for cell in manifest["cells"]}
+    except (FileNotFoundError, NotADirectoryError):
+        if folder.is_dir() and locking.is_owned(folder):
+            return Status(state="running", updated=events.now(), cells={})  # it is still being set up
+        raise InputError(f"{folder} is not a sweep's folder: it has no manifest.json.") from None
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"Cannot read the sweep in {folder}: {error!r}") from None
+    owned = locking.is_owned(folder)
+    status = _stored(folder) or Status(state="stopped", updated=manifest["created"], cells={})
+    status.cells = cells | status.cells
+    if not owned:
+        status.running, status.nodes, status.seconds_left = [], {}, None
+        for cell in status.cells.values():
+            cell.running = 0
+    status.state = "running" if owned else "stopped" if Progress(status.cells).remaining else "finished"
+    return status
+
+
+def _from_files(cell: dict[str, Any], results: list[dict[str, Any]]) -> CellProgress:
+    label = " ".join(f"{name}={value}" for name, value in cell["params"].items())
+    counts = CellProgress(cell["model"], label[:60], len(cell["rows"]) * cell["epochs"])
+    for result in (result for result in results if result["cell"] == cell["id"]):
+        counts.done, counts.failed = result["completed"] + result.get("invalid", 0), result["errors"]
+        counts.tokens = result["tokens_input"] + result["tokens_output"] + result["tokens_wasted"]
+        counts.retries, counts.cost = result["retried"], result.get("cost")
+    return counts
+
+
+def _stored(folder: Path) -> Status | None:
+    try:
+        return Status.model_validate_json((folder / FILE).read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
+
+
+def left_running(folder: Path) -> list[Running]:
+    """The attempts whose end the last driver did not tell of, with the calls that they had made."""
+    if not (status := _stored(folder)):
+        return []
+    found = {each.key: each for each in status.running}
+    for event in _events(folder, status.events_offset):
+        if "attempt" in event:
+            place = event["cell"], event["sample"], event["epoch"]
+            key = place[0], str(place[1]), place[2]
+            if event.get("status") == "started":
+                found[key] = Running(*place, event["attempt"], event["type"], event["node"], event["time"], 0)
+            elif "status" in event:
+                found.pop(key, None)
+            elif event["type"] == "llm.call" and key in found:
+                found[key].add_call(event)
+    return list(found.values())
+
+
+def follow(folder: Path, episode: Running) -> Iterator[dict[str, Any]]:
+    """Its events from its start, as they come, until it or the driver ends."""
+    own = episode.cell, episode.sample, episode.epoch, episode.attempt
+    for event in _events(folder, episode.events_offset, wait=True):
+        if (event.get("cell"), event.get("sample"), event.get("epoch"), event.get("attempt")) == own:
+            yield event
+            if event.get("status") not in (None, "started"):
+                return
+
+
+def _events(folder: Path, offset: int, wait: bool = False) -> Iterator[dict[str, Any]]:
+    if not (path := folder / "events.jsonl").exists():
+        return
+    with path.open("rb") as file:
+        file.seek(offset)
+        while True:
+            more = wait and locking.is_owned(folder)  # asked first, so that its last lines are not missed
+            while (line := file.readline()).endswith(b"\n"):
+                offset += len(line)
+                try:
+                    yield json.loads(line)
+                except ValueError:  # a power cut can leave a hole
+                    continue
+            if not more:
+                return
+            file.seek(offset)
+            time.sleep(0.2)
