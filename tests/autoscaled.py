@@ -61,6 +61,7 @@ def main():
             assert driver.wait(200) == 0
         eventually(lambda: not workers(), 100)
         print(f"before {before}, at most {max(counts)}, beside the slow episode {counts[-1]}, after {workers()}")
+        ray.shutdown()
 
 
 if __name__ == "__main__":

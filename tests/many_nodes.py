@@ -62,6 +62,7 @@ def cluster(count):
     with privately() as folder:
         from ray.cluster_utils import Cluster
 
+        Path(folder, "ray").mkdir()  # where it notes the address
         made = Cluster(initialize_head=True, head_node_args=SMALL | {"temp_dir": folder}, shutdown_at_exit=False)
         try:
             nodes = Nodes(made)

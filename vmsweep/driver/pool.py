@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import math
-from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -118,7 +117,7 @@ class Pool:
         self._anchor_class = ray.remote(num_cpus=0, resources={NODE_RESOURCE: 1})(anchor.Anchor)
         self._settings, self._needs_vm, self._slots, self._silence = settings, needs_vm, slots, silence
         self._ids = itertools.count()
-        self._names: Counter[str] = Counter()
+        self._namesakes: dict[str, dict[str, int]] = {}  # nodes may share a host name
         self._asked: list[_Owner] = []
         self._anchors: dict[str, _Owner] = {}
         self._crews: dict[str, dict[int, _Worker]] = {}
@@ -243,8 +242,9 @@ class Pool:
         except Exception as error:
             self._report(Unfit(id, error))
             return
-        self._names[facts.name] += 1
-        name = facts.name + (f"/{id[:6]}" if self._names[facts.name] > 1 else "")
+        namesakes = self._namesakes.setdefault(facts.name, {})
+        number = namesakes.setdefault(id, len(namesakes) + 1)
+        name = facts.name + (f"/{number}" if number > 1 else "")
         free = next(each["Resources"].get("memory", 0) for each in self._ray.nodes() if each["NodeID"] == id)
         slots = self._slots or SLOTS_PER_CORE[facts.accelerator] * facts.cores
         self.nodes[id] = Node(id, name, facts, slots, int(free) >> 20)
