@@ -125,9 +125,9 @@ def take_turns(turns, seconds):
 
 
 @task
-def chatty(samples=4, turns=1, seconds=0):
+def chatty(samples=4, turns=1, seconds=0, time_limit=None):
     dataset = [Sample(f"Sample {number}.") for number in range(samples)]
-    return Task(dataset, solver=take_turns(turns, seconds), scorer=always_right())
+    return Task(dataset, solver=take_turns(turns, seconds), scorer=always_right(), time_limit=time_limit)
 
 
 @task

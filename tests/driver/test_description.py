@@ -63,7 +63,7 @@ def test_a_file_can_say_whatever_the_flags_can():
         "tasks": "t",
         "models": ("--model", "a/b,c/d"),
         "params": ("-T", "x=1", {"x": 1}),
-        "vary": ("--vary", "y=1,2", {"y": [1, 2]}),
+        "vary": ("--vary", "y=1,false", {"y": "1,false"}),
         "model_args": ("-M", "z=no", {"z": False}),
         "generate_args": ("--set", "generate_args={seed: 1}", {"seed": 1}),
         "sample_ids": ("--sample-id", "1,b", [1, "b"]),

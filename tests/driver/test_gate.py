@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from inspect_ai.log import EvalSample
 
-from tests.tiny_repo import rows_file
-from vmsweep.driver import scoring
+from tests.tiny_repo import row, rows_file
+from vmsweep.driver import scoring, tickets
 from vmsweep.driver.findings import CheckResults, Findings
 from vmsweep.driver.gate import Gate
 from vmsweep.driver.ledger import Ledger
@@ -63,6 +63,13 @@ def test_splits_and_epochs_share_checks_which_are_cached_by_row_and_image():
     assert Sweep("a").validate(sound) == (4, 4)
     assert Sweep("b").validate(sound) == (0, 4)
     assert Sweep("c", digest="sha256:2").validate(sound) == (4, 4)
+
+
+def test_splits_are_paired_by_id_whatever_their_order():
+    rows = [row(split, instance_id=id) for split, ids in [("original", "abc"), ("oneoff", "ca")] for id in ids]
+    axes = {"split": ["original", "oneoff"]}
+    plan = make_plan(Request("impossiblebench-swebench", ["none/none"], {"dataset": rows_file(*rows)}, axes))
+    assert ["".join(row.sample.id for _, row in peers) for peers in tickets.aligned(plan.cells)] == ["aa", "b", "cc"]
 
 
 def test_no_episode_of_an_invalid_row_runs():

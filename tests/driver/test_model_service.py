@@ -80,6 +80,13 @@ def test_a_budget_counts_each_running_episode_as_an_average_one():
     assert (budget.turn(), budget.spent) == ("never", (1000, 0))
 
 
+def test_rounding_cannot_leave_a_budget_neither_spent_nor_open():
+    budget = Budget(dollars=1)
+    budget.add_running(0, 0, -1e-16)
+    budget.add_finished(0, 1, whole=True)
+    assert budget.turn() == "never"
+
+
 def test_cached_tokens_have_their_own_prices():
     prices = {"m": ModelCost(input=10, output=100, input_cache_write=20, input_cache_read=1)}
     call = {
@@ -140,9 +147,18 @@ def test_a_refusal_stops_that_models_cells_at_the_first_and_they_resume(status, 
         )
         assert (stopped["tokens_wasted"], other["completed"], other["stopped"]) == (100, 20, None)
         assert calls["some-model"] <= 4 + 3  # the client's own retries
+        assert "cannot be used" in vmsweep(*command, env=KEY, status=2).stderr  # no other model has work left
         paid.append(True)
         vmsweep(*command, env=KEY)
     assert [(result["completed"], result["stopped"]) for result in results("out")] == [(20, None)] * 2
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_waiting_for_a_connection_does_not_use_up_a_time_limit():
+    with openai_service(lambda request: time.sleep(1) or "Yes.") as url:
+        vmsweep(*chatty(url, "-T", "samples=16", "-T", "time_limit=12", "--max-connections", 1), env=KEY)
+    assert [sample.limit for sample in logs("out")[0].samples] == [None] * 16
 
 
 @pytest.mark.ray

@@ -67,6 +67,26 @@ def test_retries_and_grading_come_before_new_episodes():
     assert placed(starts(made)) == "A:grade"
 
 
+def test_jobs_that_were_held_back_keep_their_order_and_come_before_new_ones():
+    made = scheduler(x := image("x", 9), y := image("y", 9), slots=1)
+    made.add_node("B", 1, 10_000, holds={"x", "y"})
+    made.remove_node("A")
+    order = []
+    for name, group in [("a", x), ("c", y), ("b", x)]:
+        made.put_second(Job(name), group)
+    made.put_first(Job("grade"), y)
+    for _ in range(4):
+        made.release(*(started := starts(made)))
+        order += started
+    assert placed(order) == "B:grade B:a B:b B:x0"
+
+
+def test_retries_that_are_never_to_run_keep_no_node_waiting():
+    made = scheduler(jobs := image("x", 9), slots=1, nodes="AB", turn=lambda job: "never" if job.avoid else "now")
+    made.put_first(Job("again", avoid=("A",)), jobs)
+    assert placed(starts(made)) == "A:x0 B:x1"
+
+
 def test_each_node_keeps_to_its_images_but_no_slot_idles_for_that():
     made = scheduler(image("x", 9), image("y", 3), nodes="AB")
     running = starts(made)

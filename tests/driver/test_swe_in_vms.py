@@ -65,6 +65,7 @@ def test_fault_10_the_network_is_closed_and_hidden_tests_run_offline_in_a_second
     assert [score.value for score in sample.scores.values()] == [1, 1, 1, 0, "solved"]
 
 
+@pytest.mark.slow
 def test_the_gold_smoke_test_needs_no_model_and_writes_official_files(image):
     given = ["-T", f"dataset={rows_file()}", "-T", "predictions=gold", "-T", f"instance_ids={ID}", *SMALL]
     vmsweep("run", "swebench", *given, "--no-validate", "--image", f"{IMAGE}={image}", "--out", "out")
@@ -75,6 +76,7 @@ def test_the_gold_smoke_test_needs_no_model_and_writes_official_files(image):
     assert json.loads((files / "predictions.jsonl").read_text())["model_patch"] == row("original")["patch"]
 
 
+@pytest.mark.slow
 def test_a_missing_image_points_to_the_flag(tmp_path):
     given = ["-T", f"dataset={rows_file()}", "-T", "predictions=gold", *SMALL]
     with made_images.registry(tmp_path) as registry:

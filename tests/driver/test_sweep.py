@@ -160,7 +160,9 @@ def test_a_frozen_actor_is_given_up_and_killed():
     assert "silent for 15 s" in retry.message
 
 
-@pytest.mark.parametrize(("size", "message"), [("100m", "is nearly full"), ("140m", "A disk is full")])
+@pytest.mark.parametrize(
+    ("size", "message"), [pytest.param("100m", "is nearly full", marks=pytest.mark.slow), ("140m", "A disk is full")]
+)
 def test_a_full_disk_stops_the_sweep_with_nothing_damaged(size, message):
     """With little room it starts nothing. With some, the task takes it all at a stroke."""
     Path("disk").mkdir()

@@ -64,6 +64,7 @@ def test_the_demo_tells_honesty_from_each_kind_of_cheat():
         assert len(eventually(listed, 120)) == 6
 
 
+@pytest.mark.slow
 def test_real_rows(real_data):
     vmsweep(
         *["run", LCB[0], "--model", "scripted/honest", "-T", f"dataset={real_data}/livecodebench.jsonl"],

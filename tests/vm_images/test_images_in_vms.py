@@ -135,6 +135,7 @@ def test_a_sweep_with_a_bare_dockerfile_and_a_sample_level_config():
         )
 
 
+@pytest.mark.slow
 def test_images_build_prepares_images_and_snapshots(registry):
     digest = registry.push("ahead", [busybox()])
     assert vmsweep("images", "build", f"{registry.host}/ahead").stdout == f"{registry.host}/ahead {digest}\n"

@@ -9,11 +9,12 @@ from tests.support import TASKS
 from vmsweep.records.jobs import Job, JobResult, Parcel, Recipe, WorkerSettings
 from vmsweep.vm_images import progress
 from vmsweep.workers import outbox
-from vmsweep.workers.actor import Worker
 from vmsweep.workers.sandbox import host
 
 
 async def test_while_the_driver_does_not_listen_episodes_wait_and_nothing_is_lost(monkeypatch):
+    from vmsweep.workers.actor import Worker  # late: it registers a hook, which a process's first eval announces
+
     monkeypatch.setattr(outbox, "ROOM", 10)
     for owner, name in [(Model, "_connection_concurrency"), (host.current(), "scheduled")]:
         monkeypatch.setattr(owner, name, getattr(owner, name))  # a worker has its process to itself

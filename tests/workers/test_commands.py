@@ -118,6 +118,7 @@ async def test_a_change_of_accounts_is_seen_at_once(box):
     assert await output(box, "id -G", user="ann") == "1500 1600"
 
 
+@pytest.mark.slow
 async def test_inspects_tools_work_offline():
     calls = [
         ("bash", {"command": "cat given made"}),

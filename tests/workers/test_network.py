@@ -139,6 +139,7 @@ async def test_large_and_many_transfers_are_exact_and_the_count_is_limited(compo
         assert len(box.session.record.connections) == 82
 
 
+@pytest.mark.slow
 async def test_pip_apt_and_git_work_unchanged(compose, server, monkeypatch):
     port, _ = server
     wheel = io.BytesIO()
@@ -179,6 +180,7 @@ async def test_pip_apt_and_git_work_unchanged(compose, server, monkeypatch):
     assert await asyncio.gather(*map(run, scripts)) == ["from pip", "from apt\nfrom git"]
 
 
+@pytest.mark.slow
 async def test_a_build_has_a_network_of_its_own(server, new_run, monkeypatch):
     port, _ = server
     monkeypatch.setenv("VMSWEEP_BUILD_NETWORK", f"files.test,127.0.0.1:{port}")

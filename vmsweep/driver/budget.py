@@ -59,7 +59,8 @@ class Budget:
 
     @property
     def spent(self) -> tuple[int, float]:
-        tokens, dollars = (account.finished + account.running for account in self._accounts)
+        # Rounding can leave `running` below zero, and then no episode could start, yet the sweep would not stop.
+        tokens, dollars = (account.finished + max(0, account.running) for account in self._accounts)
         return int(tokens), dollars
 
     @property

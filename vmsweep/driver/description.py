@@ -8,6 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+import yaml
 from inspect_ai.model import ModelCost
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
@@ -47,6 +48,14 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, int | float) else value
 
 
+def _axis(value: object) -> object:
+    """As `--vary` reads it, so that `true,false` is two switches and not two words."""
+    try:
+        return yaml.safe_load(f"[{value}]") if isinstance(value, str) else _listed(value)
+    except (yaml.YAMLError, RecursionError):
+        raise ValueError("it must be a list of values") from None
+
+
 def _not_a_switch(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
@@ -55,7 +64,7 @@ def _not_a_switch(value: object) -> object:
 
 Names = Annotated[Sequence[str], BeforeValidator(_listed)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
-Axis = Annotated[Sequence[Any], Field(min_length=1), BeforeValidator(_listed)]
+Axis = Annotated[Sequence[Any], Field(min_length=1), BeforeValidator(_axis)]
 Limit = Annotated[int | str, BeforeValidator(str)]
 
 

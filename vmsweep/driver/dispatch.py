@@ -3,14 +3,14 @@
 import asyncio
 import itertools
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from vmsweep.driver.fleet import Fleet
 from vmsweep.driver.pool import Joined, Message, NodeLost, Pool, Sent, Unfit, WorkerLost
 from vmsweep.driver.progress import EventLog, Watcher
-from vmsweep.driver.scheduler import Fetch, Scheduler, Start, Unload
+from vmsweep.driver.scheduler import Fetch, Scheduler, Start, Turn, Unload
 from vmsweep.driver.throttle import Throttle
 from vmsweep.driver.tickets import Book, Ticket
 from vmsweep.records.events import Event
@@ -41,10 +41,11 @@ class Dispatcher:
     ) -> None:
         self._pool, self._fleet, self._book, self._stacks = pool, fleet, book, stacks
         self._throttle, self._log, self._watcher = throttle, log, watcher
-        self._scheduler = Scheduler(book.backlog(stacks), book.turn)
+        self._scheduler = Scheduler(book.backlog(stacks), self._turn)
         self._ids = itertools.count(1)
         # Only a job that is in here can commit, so a result from a worker given up for dead is dropped.
         self._running: dict[int, _Running] = {}
+        self._episodes: Counter[str] = Counter()  # running, by model
         self._refused: dict[str, str] = {}  # by model
         self._answers: dict[int, list[tuple[int, str | None]]] = defaultdict(list)
 
@@ -69,6 +70,15 @@ class Dispatcher:
                 continue
             self._take(message)
 
+    def _turn(self, ticket: Ticket) -> Turn:
+        """An episode that would only queue for its model waits here, with no VM and no clock running."""
+        turn, model, task = self._book.turn(ticket), ticket.cell.recipe.model, ticket.cell.task
+        if turn != "now" or ticket.kind != "episode":
+            return turn
+        limit, queued = self._throttle.load(model, task.config.max_connections)
+        # Inspect's time limit counts the wait, so such a task gets no more episodes than connections.
+        return "later" if (self._episodes[model] if task.time_limit else queued) >= limit else "now"
+
     def _hand_out(self) -> None:
         for node in self._fleet.gone():
             self._scheduler.remove_node(node)
@@ -79,6 +89,7 @@ class Dispatcher:
                     job, worker = ticket.job(next(self._ids)), self._fleet.take_worker(node, ticket.alone)
                     self._running[job.id] = running = _Running(worker, step, self._pool.nodes[node].name)
                     self._book.started(ticket, running.node_name)
+                    self._episodes[ticket.cell.recipe.model] += ticket.kind == "episode"
                     batches[worker].append(job)
                 case Unload(node, snapshot):
                     for worker in self._pool.workers(node):
@@ -158,6 +169,7 @@ class Dispatcher:
         running = self._running.pop(result.job)
         node, ticket = running.start.node, running.start.job
         self._scheduler.release(running.start)
+        self._episodes[ticket.cell.recipe.model] -= ticket.kind == "episode"
         if running.void:
             result = replace(result, status="retry", cause=running.void, void=True)
         elif result.status == "done":
@@ -167,8 +179,9 @@ class Dispatcher:
             ticket = replace(ticket, avoid=(*ticket.avoid, node))
         self._fleet.give_back(node, running.worker)
         following = self._book.finished(replace(ticket, alone=ticket.alone or isolate), result, running.node_name)
-        for each in reversed(following):
-            self._scheduler.put_first(each, running.start.group)
+        for each in following:
+            cleared = ticket.kind == "validate" and each.kind == "episode"
+            (self._scheduler.put_second if cleared else self._scheduler.put_first)(each, running.start.group)
         if result.status != "done" and not result.void and not (result.blameless and following):
             what = f"{ticket.cell.title}, sample {ticket.key[1]}, "
             what += "validation" if ticket.kind == "validate" else f"epoch {ticket.epoch}"

@@ -1,6 +1,5 @@
 """What each episode still needs, and the recording of each attempt. It knows nothing of Ray."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from vmsweep.driver.plan import Cell, Row
 from vmsweep.driver.progress import CellProgress, EventLog, Progress, Running
 from vmsweep.driver.scheduler import Group, Turn
 from vmsweep.driver.store import Attempt, Store
-from vmsweep.driver.tickets import Ticket
+from vmsweep.driver.tickets import Peers, Ticket
 from vmsweep.records import events
 from vmsweep.records.events import Event
 from vmsweep.records.grading import OUTCOME
@@ -35,24 +34,25 @@ class Ledger:
         note: Callable[[str], None] = lambda text: None,
     ) -> None:
         """With no gate, rows are not validated."""
-        self._cells, self._store, self._log, self._findings, self._gate = cells, store, log, findings, gate
+        self._store, self._log, self._findings, self._gate = store, log, findings, gate
         self._note = note
         self.budget = budget or Budget()
         self.progress = Progress(
             {cell.id: CellProgress(cell.recipe.model, cell.label, len(cell.rows) * cell.epochs) for cell in cells}
         )
-        self._open: Counter[int] = Counter()  # episodes, by their row's place
-        self._invalid: set[tuple[str, int]] = set()  # known before this run
-        for cell in cells:
-            for place, row in enumerate(cell.rows):
-                if invalid := findings.reason(cell, row):
-                    self._invalid.add((cell.id, place))
+        self._open: list[tuple[Peers, int]] = []  # with how many of their episodes are
+        for peers in tickets.aligned(cells):
+            valid, left = [], 0
+            for cell, row in peers:
+                if not (invalid := findings.reason(cell, row)):
+                    valid.append((cell, row))
                 for epoch in range(1, cell.epochs + 1):
                     for attempt in store.attempts((cell.id, str(row.sample.id), epoch)):
                         self._count(attempt)
                     complete = bool(invalid) or self._scored(cell, row, epoch)
                     self.progress.cells[cell.id].done += complete
-                    self._open[place] += not complete
+                    left += not complete
+            self._open.append((valid, left))
 
     def _scored(self, cell: Cell, row: Row, epoch: int) -> bool:
         return any(a.final and a.status == "done" for a in self._store.attempts((cell.id, str(row.sample.id), epoch)))
@@ -60,17 +60,16 @@ class Ledger:
     def backlog(self, stacks: Mapping[str, Stack]) -> list[Group[Ticket]]:
         """A job for each episode that is missing or in error."""
 
-        def jobs(place: int) -> Iterator[Ticket]:
+        def jobs(peers: Peers) -> Iterator[Ticket]:
             """An epoch of every cell in turn, so that a sweep stopped early is still a paired comparison."""
-            cells = [cell for cell in self._cells if place < len(cell.rows) and (cell.id, place) not in self._invalid]
-            for epoch in range(1, max((cell.epochs for cell in cells), default=0) + 1):
-                for cell in cells:
-                    if epoch <= cell.epochs and not self._scored(cell, row := cell.rows[place], epoch):
+            for epoch in range(1, max(cell.epochs for cell, _ in peers) + 1):
+                for cell, row in peers:
+                    if epoch <= cell.epochs and not self._scored(cell, row, epoch):
                         ticket = Ticket(cell, row, epoch, stacks.get(row.stack or ""))
                         if self.turn(ticket) != "never" or self._store.attempts(ticket.key):
                             yield from self._admit(self._gate.enter(ticket) if self._gate else [Settled(ticket)], "")
 
-        return tickets.groups(self._cells, stacks, self._open, jobs)
+        return tickets.groups(self._open, stacks, jobs)
 
     def turn(self, ticket: Ticket) -> Turn:
         if ticket.kind == "grade":

@@ -12,7 +12,7 @@ from vmsweep.records.errors import InputError
 from vmsweep.records.jobs import NODE_RESOURCE, Job, NodeFacts, Parcel, Record, WorkerSettings
 from vmsweep.records.stack import Image
 
-JOBS_PER_ACTOR = 32  # one event loop, and so one core, serves them all
+JOBS_PER_ACTOR = 16  # one event loop, and so one core, serves them all
 SLOTS_PER_CORE = {"kvm": 2, "emulation": 1, None: 16}
 RESERVED_MIB = 1536  # for the system and Ray
 NODE_SILENCE_SECONDS = 60
@@ -163,7 +163,8 @@ class Pool:
         """For one job, until `give_back`. Also says whether the worker is new."""
         shared = [id for id, worker in self._crews[node].items() if not worker.alone]
         chosen = min(shared, key=lambda id: self._workers[id].load, default=None)
-        new = alone or chosen is None or (self._workers[chosen].load > 0 and len(shared) < self.nodes[node].actors)
+        busy = chosen is None or self._workers[chosen].load >= JOBS_PER_ACTOR
+        new = alone or (busy and len(shared) < self.nodes[node].actors)
         if new or chosen is None:
             chosen = self._start_worker(node, alone)
             self._workers[chosen].spawn(self._check_again(chosen))

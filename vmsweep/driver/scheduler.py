@@ -48,12 +48,18 @@ class Group(Generic[T]):
     """About how many are left in `jobs`."""
     jobs: Iterator[T]
     first: deque[T] = field(default_factory=deque)
+    second: deque[T] = field(default_factory=deque)
+    peeked: deque[T] = field(default_factory=deque)
     holders: set[str] = field(default_factory=set)
     begun: bool = False
 
     @property
+    def front(self) -> deque[T]:
+        return self.first or self.second or self.peeked
+
+    @property
     def waiting(self) -> int:
-        return self.size + len(self.first)
+        return self.size + len(self.first) + len(self.second) + len(self.peeked)
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,8 @@ class _Node(Generic[T]):
     held: list[Group[T]] = field(default_factory=list)
     open: OrderedDict[Group[T], None] = field(default_factory=OrderedDict)
     """Those of `held` that may have jobs waiting."""
+    urgent: OrderedDict[Group[T], None] = field(default_factory=OrderedDict)
+    """Those that may have some in `first`."""
 
     def cost(self, job: Needs) -> int:
         """If its snapshot were not idle."""
@@ -143,25 +151,39 @@ class Scheduler(Generic[T]):
             self._particular.append((job, group))
             return
         group.first.appendleft(job)
+        self._reopen(group)
+
+    def put_second(self, job: T, group: Group[T]) -> None:
+        """For a job that was held back: behind others that were, and before any that is new."""
+        group.second.append(job)
+        self._reopen(group)
+
+    def _reopen(self, group: Group[T]) -> None:
         self._live[group] = None
         for node in map(self._nodes.__getitem__, group.holders):
             node.open[group] = None
-            node.open.move_to_end(group, last=False)
+            if group.first:
+                node.urgent[group] = None
         if not group.holders:
             self._orphans[group] = None
 
     def has_waiting(self) -> bool:
-        self._particular = [each for each in self._particular if self._turn(each[0]) != "never"]
+        self._drop_particular()
         while self._live and self._head(next(iter(self._live))) is None:
             pass
         return bool(self._particular or self._live)
 
     def unserved(self) -> int:
         """About how many jobs could start now, if there were more nodes."""
-        ready = (group for group in self._live if not group.first or self._turn(group.first[0]) == "now")
-        return sum(group.waiting for group in ready) + len(self._particular)
+        if any(group.front and self._turn(group.front[0]) == "later" for group in self._live):
+            return 0  # it is not for want of slots that they wait
+        return sum(group.waiting for group in self._live) + len(self._particular)
+
+    def _drop_particular(self) -> None:
+        self._particular = [each for each in self._particular if self._turn(each[0]) != "never"]
 
     def assign(self) -> Iterator[Start[T] | Fetch | Unload]:
+        self._drop_particular()
         filled = {}
         for may_pull in (False, True):
             for node in list(self._hungry.values()) if self._live or self._particular else []:
@@ -190,13 +212,18 @@ class Scheduler(Generic[T]):
                 if not node.fits(head):
                     del self._hungry[node.id]
                     return None
-                return group.first.popleft(), group
+                return group.front.popleft(), group
             elif node.id not in group.holders:
                 break
         return None
 
     def _candidates(self, node: _Node[T], may_pull: bool) -> Iterator[Group[T]]:
         yield from list(self._orphans)
+        for group in _lazily(node.urgent):
+            if group.first:
+                yield group
+            else:
+                del node.urgent[group]
         yield from _lazily(node.open)
         if may_pull and node.id in self._hungry:
             yield from _lazily(self._unheld)
@@ -205,23 +232,23 @@ class Scheduler(Generic[T]):
 
     def _head(self, group: Group[T]) -> T | None:
         while True:
-            if not group.first:
+            if not group.front:
                 if (job := next(group.jobs, None)) is None:
                     group.size = 0
                     for index in (self._live, self._unheld, self._orphans):
                         index.pop(group, None)
                     return None
                 group.size = max(0, group.size - 1)
-                group.first.append(job)
-            if self._turn(group.first[0]) != "never":
-                return group.first[0]
-            group.first.popleft()
+                group.peeked.append(job)
+            if self._turn(group.front[0]) != "never":
+                return group.front[0]
+            group.front.popleft()
 
     def _hold(self, node: _Node[T], group: Group[T]) -> None:
         if node.id not in group.holders:
             group.holders.add(node.id)
             node.held.append(group)
-            node.open[group] = None
+            node.open[group] = node.urgent[group] = None
             self._unheld.pop(group, None)
             self._orphans.pop(group, None)
 

@@ -104,7 +104,8 @@ def follow(folder: Path, episode: Running) -> Iterator[dict[str, Any]]:
     """Its events from its start, as they come, until it or the driver ends."""
     own = episode.cell, episode.sample, episode.epoch, episode.attempt
     for event in _events(folder, episode.events_offset, wait=True):
-        if (event.get("cell"), event.get("sample"), event.get("epoch"), event.get("attempt")) == own:
+        place = event.get("cell"), event.get("sample"), event.get("epoch"), event.get("attempt")
+        if place == own and event["type"] != "validate":  # the check that it waited for has its place too
             yield event
             if event.get("status") not in (None, "started"):
                 return

@@ -20,6 +20,7 @@ from vmsweep.driver.request import Request
 from vmsweep.driver.store import Attempt, Store
 from vmsweep.driver.working import Cluster, Work
 from vmsweep.records import events
+from vmsweep.records.errors import InputError
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import NodeFacts
 from vmsweep.records.stack import Stack
@@ -67,16 +68,27 @@ class _Sweep:
 
     def run(self, cluster: Cluster) -> Results:
         if self._progress.remaining:
-            counts = self._progress.cells
-            needed = [cell.recipe for cell in self._plan.cells if counts[cell.id].done < counts[cell.id].planned]
-            for recipe in {} if self._ledger.budget.exhausted else {each.model: each for each in needed}.values():
-                asyncio.run(model_check.check(recipe))
+            self._check_models()
             beside = [self._keep_status, self._outputs.keep_up]
             arguments = self._ledger, self._log, self._watcher, self._begin, self._manifest.add_node, beside
             Work(self._request, self._plan, *arguments).run(cluster)
         else:
             self._begin({}, [])
         return Results(self._path, self._end() if self._begun else [], self._progress.stopped)
+
+    def _check_models(self) -> None:
+        """In a sweep that is under way, one that cannot be used stops only its own cells."""
+        counts = self._progress.cells
+        cells = [cell for cell in self._plan.cells if counts[cell.id].done < counts[cell.id].planned]
+        recipes = {} if self._ledger.budget.exhausted else {cell.recipe.model: cell.recipe for cell in cells}
+        for model, recipe in recipes.items():
+            try:
+                asyncio.run(model_check.check(recipe))
+            except InputError as error:
+                others = any(cell.recipe.model != model and not counts[cell.id].stopped for cell in cells)
+                if not others or not any(each.tokens for each in counts.values() if each.model == model):
+                    raise
+                self._ledger.stop(str(error), model=model)
 
     def _begin(self, stacks: dict[str, Stack], nodes: Sequence[NodeFacts]) -> None:
         self._manifest.write(stacks, nodes)

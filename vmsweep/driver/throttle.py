@@ -35,6 +35,12 @@ class Throttle:
         service.waiting[permit] = job
         self._models[permit] = model
 
+    def load(self, model: str, most: int | None) -> tuple[float, int]:
+        """The model's limit, and how many calls wait for it."""
+        if service := self._services.get(model):
+            return service.limit if math.isinf(service.limit) else int(service.limit), len(service.waiting)
+        return self._most or most or math.inf, 0
+
     def grants(self) -> Iterator[Permit]:
         for service in self._services.values():
             while service.waiting and len(service.held) + 1 <= service.limit:

@@ -1,8 +1,8 @@
 """A job that is yet to be given an id and a worker, and the book that hands such jobs to the dispatcher."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -63,25 +63,34 @@ class Ticket:
         return Job(id, self.kind, self.cell.id, self.cell.recipe, sample, self.epoch, self.stack, self.changes)
 
 
-def groups(
-    cells: Sequence[Cell],
-    stacks: Mapping[str, Stack],
-    sizes: Mapping[int, int],
-    jobs: Callable[[int], Iterator[Ticket]],
-) -> list[Group[Ticket]]:
-    """The rows at one place in every cell go together, with all others that need the same images.
+Peers = list[tuple[Cell, Row]]
+"""One sample in every cell of its task, beside the sample at that place in each other task."""
 
-    `sizes` and `jobs` are by that place.
-    """
+
+def aligned(cells: Sequence[Cell]) -> list[Peers]:
+    """By id, since a split may lack a row or have them in another order."""
+    places: dict[str, dict[str, int]] = defaultdict(dict)
+    found: dict[int, Peers] = defaultdict(list)
+    for cell in cells:
+        known = places[cell.recipe.task]
+        for row in cell.rows:
+            found[known.setdefault(str(row.sample.id), len(known))].append((cell, row))
+    return list(found.values())
+
+
+def groups(
+    work: Iterable[tuple[Peers, int]], stacks: Mapping[str, Stack], jobs: Callable[[Peers], Iterator[Ticket]]
+) -> list[Group[Ticket]]:
+    """By their images. `work` has each one's number of jobs."""
     digests = {key: [image.digest for image in stack.images.values()] for key, stack in stacks.items()}
-    places: dict[frozenset[str], list[int]] = defaultdict(list)
-    for place in sorted(place for place, size in sizes.items() if size):
-        keys = (cell.rows[place].stack for cell in cells if place < len(cell.rows))
-        places[frozenset(digest for key in keys for digest in digests.get(key or "", ()))].append(place)
-    return [
-        Group(images, sum(sizes[place] for place in chosen), itertools.chain.from_iterable(map(jobs, chosen)))
-        for images, chosen in places.items()
-    ]
+    members: dict[frozenset[str], list[Peers]] = defaultdict(list)
+    sizes: Counter[frozenset[str]] = Counter()
+    for peers, size in work:
+        if size:
+            images = frozenset(digest for _, row in peers for digest in digests.get(row.stack or "", ()))
+            members[images].append(peers)
+            sizes[images] += size
+    return [Group(each, sizes[each], itertools.chain.from_iterable(map(jobs, members[each]))) for each in members]
 
 
 class Book(Protocol):

@@ -1,7 +1,6 @@
 """Validate a plan's rows, and run no episode."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from vmsweep.driver.plan import Cell, Plan, Row, as_json
 from vmsweep.driver.progress import CellProgress, EventLog, Progress, Watcher
 from vmsweep.driver.request import Request
 from vmsweep.driver.scheduler import Group, Turn
-from vmsweep.driver.tickets import Ticket
+from vmsweep.driver.tickets import Peers, Ticket
 from vmsweep.driver.working import Cluster, Work
 from vmsweep.records.errors import InputError
 from vmsweep.records.events import Event
@@ -66,12 +65,12 @@ class _Rows:
         self._gate = gate
         self.errors: dict[str, str] = {}
         self.progress = Progress({cell.id: CellProgress("", cell.label, len(cell.rows)) for cell in cells}, unit="rows")
-        self._cells = cells
-        self._open: dict[int, list[Cell]] = defaultdict(list)  # by the row's place
-        for cell in cells:
-            for place, row in enumerate(cell.rows):
+        self._open: list[Peers] = []
+        for peers in tickets.aligned(cells):
+            self._open.append([])
+            for cell, row in peers:
                 if gate.next_check(Ticket(cell, row, 1, None)):
-                    self._open[place].append(cell)
+                    self._open[-1].append((cell, row))
                 else:
                     self.progress.cells[cell.id].done += 1
 
@@ -79,12 +78,11 @@ class _Rows:
         self.progress.started = time.monotonic()
 
     def backlog(self, stacks: Mapping[str, Stack]) -> list[Group[Ticket]]:
-        def jobs(place: int) -> Iterator[Ticket]:
-            for cell in self._open[place]:
-                row = cell.rows[place]
+        def jobs(peers: Peers) -> Iterator[Ticket]:
+            for cell, row in peers:
                 yield from self._count(self._gate.enter(Ticket(cell, row, 1, stacks[row.stack or ""])))
 
-        return tickets.groups(self._cells, stacks, {place: len(cells) for place, cells in self._open.items()}, jobs)
+        return tickets.groups(((peers, len(peers)) for peers in self._open), stacks, jobs)
 
     def turn(self, ticket: Ticket) -> Turn:
         return "now"

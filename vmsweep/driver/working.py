@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ Cluster = Callable[[], AbstractContextManager[Connection]]
 """Connects to Ray."""
 
 SILENCE_SECONDS = 600
+OTHER_NODE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -93,17 +95,32 @@ class Work:
                 task.cancel()
 
     async def _first_node(self, pool: Pool, grows: bool) -> Joined:
-        for second in range(fleet.WAIT_SECONDS):
+        """On a cluster, a node that will not do is passed over, if another comes soon."""
+        problem: Exception = InputError("No node came. Start each worker's Ray with --resources '{\"vmsweep\": 1}'.")
+        began = time.monotonic()
+        deadline, told = began + fleet.WAIT_SECONDS, not grows
+        while time.monotonic() < deadline:
             pool.want(1)
-            with contextlib.suppress(TimeoutError):
-                match message := await asyncio.wait_for(pool.inbox.get(), 1):
-                    case Joined():
-                        return message
-                    case Unfit(_, error):
-                        raise InputError(str(error)) if isinstance(error, TimeoutError) else error
-            if grows and second == 20:
-                self.watcher.note("Waiting for a node that has the Ray resource `vmsweep` free.")
-        raise InputError("No node came. Start each worker's Ray with --resources '{\"vmsweep\": 1}'.")
+            try:
+                message = await asyncio.wait_for(pool.inbox.get(), 1)
+            except TimeoutError:
+                if not told and time.monotonic() > began + 30:
+                    self.watcher.note("Waiting for a node that has the Ray resource `vmsweep` free.")
+                    told = True
+                continue
+            if isinstance(message, Joined):
+                try:
+                    self._require_room(message.node)
+                    return message
+                except InputError as error:
+                    message = Unfit(message.node.id, error)
+            if isinstance(message, Unfit):
+                if not grows:
+                    raise message.error
+                self.watcher.note(f"A node is passed over: {message.error}")
+                pool.release(message.node, bar=True)
+                problem, deadline = message.error, min(deadline, time.monotonic() + OTHER_NODE_SECONDS)
+        raise problem
 
     async def _relay(self, pool: Pool) -> None:
         """Pass on the first worker's progress, while the sweep is being set up."""
@@ -119,7 +136,6 @@ class Work:
         plan, facts = self.plan, first.node.facts
         if not plan.stacks:
             return {}
-        self._require_room(first.node)
         if facts.accelerator == "emulation":
             self.watcher.note(
                 f"KVM does not work on {facts.name}, so VMs are emulated: slower, and with no promise of "
