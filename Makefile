@@ -22,6 +22,8 @@ test-kvm: system-test .venv/.installed
 # As root: it starts a native Docker Engine to compare with.
 bench: system-test .venv/.installed
 	$(BIN)/python -m benchmarks.sandbox
+	$(BIN)/python -m benchmarks.sweeps
+	$(BIN)/python -m benchmarks.simulation
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
