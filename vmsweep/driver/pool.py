@@ -1,12 +1,14 @@
 """The sweep's Ray actors: on each node an anchor, which holds it, and the workers that run its jobs."""
 
 import asyncio
+import functools
 import itertools
 import math
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
+from vmsweep.driver.bundled_copy import BundledCopy
 from vmsweep.driver.scheduler import ACTOR_MIB
 from vmsweep.records.errors import InputError
 from vmsweep.records.jobs import NODE_RESOURCE, Job, NodeFacts, Parcel, Record, WorkerSettings
@@ -102,7 +104,9 @@ class _Worker(_Owner):
 
 
 class Pool:
-    def __init__(self, settings: WorkerSettings, needs_vm: bool, slots: int | None, silence: int) -> None:
+    def __init__(
+        self, settings: WorkerSettings, bundled: BundledCopy, needs_vm: bool, slots: int | None, silence: int
+    ) -> None:
         """`silence`: the seconds for which a task's code may block its worker."""
         # Imported late, so that bad input is reported without waiting for Ray.
         import ray
@@ -116,6 +120,7 @@ class Pool:
         self._worker_class = ray.remote(Worker)
         self._anchor_class = ray.remote(num_cpus=0, resources={NODE_RESOURCE: 1})(anchor.Anchor)
         self._settings, self._needs_vm, self._slots, self._silence = settings, needs_vm, slots, silence
+        self._bundled = bundled
         self._ids = itertools.count()
         self._namesakes: dict[str, dict[str, int]] = {}  # nodes may share a host name
         self._asked: list[_Owner] = []
@@ -239,6 +244,8 @@ class Pool:
         worker = self._start_worker(id, alone=False)
         try:
             facts: NodeFacts = await self._check(worker)
+            if self._needs_vm:
+                await self._bundled.give(functools.partial(self.ask, worker))
             holds = await self.ask(worker, "holds", self.images)
         except Exception as error:
             self._report(Unfit(id, error))

@@ -5,6 +5,7 @@ got as far as having one.
 """
 
 import contextlib
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -51,10 +52,11 @@ class Attempt:
     @property
     def file(self) -> str:
         # A sample's id can be any text, so it is never part of a path.
-        return f"{self.cell}/{fingerprint(self.sample)}.{self.epoch}.{self.number}"
+        return f"{self.cell}/{_fingerprint(self.sample)}.{self.epoch}.{self.number}"
 
 
 _ATTEMPT = TypeAdapter(Attempt)
+_fingerprint = functools.lru_cache(1 << 14)(fingerprint)
 
 
 class Store:

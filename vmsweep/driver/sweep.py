@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vmsweep.driver import folder, locking, model_check, status
 from vmsweep.driver.budget import Budget
+from vmsweep.driver.bundled_copy import BundledCopy
 from vmsweep.driver.findings import CheckResults, Findings
 from vmsweep.driver.gate import Gate
 from vmsweep.driver.ledger import Ledger
@@ -64,14 +65,15 @@ class _Sweep:
         self._ledger = Ledger(plan.cells, self._store, self._log, findings, gate, budget, watcher.note)
         self._progress = self._ledger.progress
         self._outputs = Outputs(path, plan.cells, self._store, findings, self._manifest, self._progress)
+        self._bundled = BundledCopy(path)
         self._begun = False
 
     def run(self, cluster: Cluster) -> Results:
         if self._progress.remaining:
             self._check_models()
             beside = [self._keep_status, self._outputs.keep_up]
-            arguments = self._ledger, self._log, self._watcher, self._begin, self._manifest.add_node, beside
-            Work(self._request, self._plan, *arguments).run(cluster)
+            parts = self._request, self._plan, self._ledger, self._log, self._watcher, self._bundled
+            Work(*parts, self._begin, self._manifest.add_node, beside).run(cluster)
         else:
             self._begin({}, [])
         return Results(self._path, self._end() if self._begun else [], self._progress.stopped)
@@ -92,6 +94,7 @@ class _Sweep:
 
     def _begin(self, stacks: dict[str, Stack], nodes: Sequence[NodeFacts]) -> None:
         self._manifest.write(stacks, nodes)
+        self._bundled.store()
         self._log.open()
         self._progress.started = time.monotonic()
         self._begun = True

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vmsweep.driver import durable, folder, locking, tickets
+from vmsweep.driver.bundled_copy import BundledCopy
 from vmsweep.driver.findings import CheckResults, Findings
 from vmsweep.driver.gate import Gate, Settled
 from vmsweep.driver.plan import Cell, Plan, Row, as_json
@@ -34,7 +35,7 @@ def run(
         book = _Rows(plan.cells, Gate(findings, CheckResults(use_cache), watcher.note))
         if book.progress.remaining:
             # The log is never opened: the folder may be a sweep's, or become one.
-            Work(request, plan, book, EventLog(path), watcher, book.begin).run(cluster)
+            Work(request, plan, book, EventLog(path), watcher, BundledCopy(path), book.begin).run(cluster)
         results = [_result(cell, row, findings, book.errors) for cell in plan.cells for row in cell.rows]
         durable.write_json(path / "validation.json", results)
         return path, results

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -12,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vmsweep.driver import fleet
+from vmsweep.driver.bundled_copy import BundledCopy
 from vmsweep.driver.dispatch import Dispatcher
 from vmsweep.driver.plan import Plan
 from vmsweep.driver.pool import Joined, Node, Pool, Sent, Unfit
@@ -38,6 +40,7 @@ class Work:
     book: Book
     log: EventLog
     watcher: Watcher
+    bundled: BundledCopy
     begin: Callable[[dict[str, Stack], Sequence[NodeFacts]], None]
     """Called once set-up has succeeded, with the pinned stacks."""
     joined: Callable[[NodeFacts], None] = lambda facts: None
@@ -57,7 +60,7 @@ class Work:
         request = self.request
         limited = request.max_connections is not None
         settings = WorkerSettings(os.getcwd(), request.allow_emulation, connection.environment, limited)
-        with contextlib.closing(Pool(settings, bool(self.plan.stacks), request.slots, silence)) as pool:
+        with contextlib.closing(Pool(settings, self.bundled, bool(self.plan.stacks), request.slots, silence)) as pool:
             work = asyncio.ensure_future(self._work(pool, connection.grows))
             ours = threading.current_thread() is threading.main_thread()
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if ours else ():
@@ -74,6 +77,8 @@ class Work:
             relay = asyncio.ensure_future(self._relay(pool))
             try:
                 stacks = await self._prepare(pool, first)
+                if grows:
+                    await self.bundled.take(functools.partial(pool.ask, first.worker), stacks.values())
                 pool.images = list({e.digest: e for stack in stacks.values() for e in stack.images.values()}.values())
                 first = replace(first, holds=await pool.ask(first.worker, "holds", pool.images))
             finally:

@@ -31,7 +31,7 @@ class Ready:
     """Lowest first. Each holds `disk`."""
 
 
-async def resolve(name: str, source: str) -> Image:
+async def resolve(name: str, source: str, bundled_digest: str | None = None) -> Image:
     """As in Docker, a plain name is the local daemon's image if it has one, and otherwise a registry's."""
     if names.is_bundled(source):
         source = BUNDLED_IMAGE
@@ -45,7 +45,7 @@ async def resolve(name: str, source: str) -> Image:
         async with _http() as client:
             digest = await Registry(plain, client).digest()
         return Image(name=name, digest=digest, source=f"{names.REGISTRY}{plain.partition('@')[0]}@{digest}")
-    async with _open(source) as opened:
+    async with _open(source, bundled_digest) as opened:
         return Image(name=name, digest=(await opened.manifest()).digest, source=source)
 
 
@@ -54,9 +54,9 @@ def _http() -> httpx.AsyncClient:
 
 
 @contextlib.asynccontextmanager
-async def _open(source: str) -> AsyncIterator[oci.Source]:
+async def _open(source: str, digest: str | None) -> AsyncIterator[oci.Source]:
     if source == BUNDLED_IMAGE:
-        with contextlib.closing(await bundled.layout()) as entry:
+        with contextlib.closing(await bundled.layout(digest)) as entry:
             yield Archive(entry.path)
     elif source.startswith(names.ARCHIVE):
         yield Archive(Path(source.removeprefix(names.ARCHIVE)))
@@ -90,7 +90,7 @@ async def prepare(image: Image, builder: Builder | None) -> AsyncIterator[Ready]
     async with contextlib.AsyncExitStack() as in_use:
         for base in image.bases.values():
             await in_use.enter_async_context(prepare(base, builder))
-        source = None if image.build else await in_use.enter_async_context(_open(image.source))
+        source = None if image.build else await in_use.enter_async_context(_open(image.source, image.digest))
 
         async def describe(folder: Path) -> dict[str, Any]:
             if source:

@@ -11,7 +11,7 @@ import psutil
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import NodeFacts, Parcel, Record, WorkerSettings
 from vmsweep.records.stack import Image, Stack
-from vmsweep.vm_images import guest_system, images, progress
+from vmsweep.vm_images import bundled, cache, guest_system, images, progress
 from vmsweep.workers import inspect_private, recipes
 from vmsweep.workers.connections import Connections
 from vmsweep.workers.eval_loop import EvalLoop
@@ -33,6 +33,7 @@ class Worker:
         inspect_private.replace_connections(self._connections.permit)
         self._running: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[None]] = set()
+        self._bundled: cache.Entry | None = None  # held, so that it is not evicted
         progress.send_to(self._note)
 
     def _note(self, text: str) -> None:
@@ -50,6 +51,17 @@ class Worker:
             accelerator=chosen,
             time_factor=chosen and accelerator.time_factor(chosen),
         )
+
+    async def use_bundled(self, digest: str, archive: bytes | None) -> bool:
+        """Returns False if it needs the archive."""
+        if archive is None and not await bundled.is_held(digest):
+            return False
+        self._bundled = await (bundled.adopt(digest, archive) if archive else bundled.layout(digest))
+        host.current().bundled = digest
+        return True
+
+    async def pack_bundled(self, digest: str) -> bytes:
+        return await bundled.packed(digest)
 
     async def pin(self, stacks: list[Stack]) -> list[Stack]:
         """Fix the stacks' images to digests. The guest system is built meanwhile."""

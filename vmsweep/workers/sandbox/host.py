@@ -52,6 +52,8 @@ class Host:
     """Pinned stacks that a driver sent, by key."""
     changes: dict[str, bytes] = field(default_factory=dict)
     """File changes on their way between a sandbox and the driver. They are too large for a sample to carry."""
+    bundled: str | None = None
+    """The digest of the bundled image's build that the sweep has used so far."""
     _accelerator: AcceleratorName | None = None
     _reader: StackReader | None = None
     _pins: dict[str, Image] = field(default_factory=dict)
@@ -93,7 +95,7 @@ class Host:
     async def _resolve(self, name: str, stack: Stack) -> Image:
         async with self._pinning.setdefault(name, asyncio.Lock()), self._asking:
             if name not in self._pins:
-                self._pins[name] = await images.resolve(name, stack.substitutes.get(name, name))
+                self._pins[name] = await images.resolve(name, stack.substitutes.get(name, name), self.bundled)
         return self._pins[name]
 
     @contextlib.asynccontextmanager

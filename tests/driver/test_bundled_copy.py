@@ -1,0 +1,59 @@
+"""Nodes with caches of their own, whose builds of the bundled image differ."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from vmsweep.driver.bundled_copy import BundledCopy
+from vmsweep.records.errors import InputError
+from vmsweep.records.jobs import WorkerSettings
+from vmsweep.vm_images import debian
+from vmsweep.workers import actor
+from vmsweep.workers.compose.stacks import StackReader
+from vmsweep.workers.sandbox import host
+
+
+@pytest.fixture
+def node(monkeypatch):
+    async def bootstrap(what, packages, script, archive):
+        archive.write_bytes(os.urandom(100))
+
+    monkeypatch.setattr(debian, "bootstrap", bootstrap)
+    monkeypatch.setattr(actor.inspect_private, "replace_connections", lambda permit: None)
+    monkeypatch.setattr(actor.progress, "send_to", lambda note: None)
+
+    def make(name):
+        worker, own = actor.Worker(WorkerSettings(".", True)), host.Host()
+
+        async def ask(method, *arguments):
+            with mock.patch.dict(os.environ, VMSWEEP_CACHE=name), mock.patch.object(host, "current", lambda: own):
+                if method == "pin":
+                    return [await own.pin(StackReader().read(None, {}, None))]
+                return await getattr(worker, method)(*arguments)
+
+        return ask
+
+    return make
+
+
+async def test_every_node_gets_the_first_ones_build_in_this_run_and_the_next(node):
+    first, second, later = node("first"), node("second"), node("later")
+    pinned = await first("pin")
+    assert await node("second")("pin") != pinned
+    copy = BundledCopy(Path("sweep"))
+    await copy.take(first, pinned)
+    await copy.give(second)
+    assert await second("pin") == pinned
+
+    copy.store()
+    await BundledCopy(Path("sweep")).give(later)
+    assert await later("pin") == pinned
+    assert not list(Path("later").glob("bundled/[!.]*"))
+
+    (stored,) = Path("sweep/images").iterdir()
+    stored.write_bytes(stored.read_bytes()[:-30])
+    await BundledCopy(Path("sweep")).give(node("first"))  # it needs no copy
+    with pytest.raises(InputError, match="copy of vmsweep/python is damaged"):
+        await BundledCopy(Path("sweep")).give(node("new"))
