@@ -12,10 +12,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from datetime import datetime
 from pathlib import Path
 
 from tests import many_nodes
-from tests.support import BIN, eventually, logs, results, started
+from tests.support import BIN, events, eventually, logs, results, started
 
 TASK = f"{Path(__file__).with_name('tasks.py')}@questions"
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -47,9 +48,11 @@ def slots():
         assert driver.wait() == 0
     calls = [event for sample in logs("out")[0].samples for event in sample.events if event.event == "model"]
     spans = sorted((call.timestamp.timestamp(), call.completed.timestamp()) for call in calls)
-    first, last = spans[0][0], spans[-1][0]
-    busy = sum(min(end, last) - start for start, end in spans)
-    print(f"Slots in a model call, until the last one starts: {busy / 64 / (last - first):.1%} (goal 95%)")
+    joined = max(datetime.fromisoformat(e["time"]) for e in events("out", "node") if e["status"] == "joined")
+    last = spans[-1][0]
+    for since, first in [("the first call", spans[0][0]), ("the last node's joining", joined.timestamp())]:
+        busy = sum(max(0, min(end, last) - max(start, first)) for start, end in spans)
+        print(f"Slots in a model call, from {since} to the last call: {busy / 64 / (last - first):.1%} (goal 95%)")
 
 
 def scale():

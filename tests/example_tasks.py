@@ -191,10 +191,8 @@ def in_docker():
 
 
 @task
-def in_images(names):
-    samples = [
-        Sample("sleep 5; echo ok", target="ok", sandbox=("docker", os.path.abspath(f"{name}.yaml"))) for name in names
-    ]
+def in_images(files):
+    samples = [Sample("sleep 5; echo ok", target="ok", sandbox=("docker", file)) for file in files]
     return Task(dataset=samples, solver=run_input("sh"), scorer=reads_sandbox())
 
 

@@ -1,10 +1,12 @@
 import ipaddress
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import AS_ROOT, TASKS, results, vmsweep
+from tests.support import AS_ROOT, TASKS, results, vmsweep, write
 
 pytestmark = pytest.mark.ray
 
@@ -34,3 +36,27 @@ def test_local_ray_binds_and_contacts_only_loopback():
         if not ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
     }
     assert outside == set()
+
+
+@pytest.mark.ray
+def test_a_worker_that_ray_ends_gently_exits_though_a_thread_of_its_task_never_does():
+    script = """
+        import os, psutil, threading, time
+        from vmsweep.cluster.local import local_ray
+        from vmsweep.records.jobs import WorkerSettings
+
+        with local_ray():
+            import ray
+            from vmsweep.workers.actor import Worker
+
+            def linger(worker):
+                threading.Thread(target=time.sleep, args=[1000], daemon=False).start()
+                return os.getpid()
+
+            actor = ray.remote(num_cpus=0)(Worker).remote(WorkerSettings(os.getcwd(), False))
+            process = psutil.Process(ray.get(actor.__ray_call__.remote(linger)))
+            del actor
+            process.wait(60)
+            print(process.is_running())
+    """
+    assert subprocess.check_output([sys.executable, write("gently.py", script)], text=True) == "False\n"

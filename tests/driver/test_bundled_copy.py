@@ -10,13 +10,14 @@ from vmsweep.driver.bundled_copy import BundledCopy
 from vmsweep.records.errors import InputError
 from vmsweep.records.jobs import WorkerSettings
 from vmsweep.vm_images import debian
-from vmsweep.workers import actor
 from vmsweep.workers.compose.stacks import StackReader
 from vmsweep.workers.sandbox import host
 
 
 @pytest.fixture
 def node(monkeypatch):
+    from vmsweep.workers import actor  # late: it registers a hook, which a process's first eval announces
+
     async def bootstrap(what, packages, script, archive):
         archive.write_bytes(os.urandom(100))
 

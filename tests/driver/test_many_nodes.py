@@ -104,7 +104,7 @@ def test_chaos_changes_no_result_and_leaves_nothing_behind():
                     driver.wait()
                     driver = drivers.enter_context(nodes.drive(**sweep))
         assert driver.wait(1200) == 0
-        eventually(lambda: not (named("qemu") or named("ray::Worker") or named("ray::Anchor") or alive(seen)), 60)
+        assert psutil.wait_procs(named(("qemu", "ray::Worker", "ray::Anchor")), 60)[1] + alive(seen) == []
         seen += [process for node in nodes.all for process in nodes.processes(node)]
     eventually(lambda: not alive(seen), 90)
     assert set(entries.root().glob("*")) <= disks

@@ -156,8 +156,8 @@ def test_the_next_image_is_pulled_while_episodes_run_and_each_only_once(tmp_path
             own = made_images.layer(made_images.member(name, os.urandom(8)))
             registry.push(name, [made_images.busybox(), own], Cmd=["sleep", "inf"])
             write(f"{name}.yaml", f"services: {{default: {{image: '{registry.host}/{name}', init: true}}}}")
-        given = ["-T", "names=a,b", "--model", "scripted/honest", "--epochs", 2, "--slots", 1, "--out", "out"]
-        vmsweep("run", f"{TASKS}@in_images", *given)
+        given = ["--model", "scripted/honest", "--epochs", 2, "--slots", 1, "--out", "out"]
+        vmsweep("run", f"{TASKS}@in_images", "-T", f"files={tmp_path}/a.yaml,{tmp_path}/b.yaml", *given)
         assert len(downloads := registry.blob_downloads()) == len(set(downloads))
     pulled = max(event["time"] for event in events("out", "setup") if "Making a disk" in event["text"])
     begun = [event for event in events("out", "episode") if event["status"] == "started"]

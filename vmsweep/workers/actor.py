@@ -3,6 +3,7 @@
 import asyncio
 import os
 import platform
+import threading
 from collections.abc import Coroutine
 from typing import Any
 
@@ -35,6 +36,12 @@ class Worker:
         self._background: set[asyncio.Task[None]] = set()
         self._bundled: cache.Entry | None = None  # held, so that it is not evicted
         progress.send_to(self._note)
+
+    def __ray_shutdown__(self) -> None:
+        """Ray lets go of a process that it ends gently, and Python would wait for ever for the eval's threads."""
+        timer = threading.Timer(2, os._exit, [0])
+        timer.daemon = True
+        timer.start()
 
     def _note(self, text: str) -> None:
         if not self._outbox.full:
