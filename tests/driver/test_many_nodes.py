@@ -119,7 +119,5 @@ def test_chaos_changes_no_result_and_leaves_nothing_behind():
     assert [r["tokens_input"] for r in results("out")] == [r["tokens_input"] for r in results("calm")]
     stored = [path.read_bytes().partition(b"\n")[0] for path in Path("out/store").glob("*/[!.]*")]
     assert sum(b'"kind":"episode","status":"done"' in line for line in stored) == 48
-    causes = " ".join(event["cause"] or "" for kind in ("episode", "grade") for event in events("out", kind))
-    assert [cause in causes for cause in ("VM was lost", "worker was lost", "node was lost", "driver was")] == [
-        True
-    ] * 4
+    causes = " ".join(event.get("cause") or "" for kind in ("episode", "grade") for event in events("out", kind))
+    assert [cause for cause in ("QEMU", "worker was lost", "node was lost", "driver was") if cause not in causes] == []
