@@ -48,9 +48,12 @@ def slots():
         assert driver.wait() == 0
     calls = [event for sample in logs("out")[0].samples for event in sample.events if event.event == "model"]
     spans = sorted((call.timestamp.timestamp(), call.completed.timestamp()) for call in calls)
-    joined = max(datetime.fromisoformat(e["time"]) for e in events("out", "node") if e["status"] == "joined")
+    calling = {}
+    for event in events("out", "episode"):
+        if event["status"] == "done":
+            calling.setdefault(event["node"], datetime.fromisoformat(event["time"]).timestamp())
     last = spans[-1][0]
-    for since, first in [("the first call", spans[0][0]), ("the last node's joining", joined.timestamp())]:
+    for since, first in [("the first call", spans[0][0]), ("each node's having a result", max(calling.values()))]:
         busy = sum(max(0, min(end, last) - max(start, first)) for start, end in spans)
         print(f"Slots in a model call, from {since} to the last call: {busy / 64 / (last - first):.1%} (goal 95%)")
 
