@@ -31,10 +31,10 @@ lint: .venv/.installed
 	$(BIN)/mypy
 
 system:
-	@scripts/install-system.sh
+	@vmsweep/cluster/install-system.sh
 
 system-test:
-	@scripts/install-system.sh strace iproute2 docker-registry busybox-static skopeo
+	@vmsweep/cluster/install-system.sh strace iproute2 docker-registry busybox-static skopeo openssh-server openssh-client python3-boto3
 
 .venv/.installed: pyproject.toml constraints.txt
 	@scripts/make-venv.sh $(PYTHON)

@@ -8,6 +8,8 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
+    AWS_CONFIG_FILE="/nonexistent",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
     DOCKER_CONFIG="/nonexistent",
     DOCKER_HOST="unix:///nonexistent/docker.sock",
     HF_HUB_OFFLINE="1",
@@ -16,6 +18,11 @@ os.environ.update(
     VMSWEEP_BUILD_NETWORK="none",
 )
 for name in (
+    "AWS_PROFILE",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_SESSION_TOKEN",
+    "VMSWEEP_SHARED_CACHE",
     "OPENAI_API_KEY",
     "OPENAI_BASE_URL",
     "ANTHROPIC_API_KEY",
@@ -33,6 +40,7 @@ settings.load_profile("seeded")
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     """So that no test finds the developer's .env, or leaves runs/ behind."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / ".config"))  # nor the developer's clusters
 
 
 @pytest.fixture

@@ -205,3 +205,19 @@ def sleeps_in_docker():
 def scripts(**by_name):
     samples = [Sample(script, id=name, target="ok") for name, script in by_name.items()]
     return Task(dataset=samples, solver=[generate(), run_input()], scorer=reads_sandbox(), sandbox="docker")
+
+
+@task
+def gated(samples, free, gate):
+    """All but the first few wait for a file."""
+
+    @solver
+    def wait():
+        async def solve(state, generate):
+            while state.sample_id > free and not os.path.exists(gate):
+                await asyncio.sleep(0.1)
+            return await generate(state)
+
+        return solve
+
+    return Task(dataset=[Sample("x") for _ in range(samples)], solver=wait(), scorer=always_right())

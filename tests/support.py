@@ -8,6 +8,7 @@ import sys
 import textwrap
 import threading
 import time
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -62,6 +63,15 @@ def write(path, text):
     return Path(path).absolute()
 
 
+def wheel(folder, name, code):
+    with zipfile.ZipFile(path := folder / f"{name}-1.0-py3-none-any.whl", "w") as archive:
+        archive.writestr(f"{name}.py", code)
+        archive.writestr(f"{name}-1.0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        archive.writestr(f"{name}-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr(f"{name}-1.0.dist-info/RECORD", "")
+    return path
+
+
 def eventually(condition, seconds=600):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -108,7 +118,7 @@ async def output(sandbox, script, **options):
 
 
 @contextlib.contextmanager
-def http_server(answer):
+def http_server(answer, host="127.0.0.1"):
     """Serves on loopback. `answer(request, body)` gives a status, headers, and bytes or a JSON value."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -123,20 +133,20 @@ def http_server(answer):
             if self.command != "HEAD":
                 self.wfile.write(content)
 
-        do_GET = do_POST = do_HEAD = serve
+        do_GET = do_PUT = do_POST = do_HEAD = serve
 
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer((host, 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"http://{host}:{server.server_port}"
         finally:
             server.shutdown()
 
 
-def openai_service(reply, key="test-key", models=("some-model", "other-model")):
+def openai_service(reply, key="test-key", models=("some-model", "other-model"), host="127.0.0.1"):
     """An OpenAI-compatible server. `reply(request)` gives the assistant's text, or a status and an error's code."""
 
     def answer(request, body):
@@ -158,4 +168,4 @@ def openai_service(reply, key="test-key", models=("some-model", "other-model")):
         }
         return 200, {}, completion
 
-    return http_server(answer)
+    return http_server(answer, host)

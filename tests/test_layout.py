@@ -14,6 +14,7 @@ MAY_IMPORT = {
     "workers": {"records", "vm_images"},
     "driver": {"records", "workers", "tasks"},
     "cluster": {"records"},
+    "remote": {"records", "cluster", "driver", "workers", "vm_images"},
 }
 
 
@@ -31,8 +32,9 @@ def test_imports_point_one_way(folder):
     assert {name.split(".")[1] for name in names if name.startswith("vmsweep.")} <= MAY_IMPORT[folder] | {folder}
 
 
-def test_the_guest_agent_imports_nothing_of_the_host():
-    names = {name for path in (PACKAGE / "vm_images/guest").glob("*.py") for name in imports(path)}
+@pytest.mark.parametrize("folder", ["vm_images/guest", "cluster/desk"])
+def test_a_program_that_is_sent_elsewhere_imports_nothing_else_of_ours(folder):
+    names = {name for path in (PACKAGE / folder).glob("*.py") for name in imports(path)}
     assert [name for name in names if name.startswith("vmsweep")] == []
 
 

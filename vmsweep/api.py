@@ -4,20 +4,20 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 from vmsweep.cli import display, keys
-from vmsweep.cluster import attached, local
-from vmsweep.driver import description, folder
+from vmsweep.driver import description
 from vmsweep.driver import preview as previewing
 from vmsweep.driver import status as statuses
-from vmsweep.driver import sweep as driver
 from vmsweep.driver.description import Sweep, SweepTask
 from vmsweep.driver.outputs import CellResult
-from vmsweep.driver.plan import make_plan
 from vmsweep.driver.preview import CellPreview
 from vmsweep.driver.status import Status
 from vmsweep.driver.sweep import Results
 from vmsweep.records.errors import InputError
+from vmsweep.remote import running
+from vmsweep.remote.watching import watching
 
 __all__ = [
     "CellPreview",
@@ -34,26 +34,31 @@ __all__ = [
 
 
 def run(sweep: Sweep) -> Results:
-    """Run what the sweep's folder lacks: on the Ray cluster that this process is connected to, or else here.
+    """Run what the sweep's folder lacks: on its `cluster`, on the Ray that this process is connected to, or else here.
 
     Progress goes to standard error. Raises `InputError` for bad input or set-up, before any episode has run.
     """
     with _planning(), display.watching() as watcher:
-        request = description.request(sweep)
-        return driver.run(request, make_plan(request), attached.ray if attached.exists() else local.local_ray, watcher)
+        planned = running.plan(description.request(sweep))
+        try:
+            outcome = running.run(planned, watcher)
+        except running.Detached as detached:
+            return Results(planned.folder, [], [str(detached)])
+        assert outcome
+        return Results(planned.folder, cast(list[CellResult], outcome.cells), outcome.reasons)
 
 
 def preview(sweep: Sweep) -> list[CellPreview]:
     """Check the sweep and count its episodes, as `--dry-run` does."""
     with _planning():
-        request = description.request(sweep)
-        plan = make_plan(request)
-        return previewing.cells(plan, request.out or folder.default_path(plan), request.validate)
+        planned = running.plan(description.request(sweep))
+        return previewing.cells(planned.plan, planned.folder, planned.request.validate)
 
 
 def status(folder: Path | str) -> Status:
     """How a sweep stands, whether or not it is running."""
-    return statuses.read(Path(folder))
+    with watching(Path(folder)) as watched:
+        return statuses.read(*watched)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ WHOLE = [*LCB, "-T", "split=original", *HONEST]
 def run(monkeypatch, capsys):
     def call(*arguments, status=2):
         monkeypatch.setattr(sys, "argv", ["vmsweep", "run", *map(str, arguments)])
-        monkeypatch.setattr("vmsweep.cli.sweeping.local_ray", lambda: pytest.fail("Ray was started"))
+        monkeypatch.setattr("vmsweep.cluster.local.local_ray", lambda: pytest.fail("Ray was started"))
         with pytest.raises(SystemExit) as ended:
             main()
         out, err = capsys.readouterr()

@@ -6,6 +6,8 @@ import sys
 import click
 
 from vmsweep.cli import keys
+from vmsweep.cli.attach import attach, cancel
+from vmsweep.cli.cluster import cluster
 from vmsweep.cli.demo import demo
 from vmsweep.cli.doctor import doctor
 from vmsweep.cli.images import images
@@ -22,6 +24,9 @@ def vmsweep() -> None:
     """Run Inspect AI sweeps on Ray, with a throwaway VM for every episode."""
 
 
+vmsweep.add_command(attach)
+vmsweep.add_command(cancel)
+vmsweep.add_command(cluster)
 vmsweep.add_command(demo)
 vmsweep.add_command(doctor)
 vmsweep.add_command(images)

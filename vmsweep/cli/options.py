@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -28,6 +29,19 @@ settings = click.option(
 vary = click.option("--vary", multiple=True, metavar="NAME=A,B", help="Run a cell for each value of a task parameter.")
 limit = click.option("--limit", metavar="N|A-B", help="Only the first N samples, or samples A to B. 0 means all.")
 sample_id = click.option("--sample-id", metavar="A,B", help="Only these samples.")
-out = click.option("--out", type=click.Path(path_type=Path), help="The folder to write. Default: one under runs/.")
+out = click.option(
+    "--out", type=click.Path(path_type=Path), help="A folder, or s3://BUCKET/PREFIX. Default: one under runs/."
+)
 slots = click.option("--slots", type=click.IntRange(1, MAX_SLOTS), help="Jobs at once per node. Default: by its cores.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+cluster = click.option(
+    "--cluster", metavar="NAME|ADDRESS", help="Run on one of `vmsweep cluster up`, or on another Ray."
+)
+detach = click.option("--detach", is_flag=True, help="Return once it has begun on the cluster.")
+send = click.option("--send", multiple=True, metavar="PATH", help="A further file or folder for the cluster.")
+send_env = click.option("--send-env", multiple=True, metavar="NAME", help="A further variable for the cluster.")
+requirements = click.option("--requirements", multiple=True, metavar="FILE", help="More for pip to install there.")
+
+
+def for_a_cluster(command: Callable[..., None]) -> Callable[..., None]:
+    return cluster(detach(send(send_env(requirements(command)))))

@@ -31,6 +31,9 @@ def _given(
     sample_id: str | None,
     pass_env: Sequence[str],
     images: Sequence[str],
+    send: Sequence[str],
+    send_env: Sequence[str],
+    requirements: Sequence[str],
     models: Sequence[str] = (),
     model_args: Sequence[str] = (),
     epochs: int | None = None,
@@ -78,6 +81,9 @@ def _given(
         sample_ids=_names(sample_id or "") or None,
         pass_env=[name for listed in pass_env for name in _names(listed)],
         images=list(images),
+        send=list(send),
+        send_env=[name for listed in send_env for name in _names(listed)],
+        requirements=list(requirements),
         **plain,
     )
     # Only `validate` is a switch that can be turned off.

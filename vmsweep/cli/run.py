@@ -30,9 +30,10 @@ from vmsweep.cli import options
 @click.option("--cost-budget", type=click.FloatRange(0, 1e12, min_open=True), metavar="DOLLARS", help="Likewise.")
 @click.option("--model-cost-config", metavar="FILE", help="Each model's prices, as in Inspect.")
 @click.option("--validate/--no-validate", default=None, help="Check a built-in task's rows first. Default: yes.")
+@options.for_a_cluster
 @click.option("--dry-run", is_flag=True, help="Check the input and count what is left to do, but run nothing.")
 @options.as_json
-def run(dry_run: bool, as_json: bool, **given: Any) -> None:
+def run(dry_run: bool, detach: bool, as_json: bool, **given: Any) -> None:
     """Run TASK: a built-in name, an Inspect task as FILE.py@NAME or PACKAGE/NAME, or a sweep.yaml.
 
     Exits with 0 if every valid episode was scored, 1 if some are missing or in error, and 2 for bad input.
@@ -42,4 +43,7 @@ def run(dry_run: bool, as_json: bool, **given: Any) -> None:
     from vmsweep.cli.sweeping import preview, sweep
 
     with request(**given) as asked:
-        (preview if dry_run else sweep)(asked, as_json)
+        if dry_run:
+            preview(asked, as_json)
+        else:
+            sweep(asked, as_json, detach)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,24 +29,31 @@ WATCH_SECONDS = 2
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: with --watch or --follow, an object to a line.")
 def status(folder: Path, watch: bool, follow: str | None, cell: str | None, epoch: int | None, as_json: bool) -> None:
     """Show how the sweep in DIR stands, whether or not it is running."""
+    from vmsweep.remote.watching import watching
+
+    if follow is None and (cell or epoch):
+        raise InputError("--cell and --epoch choose among the episodes of --follow SAMPLE. Give that too.")
+    with watching(folder) as (path, has_driver):
+        if follow is None:
+            _show(path, has_driver, watch, as_json)
+        else:
+            _follow(path, has_driver, follow, cell or "", epoch, as_json)
+
+
+def _show(folder: Path, has_driver: Callable[[Path], bool], watch: bool, as_json: bool) -> None:
     from rich.console import Console
     from rich.live import Live
 
     from vmsweep.cli import tables
     from vmsweep.driver import status as statuses
 
-    if follow is not None:
-        _follow(folder, follow, cell or "", epoch, as_json)
-        return
-    if cell or epoch:
-        raise InputError("--cell and --epoch choose among the episodes of --follow SAMPLE. Give that too.")
-    now, console = statuses.read(folder), Console()
+    now, console = statuses.read(folder, has_driver), Console()
     if watch and not as_json and console.is_terminal:
         with Live(console=console, transient=True) as live:
             while now.state == "running":
                 live.update(_rendered(now))
                 time.sleep(WATCH_SECONDS)
-                now = statuses.read(folder)
+                now = statuses.read(folder, has_driver)
     while True:
         if as_json:
             click.echo(json.dumps(now.model_dump(), indent=None if watch else 2))
@@ -54,7 +62,7 @@ def status(folder: Path, watch: bool, follow: str | None, cell: str | None, epoc
         if not watch or now.state != "running":
             return
         time.sleep(WATCH_SECONDS)
-        now = statuses.read(folder)
+        now = statuses.read(folder, has_driver)
 
 
 def _rendered(now: "Status") -> "RenderableType":
@@ -90,16 +98,18 @@ def _rendered(now: "Status") -> "RenderableType":
     return Group(*parts)
 
 
-def _follow(folder: Path, sample: str, cell: str, epoch: int | None, as_json: bool) -> None:
+def _follow(
+    folder: Path, has_driver: Callable[[Path], bool], sample: str, cell: str, epoch: int | None, as_json: bool
+) -> None:
     from vmsweep.driver import status as statuses
 
-    episodes = [each for each in statuses.read(folder).running if each.kind == "episode"]
+    episodes = [each for each in statuses.read(folder, has_driver).running if each.kind == "episode"]
     chosen = [e for e in episodes if str(e.sample) == sample and e.cell.startswith(cell) and epoch in (None, e.epoch)]
     if not chosen:
         others = ", ".join(list(dict.fromkeys(str(each.sample) for each in episodes))[:LISTED]) or "none"
         raise InputError(f"No such episode is running. Samples that are: {others}. Finished ones are in the logs.")
     click.echo(printable(f"Following sample {sample}, epoch {chosen[0].epoch}, of cell {chosen[0].cell}."), err=True)
-    for event in statuses.follow(folder, chosen[0]):
+    for event in statuses.follow(folder, chosen[0], has_driver):
         if text := json.dumps(event) if as_json else _told(event):
             click.echo(printable(text))
 

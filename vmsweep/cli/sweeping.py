@@ -4,46 +4,93 @@ import contextlib
 import json
 import shlex
 import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
 
 import click
 
 from vmsweep.cli import display, tables
-from vmsweep.cluster.local import local_ray
-from vmsweep.driver import folder
 from vmsweep.driver import preview as previewing
-from vmsweep.driver import sweep as driver
-from vmsweep.driver.plan import make_plan
+from vmsweep.driver.outputs import CellResult
 from vmsweep.driver.request import Request
+from vmsweep.records.errors import InputError
 from vmsweep.records.text import printable
+from vmsweep.remote import running
+from vmsweep.remote.folders import Outcome
+from vmsweep.remote.orders import Validate
+
+FEW_ROWS = 10  # up to this many, a validation's differences are shown unasked
 
 
-def sweep(request: Request, as_json: bool) -> None:
+def sweep(
+    request: Request, as_json: bool, detach: bool = False, validate: Validate | None = None, diff: bool | None = None
+) -> None:
+    if detach and request.cluster is None:
+        raise InputError("--detach leaves a sweep on a cluster. Give --cluster too.")
     # Standard output is for the results alone, whatever a task prints as it loads.
-    with contextlib.redirect_stdout(sys.stderr):
-        plan = make_plan(request)
+    with detachable(), contextlib.redirect_stdout(sys.stderr):
+        planned = running.plan(request, validate)
         with display.watching() as watcher:
-            results = driver.run(request, plan, local_ray, watcher)
-    if as_json:
-        click.echo(json.dumps(results.cells, indent=2))
-    elif results.cells:
-        tables.print_results(plan.cells, results.cells)
-        logs = shlex.quote(str(results.folder / "logs"))
-        click.echo(printable(f"Saved in {results.folder}. To read the transcripts: inspect view --log-dir {logs}"))
-        for folder_name in (result["exports"] for result in results.cells if "exports" in result):
-            click.echo(printable(f"Predictions and reports in the official format: {results.folder / folder_name}"))
-    if not results.complete:
-        ending = "The sweep is not complete. The same command runs what is missing or in error."
-        click.echo(printable("\n".join([*results.stopped, ending])), err=True)
+            outcome = running.run(planned, watcher, detach)
+    if outcome:
+        report(planned.folder, outcome, as_json, diff)
+    else:
+        click.echo(printable(str(running.Detached(planned.folder))), err=True)
+
+
+@contextlib.contextmanager
+def detachable() -> Iterator[None]:
+    try:
+        yield
+    except running.Detached as detached:
+        click.echo(printable(str(detached)), err=True)
         sys.exit(1)
+
+
+def report(folder: Path, outcome: Outcome, as_json: bool, diff: bool | None = None) -> None:
+    if as_json:
+        click.echo(json.dumps(outcome.cells if outcome.rows is None else outcome.rows, indent=2))
+    elif outcome.rows is not None:
+        _print_rows(outcome.rows, len(outcome.rows) <= FEW_ROWS if diff is None else diff)
+        click.echo(printable(f"Each row's difference and evidence are listed in {folder / 'validation.json'}."))
+    elif outcome.cells:
+        tables.print_results(outcome.labels, cast(list[CellResult], outcome.cells))
+        logs = shlex.quote(str(folder / "logs"))
+        click.echo(printable(f"Saved in {folder}. To read the transcripts: inspect view --log-dir {logs}"))
+        for name in (result["exports"] for result in outcome.cells if "exports" in result):
+            click.echo(printable(f"Predictions and reports in the official format: {folder / name}"))
+    if outcome.rows is None:
+        complete = bool(outcome.cells) and all(cell["status"] == "success" for cell in outcome.cells)
+        ending = ["The sweep is not complete. The same command runs what is missing or in error."] * (not complete)
+    else:
+        complete, ending = all(row["status"] == "valid" for row in outcome.rows), []
+    if not complete or outcome.unkept:
+        if lines := [*outcome.reasons, *ending]:
+            click.echo(printable("\n".join(lines)), err=True)
+        sys.exit(1)
+
+
+def _print_rows(results: list[dict[str, Any]], with_differences: bool) -> None:
+    for result in results:
+        if with_differences and result["difference"]:
+            click.echo(printable(f"\n{result['sample']}\n{result['difference']}"))
+    columns = ["sample", "split", "status", "reason"]
+    tables.show("", tables.table(columns, [[result[name] or "" for name in columns] for result in results]), "")
+    counts = Counter(result["status"] for result in results)
+    tables.show(f"Rows: {', '.join(f'{count} {status}' for status, count in counts.items())}.")
 
 
 def preview(request: Request, as_json: bool) -> None:
     with contextlib.redirect_stdout(sys.stderr):
-        plan = make_plan(request)
-        path = request.out or folder.default_path(plan)
-        cells = previewing.cells(plan, path, request.validate)
+        planned = running.plan(request)
+        cells = previewing.cells(planned.plan, planned.folder, request.validate)
+        sent = running.what_is_sent(planned) if request.cluster else None
     if as_json:
         click.echo(json.dumps(cells, indent=2))
     else:
-        tables.print_preview(plan.cells, cells)
-        click.echo(printable(f"Nothing was run. The sweep's folder would be {path}."))
+        tables.print_preview(planned.plan.cells, cells)
+        click.echo(printable(f"Nothing was run. The sweep's folder would be {planned.folder}."))
+    if sent:
+        click.echo(printable(f"It would send to {request.cluster}: {sent}."), err=as_json)

@@ -39,12 +39,12 @@ def dollars(cost: float | None) -> str:
     return "" if cost is None else f"${cost:,.2f}"
 
 
-def print_results(cells: Sequence["Cell"], results: Sequence["CellResult"]) -> None:
+def print_results(labels: Sequence[str], results: Sequence["CellResult"]) -> None:
     names = {result["score_name"] for result in results} - {None}
     rows = [
         [
             result["model"],
-            cell.label,
+            label,
             "-" if result["score"] is None else f"{result['score']:.3f}",
             result["score_name"] or "" if len(names) > 1 else "",
             f"{result['completed']}/{result['samples']}",
@@ -53,19 +53,19 @@ def print_results(cells: Sequence["Cell"], results: Sequence["CellResult"]) -> N
             f"{result['tokens_input'] + result['tokens_output']:,}",
             f"{result['tokens_wasted']:,}" if result["tokens_wasted"] else "",
             dollars(result["cost"]),
-            ", ".join(f"{label} {count}" for label, count in result.get("outcomes", {}).items()),
+            ", ".join(f"{outcome} {count}" for outcome, count in result.get("outcomes", {}).items()),
         ]
-        for cell, result in zip(cells, results, strict=True)
+        for label, result in zip(labels, results, strict=True)
     ]
     headings = ["model", "cell", "score", "metric", "scored", "errors", "attempts", "tokens", "wasted", "cost"]
     show("", table([*headings, "outcomes"], rows), "")
     if len(names) == 1:
         show(f"The score is {names.pop()}.")
-    if any(cell.scripted for cell in cells):
+    if any(result["scripted"] for result in results):
         show("Scripted models play fixed answers: their scores say nothing about any real model.")
-    for cell, result in zip(cells, results, strict=True):
+    for label, result in zip(labels, results, strict=True):
         if result["error"]:
-            show(f"{cell.title}: {result['error']}")
+            show(f"{result['model']} {label}".strip() + f": {result['error']}")
 
 
 def print_preview(cells: Sequence["Cell"], previews: Sequence["CellPreview"]) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from vmsweep.records.jobs import Connection
+from vmsweep.records.nodes import Connection
 
 
 def exists() -> bool:

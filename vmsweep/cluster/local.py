@@ -12,13 +12,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from vmsweep.records.jobs import NODE_RESOURCE, Connection
+from vmsweep.records.nodes import NODE_RESOURCE, Connection
 
 OBJECT_STORE_BYTES = 512 << 20
 
-_SWITCHES = {
-    # Otherwise Ray finds its address by routing towards a public resolver, and binds every interface.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+SWITCHES = {
     # With usage statistics off, Ray can still post once to say so.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
@@ -26,10 +24,9 @@ _SWITCHES = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # The scheduler budgets memory. Ray's monitor would kill a worker, and all its episodes, on a busy machine.
     "RAY_memory_monitor_refresh_ms": "0",
-    # Other users of this machine can reach loopback too. Ray reads the token once per process.
-    "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }
+# Other users of this machine can reach loopback too. Ray reads the token once per process.
+_TOKEN = secrets.token_hex(32)
 
 
 @contextlib.contextmanager
@@ -45,7 +42,7 @@ def _environment(**changes: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def privately() -> Iterator[tuple[str, AbstractContextManager[None]]]:
+def privately(token: str = _TOKEN, on_loopback: bool = True) -> Iterator[tuple[str, AbstractContextManager[None]]]:
     """Yields a folder for Ray's files, and the environment in which to start its processes."""
     # In /tmp and short, because Ray's socket paths go below it and may have only 107 bytes.
     private = tempfile.mkdtemp(prefix="vmsweep-", dir="/tmp")
@@ -53,10 +50,13 @@ def privately() -> Iterator[tuple[str, AbstractContextManager[None]]]:
     with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True):
         # Every Ray head probes the cloud providers' metadata addresses, unless this file is in its home.
         Path(private, "ray_bootstrap_config.yaml").write_text("{}\n")
-        with _environment(**_SWITCHES):
+        # On a network, Ray finds its address by routing towards a public resolver, and binds every interface.
+        reach = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if on_loopback else "1"}
+        with _environment(**SWITCHES, **reach, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token):
             from vmsweep.cluster import ray_private
 
-            ray_private.stay_on_loopback()
+            if on_loopback:
+                ray_private.stay_on_loopback()
             ray_private.keep_quiet()
             yield private, _environment(HOME=private, TMPDIR=private, PYTHONUSERBASE=site.getuserbase())
 

@@ -114,6 +114,10 @@ class Sweep:
     token_budget: Limit | None = None
     cost_budget: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)] | None = None
     model_cost_config: Path | str | None = None
+    cluster: str | None = None
+    requirements: Names = ()
+    send: Names = ()
+    send_env: Names = ()
 
     @staticmethod
     def load(path: Path | str) -> "Sweep":
@@ -181,6 +185,10 @@ def request(sweep: Sweep) -> Request:
         token_budget=None if sweep.token_budget is None else tokens_of(sweep.token_budget),
         cost_budget=sweep.cost_budget,
         prices=prices(sweep.model_cost_config) if sweep.model_cost_config else {},
+        cluster=sweep.cluster,
+        requirements=list(sweep.requirements),
+        send=list(sweep.send),
+        send_env=list(sweep.send_env),
         **_choices(sweep),
     )
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from vmsweep.driver.fleet import Fleet
-from vmsweep.driver.pool import Joined, Message, NodeLost, Pool, Sent, Unfit, WorkerLost
+from vmsweep.driver.pool import Joined, Leaving, Message, NodeLost, Pool, Sent, Unfit, WorkerLost
 from vmsweep.driver.progress import EventLog, Watcher
 from vmsweep.driver.scheduler import Fetch, Scheduler, Start, Turn, Unload
 from vmsweep.driver.throttle import Throttle
@@ -111,6 +111,8 @@ class Dispatcher:
                 self._fleet.join(message, self._scheduler)
             case Unfit():
                 self._fleet.refuse(message)
+            case Leaving(node):
+                self._fleet.drain(node)
             case NodeLost(node, cause):
                 self._fleet.lose_node(node, cause)
                 for job in [job for job, each in self._running.items() if each.start.node == node]:

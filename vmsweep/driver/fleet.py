@@ -89,6 +89,9 @@ class Fleet:
         else:
             self._pool.release(unfit.node)
 
+    def drain(self, node: str) -> None:
+        self._drop(node, "it is about to be taken away")
+
     def lose_node(self, node: str, cause: str) -> None:
         if node in self._nodes:
             self._watcher.note(f"The node {self._nodes[node].name} was lost: {cause}. Its jobs are queued again.")

@@ -21,6 +21,7 @@ from pydantic import ValidationError
 
 from vmsweep.driver import references
 from vmsweep.driver.request import Request
+from vmsweep.records import places
 from vmsweep.records.errors import InputError, MissingInput, unknown
 from vmsweep.records.grading import GradedTask, Grader
 from vmsweep.records.hashing import fingerprint
@@ -279,9 +280,13 @@ def content_hash(value: object) -> str:
     def without_id(fields: dict[str, Any]) -> dict[str, Any]:
         return fields | {"id": None} if {"role", "content"} <= fields.keys() else fields
 
-    return fingerprint(json.loads(inspect_private.to_json_safe(value, indent=None), object_hook=without_id))
+    return fingerprint(json.loads(_encoded(value), object_hook=without_id))
 
 
 def as_json(value: object) -> Any:
     """As Inspect would log it."""
-    return json.loads(inspect_private.to_json_safe(value, indent=None))
+    return json.loads(_encoded(value))
+
+
+def _encoded(value: object) -> bytes:
+    return places.as_on_client(inspect_private.to_json_safe(value, indent=None))

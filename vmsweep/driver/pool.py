@@ -4,22 +4,25 @@ import asyncio
 import functools
 import itertools
 import math
+import shlex
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from vmsweep.driver.bundled_copy import BundledCopy
 from vmsweep.driver.scheduler import ACTOR_MIB
 from vmsweep.records.errors import InputError
-from vmsweep.records.jobs import NODE_RESOURCE, Job, NodeFacts, Parcel, Record, WorkerSettings
+from vmsweep.records.jobs import Job, NodeFacts, Parcel, Record, WorkerSettings
+from vmsweep.records.nodes import SLOTS_PER_CORE, Connection
 from vmsweep.records.stack import Image
 
 JOBS_PER_ACTOR = 16  # one event loop, and so one core, serves them all
-SLOTS_PER_CORE = {"kvm": 2, "emulation": 1, None: 16}
 RESERVED_MIB = 1536  # for the system and Ray
 NODE_SILENCE_SECONDS = 60
 START_SECONDS = 600  # for a worker to load, and check its node
 MAX_ASKED = 256  # nodes at a time
+EQUIPPED_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,13 @@ class Unfit:
 
 
 @dataclass(frozen=True)
+class Leaving:
+    """A node that has been given notice."""
+
+    node: str
+
+
+@dataclass(frozen=True)
 class NodeLost:
     node: str
     cause: str
@@ -79,7 +89,7 @@ class Sent:
     records: list[Record]
 
 
-Message = Joined | Unfit | NodeLost | WorkerLost | Sent
+Message = Joined | Unfit | Leaving | NodeLost | WorkerLost | Sent
 
 
 @dataclass
@@ -105,7 +115,13 @@ class _Worker(_Owner):
 
 class Pool:
     def __init__(
-        self, settings: WorkerSettings, bundled: BundledCopy, needs_vm: bool, slots: int | None, silence: int
+        self,
+        connection: Connection,
+        settings: WorkerSettings,
+        bundled: BundledCopy,
+        needs_vm: bool,
+        slots: int | None,
+        silence: int,
     ) -> None:
         """`silence`: the seconds for which a task's code may block its worker."""
         # Imported late, so that bad input is reported without waiting for Ray.
@@ -118,7 +134,12 @@ class Pool:
         self._ray = ray
         self._pickle: Callable[[object], bytes] = ray.cloudpickle.dumps
         self._worker_class = ray.remote(Worker)
-        self._anchor_class = ray.remote(num_cpus=0, resources={NODE_RESOURCE: 1})(anchor.Anchor)
+        ray.cloudpickle.register_pickle_by_value(anchor)
+        options: dict[str, Any] = {**connection.claim, "max_concurrency": 4}  # it answers while it installs
+        self._anchor_class = ray.remote(**options)(anchor.Anchor)
+        self._equip, self._equipping = connection.equip, ThreadPoolExecutor(EQUIPPED_AT_ONCE)
+        self._runtimes: dict[str, dict[str, str]] = {}
+        self._leaving: set[str] = set()
         self._settings, self._needs_vm, self._slots, self._silence = settings, needs_vm, slots, silence
         self._bundled = bundled
         self._ids = itertools.count()
@@ -163,6 +184,7 @@ class Pool:
         for node in list(self._anchors):
             self.release(node)
         self._end(self._reports)
+        self._equipping.shutdown(wait=False, cancel_futures=True)
 
     def take_worker(self, node: str, alone: bool) -> tuple[int, bool]:
         """For one job, until `give_back`. Also says whether the worker is new."""
@@ -233,7 +255,10 @@ class Pool:
 
     async def _is_alive(self, node: str) -> bool:
         try:
-            await _within(min(NODE_SILENCE_SECONDS, self._silence), self._anchors[node].actor.node.remote())
+            seconds = min(NODE_SILENCE_SECONDS, self._silence)
+            if await _within(seconds, self._anchors[node].actor.is_leaving.remote()) and node not in self._leaving:
+                self._leaving.add(node)
+                self._report(Leaving(node))
         except (TimeoutError, self._ray.exceptions.RayError) as error:
             self._report(NodeLost(node, str(error) if isinstance(error, TimeoutError) else "it is gone"))
             self.release(node)
@@ -241,8 +266,16 @@ class Pool:
         return True
 
     async def _join(self, id: str) -> None:
-        worker = self._start_worker(id, alone=False)
+        anchor = self._anchors[id].actor
+
+        def call(method: str, *arguments: object) -> Any:
+            return self._ray.get(getattr(anchor, method).remote(*arguments))
+
         try:
+            if self._equip:
+                python = await asyncio.wrap_future(self._equipping.submit(self._equip, call))
+                self._runtimes[id] = {"py_executable": shlex.quote(python)}
+            worker = self._start_worker(id, alone=False)
             facts: NodeFacts = await self._check(worker)
             if self._needs_vm:
                 await self._bundled.give(functools.partial(self.ask, worker))
@@ -261,7 +294,9 @@ class Pool:
     def _start_worker(self, node: str, alone: bool) -> int:
         id = next(self._ids)
         # No CPUs are reserved: the scheduler counts slots, and an actor mostly waits.
-        options = self._worker_class.options(num_cpus=0, label_selector={"ray.io/node-id": node})
+        options = self._worker_class.options(
+            num_cpus=0, label_selector={"ray.io/node-id": node}, runtime_env=self._runtimes.get(node)
+        )
         self._workers[id] = self._crews[node][id] = _Worker(options.remote(self._settings), node=node, alone=alone)
         return id
 

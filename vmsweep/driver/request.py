@@ -37,6 +37,10 @@ class Request:
     token_budget: int | None = None
     cost_budget: float | None = None
     prices: dict[str, ModelCost] = field(default_factory=dict)
+    cluster: str | None = None
+    requirements: list[str] = field(default_factory=list)
+    send: list[str] = field(default_factory=list)
+    send_env: list[str] = field(default_factory=list)
 
     def parts(self) -> list[tuple[str, "Request"]]:
         """A request for each reference."""

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,19 +42,19 @@ def write(folder: Path, progress: Progress, events_offset: int, running: bool) -
     durable.write(folder / FILE, status.model_dump_json().encode())
 
 
-def read(folder: Path) -> Status:
+def read(folder: Path, has_driver: Callable[[Path], bool] = locking.is_owned) -> Status:
     """Of every cell in the folder."""
+    owned = folder.is_dir() and has_driver(folder)
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
         results = json.loads(path.read_bytes()) if (path := folder / "results.json").exists() else []
         cells = {cell["id"]: _from_files(cell, results) for cell in manifest["cells"]}
     except (FileNotFoundError, NotADirectoryError):
-        if folder.is_dir() and locking.is_owned(folder):
+        if owned:
             return Status(state="running", updated=events.now(), cells={})  # it is still being set up
         raise InputError(f"{folder} is not a sweep's folder: it has no manifest.json.") from None
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"Cannot read the sweep in {folder}: {error!r}") from None
-    owned = locking.is_owned(folder)
     status = _stored(folder) or Status(state="stopped", updated=manifest["created"], cells={})
     status.cells = cells | status.cells
     if not owned:
@@ -100,10 +100,12 @@ def left_running(folder: Path) -> list[Running]:
     return list(found.values())
 
 
-def follow(folder: Path, episode: Running) -> Iterator[dict[str, Any]]:
+def follow(
+    folder: Path, episode: Running, has_driver: Callable[[Path], bool] = locking.is_owned
+) -> Iterator[dict[str, Any]]:
     """Its events from its start, as they come, until it or the driver ends."""
     own = episode.cell, episode.sample, episode.epoch, episode.attempt
-    for event in _events(folder, episode.events_offset, wait=True):
+    for event in _events(folder, episode.events_offset, has_driver):
         place = event.get("cell"), event.get("sample"), event.get("epoch"), event.get("attempt")
         if place == own and event["type"] != "validate":  # the check that it waited for has its place too
             yield event
@@ -111,13 +113,15 @@ def follow(folder: Path, episode: Running) -> Iterator[dict[str, Any]]:
                 return
 
 
-def _events(folder: Path, offset: int, wait: bool = False) -> Iterator[dict[str, Any]]:
+def _events(
+    folder: Path, offset: int, has_driver: Callable[[Path], bool] = lambda folder: False
+) -> Iterator[dict[str, Any]]:
     if not (path := folder / "events.jsonl").exists():
         return
     with path.open("rb") as file:
         file.seek(offset)
         while True:
-            more = wait and locking.is_owned(folder)  # asked first, so that its last lines are not missed
+            more = has_driver(folder)  # asked first, so that its last lines are not missed
             while (line := file.readline()).endswith(b"\n"):
                 offset += len(line)
                 try:

@@ -25,11 +25,7 @@ def run(
     request: Request, plan: Plan, cluster: Cluster, watcher: Watcher, use_cache: bool
 ) -> tuple[Path, list[dict[str, Any]]]:
     """The folder, and a result for each row of each cell."""
-    for cell in plan.cells:
-        if not cell.grader:
-            raise InputError(f"{cell.name} has no checks for its rows. Only the built-in tasks can be validated.")
-    default = folder.default_path(plan)
-    path = request.out or default.with_name(f"validate-{default.name}")
+    path = place(request, plan)
     with locking.owning(path):
         findings = Findings(path, None)
         book = _Rows(plan.cells, Gate(findings, CheckResults(use_cache), watcher.note))
@@ -39,6 +35,14 @@ def run(
         results = [_result(cell, row, findings, book.errors) for cell in plan.cells for row in cell.rows]
         durable.write_json(path / "validation.json", results)
         return path, results
+
+
+def place(request: Request, plan: Plan) -> Path:
+    for cell in plan.cells:
+        if not cell.grader:
+            raise InputError(f"{cell.name} has no checks for its rows. Only the built-in tasks can be validated.")
+    default = folder.default_path(plan)
+    return request.out or default.with_name(f"validate-{default.name}")
 
 
 def _result(cell: Cell, row: Row, findings: Findings, errors: Mapping[str, str]) -> dict[str, Any]:

@@ -16,14 +16,15 @@ from vmsweep.driver import fleet
 from vmsweep.driver.bundled_copy import BundledCopy
 from vmsweep.driver.dispatch import Dispatcher
 from vmsweep.driver.plan import Plan
-from vmsweep.driver.pool import Joined, Node, Pool, Sent, Unfit
+from vmsweep.driver.pool import Joined, Leaving, Node, Pool, Sent, Unfit
 from vmsweep.driver.progress import EventLog, Watcher
 from vmsweep.driver.request import Request
 from vmsweep.driver.throttle import Throttle
 from vmsweep.driver.tickets import Book
 from vmsweep.records.errors import InputError
 from vmsweep.records.events import Event
-from vmsweep.records.jobs import Connection, NodeFacts, WorkerSettings
+from vmsweep.records.jobs import NodeFacts, WorkerSettings
+from vmsweep.records.nodes import Connection
 from vmsweep.records.stack import Stack
 
 Cluster = Callable[[], AbstractContextManager[Connection]]
@@ -60,7 +61,9 @@ class Work:
         request = self.request
         limited = request.max_connections is not None
         settings = WorkerSettings(os.getcwd(), request.allow_emulation, connection.environment, limited)
-        with contextlib.closing(Pool(settings, self.bundled, bool(self.plan.stacks), request.slots, silence)) as pool:
+        with contextlib.closing(
+            Pool(connection, settings, self.bundled, bool(self.plan.stacks), request.slots, silence)
+        ) as pool:
             work = asyncio.ensure_future(self._work(pool, connection.grows))
             ours = threading.current_thread() is threading.main_thread()
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if ours else ():
@@ -119,6 +122,8 @@ class Work:
                     return message
                 except InputError as error:
                     message = Unfit(message.node.id, error)
+            if isinstance(message, Leaving):
+                pool.release(message.node, bar=True)
             if isinstance(message, Unfit):
                 if not grows:
                     raise message.error

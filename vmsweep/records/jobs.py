@@ -10,9 +10,6 @@ from vmsweep.records.sandbox import AcceleratorName
 from vmsweep.records.service import Ask, Refused, Release, Throttled
 from vmsweep.records.stack import Stack
 
-NODE_RESOURCE = "vmsweep"
-"""A Ray node offers itself for episodes by having one unit of this."""
-
 JobKind = Literal["episode", "grade", "validate"]
 AttemptStatus = Literal["done", "retry", "error"]
 """`retry`: our failure, worth another attempt. `error`: a failure that another attempt would pay for twice."""
@@ -85,16 +82,6 @@ class WorkerSettings:
     allow_emulation: bool
     environment: dict[str, str] = field(default_factory=dict)
     limits_connections: bool = False
-
-
-@dataclass(frozen=True)
-class Connection:
-    """To a Ray cluster."""
-
-    environment: dict[str, str]
-    """Variables for its workers to set."""
-    grows: bool
-    """Whether it may have more than one node."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from vmsweep.vm_images import eviction
+from vmsweep.vm_images import eviction, shared
 from vmsweep.vm_images.entries import ABOUT, lock, lock_file, partial, root
 
 
@@ -48,7 +48,10 @@ async def obtain(kind: str, key: str, build: Callable[[Path], Awaitable[dict[str
                 if not path.exists():
                     await asyncio.to_thread(eviction.trim)
                     with _staging(path) as folder:
-                        await asyncio.to_thread(_seal, folder, await build(folder))
+                        taken = await shared.take(kind, key, folder)
+                        await asyncio.to_thread(_seal, folder, await build(folder) if taken is None else taken)
+                    if taken is None:
+                        await shared.give(kind, key, path)
                     await asyncio.to_thread(eviction.trim)
         stored = json.loads((path / ABOUT).read_bytes())
         entry = Entry(path, stored["build"], stored["about"], in_use)

@@ -28,7 +28,7 @@ def describe(folder: Path, paths: Iterable[str], ignored: tuple[str, ...] = ()) 
         return Files()
     digest = hashlib.sha256()
     total = 0
-    for count, name in enumerate(_walk(folder, chosen, ignored)):
+    for count, name in enumerate(walk(folder, chosen, ignored)):
         path = folder / name
         status = path.lstat()
         total += status.st_size
@@ -39,7 +39,8 @@ def describe(folder: Path, paths: Iterable[str], ignored: tuple[str, ...] = ()) 
             )
         if stat.S_ISDIR(status.st_mode) and name not in chosen:
             continue  # a new, empty `runs` must not count as a change
-        digest.update(os.fsencode(f"{name}\0{status.st_mode}\0"))
+        mode = status.st_mode | 0o777 * stat.S_ISLNK(status.st_mode)  # a link's are Linux's, on a Mac too
+        digest.update(os.fsencode(f"{name}\0{mode}\0"))
         if path.is_symlink():
             digest.update(os.fsencode(os.readlink(path)))
         elif path.is_file():
@@ -48,7 +49,7 @@ def describe(folder: Path, paths: Iterable[str], ignored: tuple[str, ...] = ()) 
     return Files(folder=str(folder), paths=chosen, ignored=ignored, digest=digest.hexdigest()[:32])
 
 
-def _walk(folder: Path, paths: Iterable[str], ignored: tuple[str, ...]) -> Iterator[str]:
+def walk(folder: Path, paths: Iterable[str], ignored: tuple[str, ...]) -> Iterator[str]:
     """Links are never followed. Keys in `.env`, and a run's own output, never come along with a folder."""
     # Docker applies the patterns again, exactly. With exceptions among them, a folder may hold some that are wanted.
     matcher = PatternMatcher(list(ignored))
@@ -59,7 +60,7 @@ def _walk(folder: Path, paths: Iterable[str], ignored: tuple[str, ...]) -> Itera
         path = folder / name
         is_folder = path.is_dir() and not path.is_symlink()
         ignore = name != "." and matcher.matches(name)  # type: ignore[arg-type]  # its stub is wrong
-        if (ignore and not (is_folder and has_exceptions)) or _is_output(path):
+        if (ignore and not (is_folder and has_exceptions)) or is_output(path):
             continue
         if path.name == ".env":
             _warn_of(path)
@@ -69,7 +70,7 @@ def _walk(folder: Path, paths: Iterable[str], ignored: tuple[str, ...]) -> Itera
             waiting += (os.path.normpath(f"{name}/{child}") for child in sorted(os.listdir(path), reverse=True))
 
 
-def _is_output(path: Path) -> bool:
+def is_output(path: Path) -> bool:
     """A sweep's folder, a log, or Python's cache. Taking these would make each run's files differ from the last's."""
     if path.name in ("__pycache__", "nohup.out") or path.suffix == ".eval":
         return True
@@ -87,7 +88,7 @@ async def pack(files: Files) -> cache.Entry:
     def write(disk: Path) -> None:
         folder = Path(files.folder)
         with tarfile.open(disk, "w") as tar:
-            for name in _walk(folder, files.paths, files.ignored):
+            for name in walk(folder, files.paths, files.ignored):
                 tar.add(folder / name, name, recursive=False, filter=_owned_by_root)
         if describe(folder, files.paths, files.ignored) != files:
             raise InputError(

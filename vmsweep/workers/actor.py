@@ -11,6 +11,7 @@ import psutil
 
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import NodeFacts, Parcel, Record, WorkerSettings
+from vmsweep.records.nodes import HOME_VARIABLE
 from vmsweep.records.stack import Image, Stack
 from vmsweep.vm_images import bundled, cache, guest_system, images, progress
 from vmsweep.workers import inspect_private, recipes
@@ -25,6 +26,8 @@ POLL_SECONDS = 2
 
 class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
+        if HOME_VARIABLE in os.environ:
+            os.environ["HOME"] = os.environ[HOME_VARIABLE]
         os.environ.update(settings.environment, INSPECT_DISPLAY="none")
         os.chdir(settings.folder)
         self._settings = settings

@@ -20,9 +20,10 @@ if [ ${#missing[@]} -gt 0 ]; then
     # One unreachable third-party source should not stop this; a package that is really missing does, below.
     as_root apt-get update -qq || true
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
-    # The tests start a registry of their own. The package's would listen on every interface.
-    if [[ " ${missing[*]} " = *" docker-registry "* ]] && [ -d /run/systemd/system ]; then
-        as_root systemctl disable --now docker-registry
+    # The tests start servers of their own. These packages' would listen on every interface.
+    if [ -d /run/systemd/system ]; then
+        [[ " ${missing[*]} " != *" docker-registry "* ]] || as_root systemctl disable --now docker-registry
+        [[ " ${missing[*]} " != *" openssh-server "* ]] || as_root systemctl disable --now ssh.socket ssh.service
     fi
 fi
 

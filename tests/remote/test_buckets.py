@@ -1,0 +1,127 @@
+"""Sweeps and cache entries in S3, on moto's server."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests import fake_aws
+from tests.support import TASKS, eventually, logs, results, vmsweep, write
+from vmsweep.records.errors import InputError
+from vmsweep.records.s3 import Prefix
+from vmsweep.remote import buckets, lease
+from vmsweep.vm_images import cache, progress
+
+
+@pytest.fixture(scope="module")
+def server():
+    with pytest.MonkeyPatch.context() as patch, fake_aws.aws(patch) as requests:
+        fake_aws.client("s3").create_bucket(
+            Bucket="ours", CreateBucketConfiguration={"LocationConstraint": "us-west-2"}
+        )
+        yield requests
+
+
+@pytest.fixture
+def url(server, tmp_path, monkeypatch):
+    for module, name, value in [(lease, "RENEW_SECONDS", 0.1), (buckets, "COPY_SECONDS", 0.05)]:
+        monkeypatch.setattr(module, name, value)
+    server.clear()
+    return f"s3://ours/{tmp_path.name}"
+
+
+def keeping(url, folder, notes=None):
+    return buckets.keeping(url, Path(folder), [].append if notes is None else notes.append)
+
+
+def test_attempts_reach_the_bucket_as_they_come_in_order_and_each_once(url, server):
+    names = ["manifest.json", "changes/c/a.1.1.tar.gz", "store/c/a.1.1", "store/c/a.1.2"]
+    with keeping(url, "a") as problems:
+        for name in names:
+            write(f"new/{name}", name)
+        for part in ("manifest.json", "changes", "store"):
+            Path("new", part).rename(Path("a", part))
+        eventually(lambda: names[-1] in Prefix(url).sizes(), 60)
+        Path("a/events.jsonl").write_bytes(large := os.urandom(9 << 20))
+    with keeping(url, "b"):
+        assert ([Path("b", name).read_text() for name in names], Path("b/events.jsonl").read_bytes()) == (names, large)
+    put = [params["Key"].partition("/")[2] for name, params in server if name == "PutObject"]
+    assert ([name for name in put if name.startswith(("changes", "store"))], problems) == (names[1:], [])
+
+
+def test_a_second_driver_is_refused_and_a_dead_ones_sweep_is_taken_over(url, monkeypatch):
+    with keeping(url, "a"), pytest.raises(InputError, match="Another vmsweep is running"), keeping(url, "b"):
+        pass
+    lease.Lease(Prefix(url), print)  # and never renewed
+    monkeypatch.setattr(lease, "STALE_SECONDS", 1.0)
+    monkeypatch.setattr(lease.Lease, "is_fresh", True)
+    with keeping(url, "b", notes := []):
+        assert "Waiting up to 1 s" in notes[0]
+
+
+def test_a_driver_that_has_been_replaced_stops(url, monkeypatch):
+    signals = []
+    monkeypatch.setattr(os, "kill", lambda pid, number: signals.append(number))
+    with keeping(url, "a") as problems:
+        theirs = json.dumps({"run": "other", "held": True}).encode()
+        eventually(lambda: Prefix(url).put(lease.FILE, theirs) or signals)
+        write("a/store/c/late.1.1", "x")
+    assert (signals, "has taken over" in problems[0]) == ([signal.SIGINT], True)
+    assert (Prefix(url).get(lease.FILE)[0], "store/c/late.1.1" in Prefix(url).sizes()) == (theirs, False)
+
+
+def test_a_copy_that_another_run_has_overtaken_is_put_aside_and_not_mixed_in(url):
+    with keeping(url, "a"):
+        write("a/manifest.json", "{}")
+    write("a/store/c/x.1.1", "never reached the bucket")
+    write("a/store/c/x.1.2", "its grade")
+    with keeping(url, "b"):
+        write("b/store/c/x.1.1", "made again")
+    with keeping(url, "a"):
+        assert {path.name: path.read_text() for path in Path("a/store/c").iterdir()} == {"x.1.1": "made again"}
+    assert len(list(Path("a").glob("superseded-*/store/c/*"))) == 2
+
+
+def test_a_missing_bucket_or_a_prefix_with_other_things_is_refused(url):
+    Prefix(url).put("logs/mine.eval", b"x")
+    for place, cause in [(url, "is not a sweep, yet holds logs/mine.eval"), ("s3://nowhere/a", "NoSuchBucket")]:
+        with pytest.raises(InputError, match=cause), keeping(place, "a"):
+            pass
+    assert (os.listdir(), list(Prefix(url).sizes())) == ([], ["logs/mine.eval"])
+
+
+@pytest.mark.ray
+def test_a_sweep_resumes_from_the_bucket_alone(url, monkeypatch):
+    command = ["run", f"{TASKS}@chatty", "-T", "samples=3", "--model", "scripted/honest", "--out", url]
+    vmsweep(*command)
+    folder = url.replace("s3://", "runs/s3/")
+    first = {sample.uuid for sample in logs(folder)[0].samples}
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert "The sweep is finished: 3/3" in vmsweep("status", url).stdout
+    vmsweep(*command, "--epochs", 2)
+    assert (results(folder)[0]["attempts"], first < {sample.uuid for sample in logs(folder)[0].samples}) == (6, True)
+    assert json.loads(Prefix(url).get("results.json")[0]) == results(folder)
+
+
+async def test_a_new_node_builds_nothing_that_another_has_and_builds_if_the_bucket_fails(url, monkeypatch):
+    built, notes = [], []
+    monkeypatch.setattr(progress, "_sink", notes.append)
+
+    async def obtain(node, kind):
+        async def build(folder):
+            built.append((node, kind))
+            write(folder / "a/disk", node)
+            return {"name": node}
+
+        monkeypatch.setenv("VMSWEEP_CACHE", node)
+        (entry := await cache.obtain(kind, "key", build)).close()
+        return (entry.path / "a/disk").read_text(), entry.about["name"]
+
+    monkeypatch.setenv("VMSWEEP_SHARED_CACHE", url)
+    found = [await obtain(node, kind) for kind in ("layer", "snapshot") for node in "12"]
+    assert (found[1], built, notes) == (("1", "1"), [("1", "layer"), ("1", "snapshot"), ("2", "snapshot")], [])
+    monkeypatch.setenv("VMSWEEP_SHARED_CACHE", "s3://nowhere/cache")
+    assert (await obtain("3", "layer"), "It is built here instead" in notes[0]) == (("3", "3"), True)

@@ -1,0 +1,68 @@
+"""`--cluster ADDRESS`, on a Ray that knows nothing of vmsweep."""
+
+import json
+import os
+import socket
+import subprocess
+import types
+from pathlib import Path
+
+import pytest
+
+from tests import many_nodes
+from tests.support import BIN, TASKS, eventually, logs, openai_service, results, started, vmsweep, write
+from vmsweep.cluster.desk import dashboards
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture(scope="module")
+def ray(tmp_path_factory):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        own, dashboard = a.getsockname()[1], b.getsockname()[1]
+    with many_nodes.privately() as folder:
+        start = [BIN / "ray", "start", "--head", "--block", "--num-cpus=1", f"--temp-dir={folder}", f"--port={own}"]
+        start += [f"--dashboard-port={dashboard}", "--dashboard-agent-listen-port=0", "--object-store-memory=100000000"]
+        path = {"PATH": f"{BIN}:{os.environ['PATH']}"}
+        with started(*start, env=os.environ | path, stdout=subprocess.PIPE, text=True) as head:
+            assert any("block forever" in line for line in head.stdout)
+            api = {"url": f"http://127.0.0.1:{dashboard}", "token": os.environ["RAY_AUTH_TOKEN"]}
+            yield types.SimpleNamespace(address=f"127.0.0.1:{own}", api=api, url=api["url"])
+            head.terminate()
+            head.wait()
+
+
+def test_by_its_dashboard_the_driver_is_a_job_and_no_key_shows_there(ray):
+    with openai_service(lambda asked: "x", key="key-in-dotenv") as service:
+        write(".env", f"OPENAI_API_KEY=key-in-dotenv\nOPENAI_BASE_URL={service}")
+        sweep = {"tasks": f"{TASKS}@chatty", "params": {"samples": 3}, "models": "openai/some-model", "out": "out"}
+        write("sweep.json", json.dumps(sweep | {"model_args": {"responses_api": False}, "cluster": ray.url}))
+        assert "refuses the token" in vmsweep("run", "sweep.json", env={"RAY_AUTH_TOKEN": "x"}, status=2).stderr
+        assert not Path("out").exists()
+        assert json.loads(vmsweep("run", "sweep.json", "--json").stdout) == results("out")
+    assert (len(logs("out")[0].samples), results("out")[0]["tokens_input"]) == (3, 210)
+    eventually(lambda: {job["status"] for job in dashboards.ask(ray.api, "/api/jobs/")} == {"SUCCEEDED"}, 60)
+    shown = [dashboards.fetch(ray.api, f"/api/{part}") for part in ("jobs/", "v0/actors?detail=1", "v0/runtime_envs")]
+    assert (b"vmsweep.remote.job" in shown[0], b"key-in-dotenv" in b"".join(shown)) == (True, False)
+
+
+@pytest.mark.slow
+def test_by_its_own_address_a_local_sweep_goes_on_there_and_a_task_that_lacks_a_file_is_refused(ray):
+    task = """
+        import glob
+        from inspect_ai import Task, task
+        from inspect_ai.dataset import Sample
+
+        @task
+        def mine():
+            return Task([Sample(name) for name in ["x", *sorted(glob.glob("../data/*"))]])
+    """
+    write("evals/task.py", task)
+    write("data/a", "")
+    command = ["run", "evals/task.py", "--model", "scripted/honest", "--out", "out"]
+    vmsweep(*command)
+    first = {sample.uuid for sample in logs("out")[0].samples}
+    command += ["--epochs", 2, "--cluster", ray.address]
+    assert "has other samples or files than it has here" in vmsweep(*command, status=2).stderr
+    vmsweep(*command, "--send", "data")
+    assert (results("out")[0]["attempts"], first < {sample.uuid for sample in logs("out")[0].samples}) == (4, True)

@@ -1,0 +1,193 @@
+"""A cluster of two SSH hosts, from `up` to `down`, as its user runs it."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import types
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests import lab
+from tests.support import (
+    BIN,
+    LCB,
+    alive,
+    events,
+    eventually,
+    logs,
+    openai_service,
+    results,
+    started,
+    vmsweep,
+    wheel,
+    write,
+)
+from vmsweep.vm_images import bundled, guest_system
+from vmsweep.vm_images.sources import oci
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.vm,
+    pytest.mark.ray,
+    pytest.mark.timeout(1800),
+    pytest.mark.skipif(os.geteuid() != 0, reason="its hosts need root"),
+]
+TASK = """
+    import asyncio, os, platform
+    from inspect_ai import Task, task
+    from inspect_ai.dataset import json_dataset
+    from inspect_ai.scorer import includes
+    from inspect_ai.solver import solver
+    from helper import WORD
+
+    @solver
+    def look():
+        async def solve(state, generate):
+            import extra_package
+            await generate(state)
+            while state.sample_id > 2 and not os.path.exists("/mnt/shared/go"):
+                await asyncio.sleep(0.1)
+            keys = sorted(name for name in os.environ if name.endswith(("_API_KEY", "SECRET")))
+            state.metadata.update(host=platform.node(), keys=keys, word=WORD + extra_package.WORD)
+            return state
+        return solve
+
+    @task
+    def mine(rows):
+        return Task(json_dataset(rows, auto_id=True), solver=look(), scorer=includes())
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    async def build():
+        for entry in [await guest_system.system(), await bundled.layout()]:
+            entry.close()
+
+    asyncio.run(build())
+    folder = tmp_path_factory.mktemp("cluster")
+    with pytest.MonkeyPatch.context() as patch, lab.lab(folder / "lab", "10.77.0.1") as made:
+        env = lab.laptop(patch, home := folder / "home")
+        lab.sh("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", home / ".ssh/lab")
+        hosts = [made.ssh_host(f"box{n}", f"10.77.0.1{n}", (home / ".ssh/lab.pub").read_text()) for n in (1, 2)]
+        for host in hosts:
+            lab.give_cache(host.disk / "home/me", ["system", "bundled"])
+        _build_differently(hosts[1].disk / "home/me/.cache/vmsweep/bundled")
+        config = "Host box1\n HostName 10.77.0.11\nHost box2\n HostName 10.77.0.12\n ProxyJump me@box1\n"
+        write(home / ".ssh/config", f"{config}Host *\n IdentityFile ~/.ssh/lab\n")
+        up = ["cluster", "up", "lab", "--ssh", "me@box1", "--ssh", "me@box2"]
+        assert "The host key of me@box1 is unknown" in vmsweep(*up, env=env, status=2).stderr
+        write(home / ".ssh/known_hosts", "".join(host.known_hosts_line() for host in hosts))
+        assert "Nodes ready: 2." in vmsweep(*up, "--allow-emulation", env=env).stdout
+
+        def run(*arguments, **options):
+            return vmsweep(*arguments, env=env, **options)
+
+        def start(*arguments):
+            return started(BIN / "vmsweep", *arguments, env=os.environ | env, stderr=subprocess.PIPE, text=True)
+
+        yield types.SimpleNamespace(hosts=hosts, run=run, start=start, shared=made.shared)
+
+
+def _build_differently(cache):
+    for entry in cache.glob("[!.]*"):
+        blobs = sorted(entry.glob("blobs/*/*"), key=lambda blob: blob.stat().st_size)
+        layer = blobs[-1].rename(entry / "layer")
+        lab.sh("rm", "-r", entry / "blobs")
+        oci.write_layout(entry, bundled._CONFIG | {"Labels": {"another": "build"}}, layer)
+
+
+def standing(cluster):
+    return json.loads(cluster.run("status", "out", "--json").stdout)
+
+
+def test_up_again_restarts_nothing_and_ray_wants_its_token(cluster):
+    before = [host.processes("raylet/raylet") for host in cluster.hosts]
+    cluster.run("cluster", "up", "lab")
+    assert [host.processes("raylet/raylet") for host in cluster.hosts] == before != [[], []]
+    nodes = json.loads(cluster.run("cluster", "status", "lab", "--json").stdout)["nodes"]
+    assert [(node["name"], node["state"], node["slots"]) for node in nodes] == [
+        (f"me@box{n}", "ready", len(os.sched_getaffinity(0))) for n in (1, 2)
+    ]
+    ask = ["python3", "-c", "import sys, urllib.request; urllib.request.urlopen(sys.argv[1] + ':26380/api/jobs/')"]
+    inside = ["nsenter", "--net", "--target", str(cluster.hosts[0].process.pid)]
+    assert "401" in subprocess.run([*inside, *ask, "http://127.0.0.1"], capture_output=True, text=True).stderr
+    assert "refused" in subprocess.run([*ask, "http://10.77.0.11"], capture_output=True, text=True).stderr
+
+
+def test_real_vms_on_both_hosts_outlive_the_client_and_a_host_that_is_cut_off(cluster):
+    command = ["run", *LCB, "--vary", "split=original,oneoff", "--model", "scripted/honest,scripted/cheat"]
+    command += ["--epochs", 2, "--slots", 1, "--cluster", "lab", "--out", "out"]
+
+    def nodes():
+        return {event["node"] for event in events("out", "episode") if event["status"] == "done"}
+
+    with cluster.start(*command) as client:
+        eventually(lambda: nodes() == {"box1", "box2"} or client.poll() is not None, 900)
+        assert client.poll() is None, client.stderr.read()
+        client.kill()
+    eventually(lambda: cluster.hosts[1].processes("qemu-system"))
+    cluster.hosts[1].link("down")
+    eventually(lambda: list(standing(cluster)["nodes"]) == ["box1"])
+    assert standing(cluster)["state"] == "running"
+    cluster.hosts[1].link("up")
+
+    assert "Saved in out" in cluster.run("attach", "out").stdout
+    assert [(each["completed"], each["score"]) for each in results("out")] == [(6, 1), (6, 0), (6, 1), (6, 1)]
+    assert [len(log.samples) for log in logs("out")] == [6] * 4
+    done = Counter((e["cell"], e["sample"], e["epoch"]) for e in events("out", "episode") if e["status"] == "done")
+    assert (len(done), set(done.values())) == (24, {1})
+    assert [event["node"] for event in events("out", "node") if event["status"] == "lost"] == ["box2"]
+    eventually(lambda: "Nodes ready: 2." in cluster.run("cluster", "status", "lab").stdout)
+    # Here it is the same sweep, with nothing left to do.
+    preview = vmsweep(*command[:-4], "--out", "out", "--dry-run", "--json")
+    assert [cell["to_run"] for cell in json.loads(preview.stdout)] == [0] * 4
+
+
+def test_a_task_with_its_own_code_data_and_requirements_is_detached_cancelled_and_resumed(cluster, tmp_path):
+    write("evals/task.py", TASK)
+    write("evals/helper.py", "WORD = 'own code, '")
+    write("evals/requirements.txt", "./" + wheel(Path("evals"), "extra_package", "WORD = 'a requirement'").name)
+    rows = write("data/rows.jsonl", '{"input": "Say it.", "target": "it"}\n' * 8)
+    with openai_service(lambda asked: "it", key="key-in-dotenv", host="10.77.0.1") as url:
+        keys = f"OPENAI_API_KEY=key-in-dotenv\nOPENAI_BASE_URL={url}\nANTHROPIC_API_KEY=unneeded-key\nSECRET=x\n"
+        for place in (".env", "evals/.env"):
+            write(place, keys)
+        command = ["run", "evals/task.py", "-T", f"rows={rows}", "--model", "openai/some-model", "--out", "out"]
+        command += ["-M", "responses_api=false", "--slots", 2, "--cluster", "lab"]
+        assert "vmsweep attach out" in cluster.run(*command, "--detach").stderr
+        eventually(lambda: [(c["done"], c["running"]) for c in standing(cluster)["cells"].values()] == [(2, 4)])
+        assert "with other settings" in cluster.run(*command[:-2], status=2).stderr
+        assert f"{tmp_path}/out" in cluster.run("cluster", "status", "lab").stdout
+        with cluster.start(*command) as client:
+            assert any("2/8 episodes done" in line for line in client.stderr)
+            client.send_signal(signal.SIGINT)
+            assert (client.wait(), "The sweep goes on" in client.stderr.read()) == (1, True)
+        for host in cluster.hosts:
+            search = ["grep", "-rlE", "key-in-dotenv|unneeded-key", host.disk, "--exclude-dir=envs", "-D", "skip"]
+            assert subprocess.run([*search, "--exclude-dir=.cache"], capture_output=True, text=True).stdout == ""
+        assert "has stopped" in cluster.run("cancel", "out").stdout
+        assert [(each["status"], each["completed"]) for each in results("out")] == [("cancelled", 2)]
+        (cluster.shared / "go").touch()
+        cluster.run(*command)
+    (result,), (log,) = results("out"), logs("out")
+    assert (result["params"], result["score"], result["completed"]) == ({"rows": str(rows)}, 1, 8)
+    assert {(s.metadata["word"], *s.metadata["keys"]) for s in log.samples} == {
+        ("own code, a requirement", "OPENAI_API_KEY")
+    }
+
+
+def test_down_fetches_a_running_sweep_and_stops_only_what_up_started(cluster):
+    slow = ["run", f"{Path(__file__).parents[1]}/example_tasks.py@chatty", "-T", "samples=4", "-T", "seconds=900"]
+    cluster.run(*slow, "--model", "scripted/honest", "--cluster", "lab", "--out", "out", "--detach")
+    others = [process for host in cluster.hosts for process in host.processes("/usr/sbin/sshd")]
+    ours = [process for host in cluster.hosts for name in ("ray", "vmsweep") for process in host.processes(name)]
+    cluster.run("cluster", "down", "lab")
+    eventually(lambda: not [p for p in alive(ours) if p.name() not in ("bash", "unshare")], 60)
+    assert alive(others) == others
+    assert (standing(cluster)["state"], results("out")[0]["status"]) == ("stopped", "cancelled")
+    assert "Unknown cluster 'lab'" in cluster.run("cluster", "status", "lab", status=2).stderr

@@ -1,0 +1,39 @@
+"""`vmsweep attach` and `vmsweep cancel`."""
+
+from pathlib import Path
+
+import click
+
+from vmsweep.cli import options
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@options.as_json
+def attach(folder: Path, as_json: bool) -> None:
+    """Watch the sweep in DIR on its cluster, fetch its results, and exit as `run` would. Ctrl-C leaves it running."""
+    from vmsweep.cli import display, sweeping
+    from vmsweep.remote import following, running
+
+    with sweeping.detachable(), display.watching() as watcher:
+        path, link = following.link(folder, watcher)
+        outcome = running.follow(path, link)
+    assert outcome
+    sweeping.report(path, outcome, as_json)
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+def cancel(folder: Path) -> None:
+    """Stop the sweep in DIR on its cluster, and fetch what it has finished. The command that began it resumes it."""
+    from vmsweep.cli import display, sweeping
+    from vmsweep.records.text import printable
+    from vmsweep.remote import following, running
+
+    with sweeping.detachable(), display.watching() as watcher:
+        path, link = following.link(folder, watcher)
+        was_running = link.cancel()
+        running.follow(path, link)
+    click.echo(
+        printable(f"The sweep {'has stopped' if was_running else 'had already ended'}. Its results are in {path}.")
+    )

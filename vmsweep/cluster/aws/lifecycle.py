@@ -1,0 +1,145 @@
+"""Bring a cluster up on AWS, or say what that would create."""
+
+import contextlib
+import io
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tenacity
+
+from vmsweep.cluster.aws import launching, reaching, resources
+from vmsweep.cluster.aws.names import PORTS, ROLES, Names
+from vmsweep.cluster.aws.survey import Survey, network, survey
+from vmsweep.cluster.desks import Lost
+from vmsweep.cluster.known import AwsSettings, Known
+from vmsweep.cluster.ssh import connecting
+from vmsweep.records import s3
+from vmsweep.records.errors import InputError
+
+BOOT_SECONDS = 1500
+UNREACHABLE_SECONDS = 180
+
+
+def settings(cluster: Known, given: dict[str, Any]) -> AwsSettings:
+    """Those given, over those that it had."""
+    import boto3
+
+    values = (cluster.aws.model_dump() if cluster.aws else {}) | given
+    if cluster.aws and values["region"] != cluster.aws.region:
+        raise InputError(f"{cluster.name} is in {cluster.aws.region}. Take it down first, or use another name.")
+    with s3.explained("read your AWS configuration"):
+        values["region"] = values.get("region") or os.environ.get("AWS_REGION") or boto3.Session().region_name
+    if not re.fullmatch(r"[a-z]{2}-[a-z]+-\d", values["region"] or ""):
+        raise InputError("Give --region with one of AWS's ordinary regions, such as us-west-2.")
+    if not values.get("ssh_from"):
+        raise InputError("Say who may reach the head: --ssh-from ADDRESS, with your public address or network.")
+    if math.isnan(values.get("idle_minutes", 0)):
+        raise InputError("--idle-minutes must be a number.")
+    return AwsSettings.model_validate(values | {"ssh_from": sorted(set(map(network, values["ssh_from"])))})
+
+
+def plan(cluster: Known) -> tuple[Survey, list[str]]:
+    """It only reads. Returns what would be there afterwards, in words."""
+    settings = cluster.aws
+    assert settings
+    with s3.explained(f"check the cluster's settings in {settings.region}"):
+        cluster.account = reaching.account(settings.region, cluster.account)
+        names = Names.of(cluster)
+        found = survey(names, settings)
+    kinds = ", ".join(f"{kind.name} ({kind.cores} cores, {kind.memory_mib >> 10} GiB)" for kind in found.workers)
+    sources = ", ".join(settings.ssh_from)
+    return found, [
+        f"In the account {names.account}, in {names.region}:",
+        f"  The bucket {names.bucket}, private and encrypted",
+        f"  The security group {names.group} in {found.vpc}, open only to itself and to SSH from {sources}",
+        f"  The roles and instance profiles {' and '.join(map(names.role, ROLES))}",
+        *["  The account's service-linked role for spot instances, if it lacks one"] * settings.spot,
+        f"  One head, on demand: {found.head.name}",
+        f"  From 0 to {settings.max_nodes} workers, {'spot' if settings.spot else 'on demand'}: {kinds}",
+        f"  Each from {found.image}, with IMDSv2 only and an encrypted disk of {settings.disk_gib} GiB",
+        f"The cluster shuts down after {settings.idle_minutes:g} minutes with no sweep.",
+    ]
+
+
+def up(cluster: Known, found: Survey, note: Callable[[str], None]) -> None:
+    settings, names = cluster.aws, Names.of(cluster)
+    assert settings
+    cluster.ports, cluster.ssh_key = PORTS, cluster.ssh_key or reaching.new_key()
+    kit = launching.kit(cluster)
+    cluster.save()  # first, so that `down` finds whatever gets made
+    try:
+        with s3.explained(f"bring up {cluster.name}"):
+            group = resources.create(names, settings, found)
+            told = {"autoscaling": launching.autoscaling(names, settings, found, group)}
+            names.place("setup").put("cluster.json", json.dumps(told | settings.model_dump()).encode())
+            names.place("setup").put("kit.zip", kit)
+            if not reaching.head(names):
+                note(f"Launching the head, a {found.head.name}. It takes a few minutes to set itself up.")
+                _launch_head(cluster, settings, found, group)
+            _await_head(cluster)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nRun this again, or remove what it has made: vmsweep cluster down {cluster.name}"
+        ) from None
+
+
+def _launch_head(cluster: Known, settings: AwsSettings, found: Survey, group: str) -> None:
+    from ray.autoscaler import tags
+    from ray.autoscaler.node_launch_exception import NodeLaunchException
+
+    from vmsweep.cluster.aws.provider import Provider
+
+    names, key = Names.of(cluster), reaching.key(cluster)
+    config = launching.node_config(names, settings, found, group, "head", f"{key.get_name()} {key.get_base64()}")
+    marks = {
+        tags.TAG_RAY_NODE_NAME: f"{names.group}-head",
+        tags.TAG_RAY_NODE_KIND: tags.NODE_KIND_HEAD,
+        tags.TAG_RAY_USER_NODE_TYPE: "head",
+        tags.TAG_RAY_NODE_STATUS: tags.STATUS_UP_TO_DATE,
+    }
+    names.client("s3").delete_object(Bucket=names.bucket, Key="logs/head")
+    # EC2 hears of a new instance profile only after some seconds.
+    too_early = tenacity.retry_if_exception(
+        lambda error: "instance profile" in getattr(error, "description", "").lower()
+    )
+    patiently = resources.patiently().copy(retry=too_early)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            patiently(Provider(launching.provider_config(names), names.group).create_node, config, marks, 1)
+    except NodeLaunchException as error:
+        raise InputError(f"AWS does not launch the head: {error.category}: {error.description}") from None
+    deadline = time.monotonic() + 60
+    while not reaching.head(names) and time.monotonic() < deadline:  # nor is a new instance listed at once
+        time.sleep(2)
+
+
+def _await_head(cluster: Known) -> None:
+    names, deadline = Names.of(cluster), time.monotonic() + BOOT_SECONDS
+    while True:
+        try:
+            with reaching.connected(cluster) as transport:
+                desk = connecting.desk(transport, f"the head of {cluster.name}")
+                if _members(desk.call, cluster):
+                    return
+            problem = "Ray has not started on the head."
+        except reaching.Gone:
+            log = names.place("logs").get("head")
+            ending = "\n".join(log[0].decode(errors="replace").splitlines()[-20:]) if log else "It left no log."
+            raise InputError(f"The head could not set itself up, and has shut down:\n{ending}") from None
+        except reaching.Booting as error:
+            problem = str(error)
+        except Lost as error:
+            problem, deadline = str(error), min(deadline, time.monotonic() + UNREACHABLE_SECONDS)
+        if time.monotonic() > deadline:
+            raise InputError(problem)
+        time.sleep(3)
+
+
+def _members(call: Callable[..., Any], cluster: Known) -> Any:
+    with contextlib.suppress(InputError):
+        return call("nodes.members", cluster.dashboard)

@@ -1,0 +1,40 @@
+"""A driver's connection to the cluster on whose head it runs."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from vmsweep.cluster import desks, kits, local
+from vmsweep.cluster.desk.software import Kit
+from vmsweep.records.errors import InputError
+from vmsweep.records.nodes import NODE_RESOURCE, Connection
+
+
+@contextlib.contextmanager
+def ray(address: str | None, ours: bool, kit: Kit, blobs: Path, environment: dict[str, str]) -> Iterator[Connection]:
+    """`ours`: vmsweep made the cluster, so its workers have our resource, even while there is none."""
+    os.environ.update(local.SWITCHES, RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor")
+    import ray
+
+    def equip(call: Callable[..., Any]) -> str:
+        call("start", desks.LOADER)
+        desk = desks.over_streams(call("name"), lambda line: call("send", line), lambda: call("receive"))
+        return kits.deliver(desk, kit, blobs.joinpath)
+
+    try:
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:
+            raise InputError(f"Cannot join the Ray cluster at {address or 'the head'}: {error}") from None
+        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if ours or any(NODE_RESOURCE in each for each in offers):
+            yield Connection(environment, True, equip)
+        else:
+            # A whole node's processors, as far as they tell nodes apart. An anchor that gets a second share keeps it.
+            cores = min((each["CPU"] for each in offers if each.get("CPU")), default=1)
+            yield Connection(environment, True, equip, {"num_cpus": cores})
+    finally:
+        ray.shutdown()

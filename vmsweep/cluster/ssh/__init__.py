@@ -1,0 +1,1 @@
+"""Clusters of hosts that the user can log in to."""

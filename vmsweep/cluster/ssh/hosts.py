@@ -1,0 +1,172 @@
+"""Bring a cluster of SSH hosts up, and take it down."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from vmsweep.cluster import distributions, kits, known
+from vmsweep.cluster.desk.software import VERSIONS
+from vmsweep.cluster.desks import Desk, Lost
+from vmsweep.cluster.known import Known
+from vmsweep.cluster.node import Settings
+from vmsweep.cluster.ssh import connecting
+from vmsweep.records.errors import InputError
+
+MAX_HOSTS = 256
+AT_ONCE = 16
+JOIN_SECONDS = 180
+SYSTEM_SCRIPT = Path(__file__).parents[1] / "install-system.sh"
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass
+class _Host:
+    name: str
+    desk: Desk
+    facts: dict[str, Any]
+    pythons: dict[str, str]
+    running: dict[str, Any] | None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+def up(cluster: Known, note: Callable[[str], None]) -> None:
+    """It changes only what differs, and starts nothing until every host has passed its checks."""
+    if len(cluster.hosts) > MAX_HOSTS:
+        raise InputError(f"A cluster can have up to {MAX_HOSTS} hosts.")
+    with contextlib.ExitStack() as stack:
+        links = _each(cluster.hosts, lambda name: (name, stack.enter_context(connecting.connected(name))))
+        hosts = _each(links, lambda link: _meet(cluster, *link, note))
+        _require_distinct(hosts)
+        version = _python(hosts)
+        kit, contents = distributions.kit()
+
+        def prepare(host: _Host) -> None:
+            note(f"{host.name}: installing vmsweep, on Python {version}")
+            python = kits.deliver(host.desk, kit, contents.sources.__getitem__, host.pythons[version])
+            note(f"{host.name}: running `vmsweep doctor`, which at first builds the guest system")
+            host.settings = {"python": python, "accelerator": _examine(host, python, cluster.allow_emulation, note)}
+
+        _each(hosts, prepare)
+        head, *others = hosts
+        cluster.ports = cluster.ports or head.desk.call("nodes.free_ports", 3)
+        cluster.save()
+        address = (cluster.head_address or head.facts["address"]) if others else "127.0.0.1"
+        _start(cluster, head, address, None, _busy(cluster, head))
+        _await(cluster, head, head)
+        busy = _busy(cluster, head)
+        for host in others:
+            own = host.desk.call("nodes.source_towards", address, cluster.ports[0])
+            _start(cluster, host, own, address, busy)
+        for host in others:
+            _await(cluster, head, host)
+
+
+def down(cluster: Known, hosts: Sequence[str]) -> list[str]:
+    """Returns the problems of those that could not be stopped."""
+
+    def stop(name: str) -> str | None:
+        try:
+            with connecting.connected(name) as transport:
+                connecting.desk(transport, name).call("nodes.stop", cluster.node(name))
+        except InputError as error:
+            return str(error)
+        return None
+
+    return [problem for problem in _each(hosts, stop) if problem]
+
+
+def _each(items: Sequence[T], work: Callable[[T], R]) -> list[R]:
+    """With the problems of all, if any has one."""
+    threads = ThreadPoolExecutor(AT_ONCE)
+    try:
+        futures = [threads.submit(work, item) for item in items]
+        if problems := [error for each in futures if isinstance(error := each.exception(), InputError)]:
+            raise InputError("\n".join(map(str, problems)))
+        return [each.result() for each in futures]
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, they end with their connections
+
+
+def _meet(cluster: Known, name: str, transport: Any, note: Callable[[str], None]) -> _Host:
+    def told(line: str) -> None:
+        if line.startswith(("Installing ", "Giving ", "Allowing ", "To use KVM")):
+            note(f"{name}: {line}")
+
+    status, output = connecting.run_script(transport, SYSTEM_SCRIPT.read_bytes(), told)
+    if status:
+        hint = f"\nIf sudo asks for a password there, copy {SYSTEM_SCRIPT} to the host and run it once."
+        raise InputError(f"{name} could not be given what a worker needs:\n{output}{hint * ('sudo' in output)}")
+    desk = connecting.desk(transport, name)
+    running = desk.call("nodes.settings", cluster.node(name))
+    return _Host(name, desk, desk.call("nodes.facts"), desk.call("software.pythons"), running)
+
+
+def _require_distinct(hosts: list[_Host]) -> None:
+    seen: dict[str, str] = {}
+    for host in hosts:
+        if (other := seen.setdefault(host.facts["machine"], host.name)) != host.name:
+            raise InputError(f"{other} and {host.name} are the same machine. Name it once.")
+
+
+def _python(hosts: list[_Host]) -> str:
+    """Ray needs one version on all. This machine's is best, since its packages' versions exist for it."""
+    for version in [f"{sys.version_info[0]}.{sys.version_info[1]}", *VERSIONS]:
+        if all(version in host.pythons for host in hosts):
+            return version
+    have = "; ".join(f"{host.name} has {', '.join(host.pythons) or 'none'}" for host in hosts)
+    raise InputError(
+        f"The hosts need one version of Python in common, from 3.11 to 3.13: {have}. "
+        "Install it on the others, with `uv python install` or pyenv for example."
+    )
+
+
+def _examine(host: _Host, python: str, allow_emulation: bool, note: Callable[[str], None]) -> str:
+    checks = {check["name"]: check for check in host.desk.call("nodes.doctor", python, allow_emulation)}
+    if failed := [check for check in checks.values() if check["status"] == "failed"]:
+        raise InputError("\n".join(f"{host.name}: {each['name']}: {each['detail']}. {each['fix']}" for each in failed))
+    emulated = checks["KVM"]["status"] != "ok"
+    note(f"{host.name}: passed its checks{', but can only emulate' * emulated}")
+    return "emulation" if emulated else "kvm"
+
+
+def _busy(cluster: Known, head: _Host) -> bool:
+    return any(run["running"] and run["cluster"] == cluster.id for run in head.desk.call("runs.unfetched"))
+
+
+def _start(cluster: Known, host: _Host, address: str, head: str | None, busy: bool) -> None:
+    wanted = Settings(
+        python=host.settings["python"],
+        label=known.label(host.name),
+        token=cluster.token,
+        address=address,
+        head=head,
+        ports=cluster.ports,
+        accelerator=host.settings["accelerator"],
+    )
+    if busy and host.running:
+        # Each sweep brings its own vmsweep, so a node that only has an older one can stay as it is.
+        if host.running["address"] != address:
+            raise InputError(f"Ray must start anew on {host.name}, and a sweep is running. Wait for it, or cancel it.")
+        return
+    host.desk.call("nodes.start", cluster.node(host.name), wanted)
+
+
+def _await(cluster: Known, head: _Host, host: _Host) -> None:
+    deadline, pid = time.monotonic() + JOIN_SECONDS, host.desk.call("nodes.pid", cluster.node(host.name))
+    while time.monotonic() < deadline:
+        try:
+            members = head.desk.call("nodes.members", cluster.dashboard)
+        except Lost:
+            raise
+        except InputError:
+            members = []
+        if (known.label(host.name), str(pid)) in [(each["vmsweep/host"], each["vmsweep/process"]) for each in members]:
+            return
+        time.sleep(1)
+    raise InputError(f"Ray did not start on {host.name}:\n{host.desk.call('nodes.log', cluster.node(host.name))}")

@@ -1,0 +1,1 @@
+"""Run a sweep somewhere else, and keep its folder here."""

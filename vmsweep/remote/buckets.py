@@ -1,0 +1,218 @@
+"""Keep a sweep in S3. Its driver works in a folder, which is filled from the bucket and then copied to it."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+
+import tenacity
+
+from vmsweep.cluster.desk import trees
+from vmsweep.driver import durable, locking
+from vmsweep.records import s3
+from vmsweep.records.errors import InputError, Unavailable
+from vmsweep.records.s3 import Prefix
+from vmsweep.remote import lease
+from vmsweep.remote.lease import Lease
+
+FILE = "bucket.json"
+"""Which run a folder is a copy of. Two copies of one run differ only in how far they have got."""
+COPY_SECONDS = 2.0
+LARGE_SHARE = 0.05  # of the time may go to the files that must be sent whole each time
+LAST_TRY_SECONDS = 300.0
+Note = Callable[[str], None]
+
+
+def credentials() -> dict[str, str]:
+    """For a head that has none of its own."""
+    import boto3
+
+    with s3.explained("find AWS credentials"):
+        session = boto3.Session()
+        found = session.get_credentials()
+        if not found:
+            return {}
+        keys = found.get_frozen_credentials()
+    values = {"AWS_ACCESS_KEY_ID": keys.access_key, "AWS_SECRET_ACCESS_KEY": keys.secret_key}
+    values |= {"AWS_SESSION_TOKEN": keys.token, "AWS_DEFAULT_REGION": session.region_name}
+    values |= {name: os.environ.get(name) for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")}
+    return {name: value for name, value in values.items() if value}
+
+
+def is_current(url: str, folder: Path) -> bool:
+    return _latest(url) == _own(folder)
+
+
+def put_aside_if_outdated(url: str, folder: Path, note: Note) -> None:
+    _put_aside(folder, _latest(url), url, note)
+
+
+def _latest(url: str) -> str | None:
+    with s3.explained(f"read {url}"):
+        found = lease.read(Prefix(url))
+    return found[0].run if found else None
+
+
+def _own(folder: Path) -> str | None:
+    return json.loads((folder / FILE).read_bytes())["run"] if (folder / FILE).exists() else None
+
+
+def fetch(url: str, folder: Path, note: Note) -> None:
+    put_aside_if_outdated(url, folder, note)
+    with s3.explained(f"read {url}"):
+        _download(Prefix(url), folder)
+
+
+def _put_aside(folder: Path, latest: str | None, url: str, note: Note) -> None:
+    """If the sweep has gone on elsewhere, this folder's last attempts may have been made again there."""
+    parts = [folder / part for part in trees.PARTS if (folder / part).exists()]
+    if parts and latest and latest != _own(folder):
+        aside = folder / f"superseded-{datetime.now():%Y%m%d-%H%M%S}"
+        aside.mkdir()
+        for part in parts:
+            part.rename(aside / part.name)
+        note(f"{url} has had a later run than this folder knows of. The older copy is now in {aside}.")
+
+
+def _download(place: Prefix, folder: Path) -> dict[str, int]:
+    """What the folder lacks, or has less of."""
+    sizes = {name: size for name, size in place.sizes().items() if trees.is_ours(name)}
+    lacking = [
+        name for name, size in sizes.items() if not (folder / name).exists() or (folder / name).stat().st_size < size
+    ]
+    _in_waves(lacking, lambda name: place.download(name, folder / name))
+    return sizes
+
+
+def _in_waves(names: Iterable[str], copy: Callable[[str], None]) -> None:
+    with ThreadPoolExecutor(s3.AT_ONCE) as threads:
+        for _, wave in itertools.groupby(sorted(names, key=trees.order), trees.order):
+            list(threads.map(copy, wave))
+
+
+class _Copier:
+    def __init__(self, place: Prefix, folder: Path, held: Lease, there: dict[str, int]) -> None:
+        self._place, self._folder, self._lease, self._there = place, folder, held, there
+        self._tree, self._large_due = trees.Tree(folder), 0.0
+        self._waiting: set[str] = set()
+
+    def copy(self, everything: bool) -> None:
+        found = self._tree.scan()
+        self._waiting |= {
+            name for name, size, _ in found if not (trees.is_immutable(name) and self._there.get(name) == size)
+        }
+        large = {name for name in self._waiting if name in trees.GROWING or name.startswith("logs/")}
+        later = {name for name in self._waiting - large if trees.order(name)[0] > trees.PARTS.index("store")}
+        _in_waves(self._waiting - large - later, self._one)
+        if everything or time.monotonic() >= self._large_due:
+            began = time.monotonic()
+            _in_waves(large, self._one)
+            self._large_due = time.monotonic() + max(10, (time.monotonic() - began) / LARGE_SHARE)
+        _in_waves(later, self._one)
+
+    def _one(self, name: str) -> None:
+        if not self._lease.is_fresh:
+            raise Unavailable(f"The lease on {self._place.url} could not be renewed.")
+        with contextlib.suppress(FileNotFoundError):
+            self._place.upload(name, self._folder / name)
+        self._waiting.discard(name)
+
+
+@contextlib.contextmanager
+def keeping(url: str, folder: Path, note: Note) -> Iterator[list[str]]:
+    """Afterwards, the list has the reason if the bucket lacks something."""
+    place, stopping, ended, problems = Prefix(url), threading.Event(), threading.Event(), list[str]()
+    with locking.owning(folder), s3.explained(f"use {url}"):
+        held = _first_lease(place, note)
+        _put_aside(folder, held.earlier, url, note)
+        durable.write_json(folder / FILE, {"run": held.run})
+
+    def renew() -> None:
+        while not ended.wait(lease.RENEW_SECONDS):
+            with contextlib.suppress(Unavailable), s3.explained("renew the lease"):
+                if not held.renew():
+                    problems.append(f"Another driver has taken over the sweep in {url}, so this one has stopped.")
+                    os.kill(os.getpid(), signal.SIGINT)
+                    return
+
+    def keep_copying(copier: _Copier) -> None:
+        failing = False
+        while not stopping.wait(COPY_SECONDS):
+            try:
+                with s3.explained(f"write to {url}"):
+                    copier.copy(everything=False)
+                failing = False
+            except Unavailable as error:
+                if not failing:
+                    note(f"{error} The sweep goes on, and the copy is tried again.")
+                failing = True
+
+    (renewing := threading.Thread(target=renew, daemon=True)).start()
+    try:
+        with locking.owning(folder), s3.explained(f"read {url}"):
+            copier = _Copier(place, folder, held, _download(place, folder))
+        (copying := threading.Thread(target=keep_copying, args=[copier], daemon=True)).start()
+        try:
+            yield problems
+        finally:
+            stopping.set()
+            copying.join()
+            problems += [] if problems else _last_copy(copier, url)
+    finally:
+        ended.set()
+        renewing.join()
+        with contextlib.suppress(Unavailable), s3.explained("give up the lease"):
+            held.renew(held=False)
+
+
+def _first_lease(place: Prefix, note: Note) -> Lease:
+    """A role that has just been given access takes some seconds to have it."""
+    denied = tenacity.retry_if_exception(lambda error: s3.code(error) == "AccessDenied")
+    patiently = tenacity.Retrying(
+        retry=denied, stop=tenacity.stop_after_delay(30), wait=tenacity.wait_fixed(3), reraise=True
+    )
+    if not patiently(lease.read, place) and (sizes := place.sizes()) and "manifest.json" not in sizes:
+        for name in filter(trees.is_ours, sizes.keys() - {FILE}):
+            raise InputError(f"{place.url} is not a sweep, yet holds {name}. Use another --out.")
+    return Lease(place, note)
+
+
+def _last_copy(copier: _Copier, url: str) -> list[str]:
+    deadline = time.monotonic() + LAST_TRY_SECONDS
+    while True:
+        try:
+            with s3.explained(f"write to {url}"):
+                copier.copy(everything=True)
+            return []
+        except Unavailable as error:
+            if time.monotonic() > deadline:
+                return [f"{error} The local folder has it all, and the same command copies the rest."]
+            time.sleep(COPY_SECONDS)
+
+
+@contextlib.contextmanager
+def glancing(url: str) -> Iterator[tuple[Path, Callable[[Path], bool]]]:
+    """For `vmsweep status`: a folder, and a function that puts the small files in it and says if there is a driver."""
+    place = Prefix(url)
+
+    def refresh(folder: Path) -> bool:
+        with s3.explained(f"read {url}"):
+            found = lease.read(place)
+            for name in ("manifest.json", "results.json", "status.json"):
+                if data := place.get(name):
+                    (folder / name).write_bytes(data[0])
+            running = bool(found and found[0].held and place.age(lease.FILE) < lease.STALE_SECONDS)
+        if not running and not (folder / "manifest.json").exists():
+            raise InputError(f"{url} is not a sweep: it has no manifest.json.")
+        return running
+
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder), refresh

@@ -1,0 +1,97 @@
+"""The driver on a cluster's head. Usage: python -m vmsweep.remote.job RUN BLOBS"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import pickle
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vmsweep.cluster.desk import places, runs, software
+from vmsweep.records.errors import InputError
+from vmsweep.records.places import ROOT_VARIABLE
+
+if TYPE_CHECKING:
+    from vmsweep.driver.progress import Progress
+
+
+class _Teller:
+    """Leaves for the client what a display would show."""
+
+    def __init__(self, run: Path) -> None:
+        self._run, self._due = run, 0.0
+        self._progress: Progress | None = None
+
+    def note(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            runs.tell(self._run, text)
+
+    def update(self, progress: "Progress") -> None:
+        self._progress = progress
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        if progress := self._progress:
+            self._due = time.monotonic() + 0.5 + len(progress.cells) / 1000
+            told = {"cells": {id: dataclasses.asdict(cell) for id, cell in progress.cells.items()}}
+            own = {name: getattr(progress, name) for name in ("unit", "finished_here", "nodes")}
+            with contextlib.suppress(OSError):  # the sweep itself notices a full disk
+                _write(self._run / "progress.json", told | own | {"seconds": time.monotonic() - progress.started})
+
+
+def _write(path: Path, value: object) -> None:
+    (draft := path.with_suffix(".draft")).write_text(json.dumps(value))
+    draft.replace(path)
+
+
+def _drive(run: Path, blobs: Path, keys: dict[str, dict[str, str]], teller: _Teller) -> dict[str, Any]:
+    from vmsweep.cluster import joining
+    from vmsweep.driver.plan import make_plan
+    from vmsweep.remote import orders
+
+    order: orders.Order = pickle.loads((run / "order").read_bytes())
+    root = os.environ[ROOT_VARIABLE] = order.kit["root"] or ""
+    software.hold(root)
+    os.chdir(root + order.folder)
+    hint = "If it reads a file outside its own folder, add --send PATH, and open it by a relative path."
+    try:
+        plan = make_plan(order.request)
+    except InputError as error:
+        said = str(error).replace(root, "")
+        raise InputError(f"On the cluster: {said}\n{hint} For a variable, add --send-env NAME.") from None
+    if orders.shape(plan) != order.shape:
+        raise InputError(f"On the cluster, the task has other samples or files than it has here. {hint}")
+    cluster = functools.partial(joining.ray, order.address, order.ours, order.kit, blobs, keys["all"])
+    return orders.carry_out(
+        order.request, plan, order.validate, run / "out", order.bucket, cluster, teller
+    ).model_dump()
+
+
+def main(run: Path, blobs: Path) -> None:
+    places.hold(run)
+    keys = json.loads((run / "keys.json").read_bytes())
+    os.environ.update(keys["all"] | keys["driver"], INSPECT_DISPLAY="none")
+    places.at_home()
+    teller = _Teller(run)
+    try:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        _write(run / "pid", os.getpid())
+        outcome = _drive(run, blobs, keys, teller)
+    except InputError as error:
+        outcome = {"error": str(error), "about": error.about}
+    except KeyboardInterrupt:
+        outcome = {}
+    teller.flush()
+    _write(run / "outcome.json", outcome)
+    sys.stdout.flush()
+    os._exit(0)  # a task's threads must not keep the run alive
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -1,0 +1,60 @@
+"""What a driver is to do, and doing it: here, or on a cluster's head."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vmsweep.cluster.desk.software import Kit
+from vmsweep.driver import sweep, validation
+from vmsweep.driver.plan import Plan
+from vmsweep.driver.progress import Watcher
+from vmsweep.driver.request import Request
+from vmsweep.driver.working import Cluster
+from vmsweep.remote import buckets, packing
+from vmsweep.remote.folders import Outcome
+
+
+@dataclass(frozen=True)
+class Validate:
+    use_cache: bool
+
+
+@dataclass(frozen=True)
+class Order:
+    request: Request
+    validate: Validate | None
+    shape: dict[str, list[int]]
+    """Of the client's plan."""
+    kit: Kit
+    folder: str
+    """The client's current one."""
+    bucket: str | None
+    address: str | None
+    ours: bool
+
+
+def shape(plan: Plan) -> dict[str, list[int]]:
+    """Enough to tell that a task has found the same data."""
+    return {cell.id: [len(cell.rows), len(packing.used_paths(cell))] for cell in plan.cells}
+
+
+def carry_out(
+    request: Request,
+    plan: Plan,
+    validate: Validate | None,
+    path: Path,
+    bucket: str | None,
+    cluster: Cluster,
+    watcher: Watcher,
+) -> Outcome:
+    request = replace(request, out=path)
+    with contextlib.ExitStack() as stack:
+        problems = stack.enter_context(buckets.keeping(bucket, path, watcher.note)) if bucket else []
+        if validate:
+            outcome = Outcome(rows=validation.run(request, plan, cluster, watcher, validate.use_cache)[1])
+        else:
+            results = sweep.run(request, plan, cluster, watcher)
+            labels = [cell.label for cell in plan.cells]
+            outcome = Outcome(cells=list(map(dict, results.cells)), labels=labels, stopped=results.stopped)
+    outcome.unkept = problems[0] if problems else None
+    return outcome

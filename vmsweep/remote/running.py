@@ -1,0 +1,166 @@
+"""Run a request wherever it asks to be run."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import platform
+import secrets
+import shlex
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from vmsweep.cluster import attached, heads, kits, known, local
+from vmsweep.cluster.aws import access
+from vmsweep.cluster.desks import Desk
+from vmsweep.driver import folder as sweep_folder
+from vmsweep.driver import locking, validation
+from vmsweep.driver.plan import Plan, as_json, make_plan
+from vmsweep.driver.progress import Watcher
+from vmsweep.driver.request import Request
+from vmsweep.records.errors import InputError
+from vmsweep.records.hashing import fingerprint
+from vmsweep.remote import buckets, folders, following, orders, packing, variables
+from vmsweep.remote.folders import Outcome, Pointer
+from vmsweep.remote.following import Link
+
+
+class Detached(Exception):
+    """The user left a sweep running on its cluster."""
+
+    def __init__(self, folder: Path) -> None:
+        path = shlex.quote(str(folder))
+        super().__init__(
+            "The sweep goes on, on its cluster.\n"
+            f"  To look:  vmsweep status {path}\n  To watch: vmsweep attach {path}\n  To stop:  vmsweep cancel {path}"
+        )
+
+
+@dataclass(frozen=True)
+class Planned:
+    request: Request
+    validate: orders.Validate | None
+    plan: Plan
+    loaded: set[str]
+    folder: Path
+    bucket: str | None
+
+
+def plan(request: Request, validate: orders.Validate | None = None) -> Planned:
+    if request.out:
+        folders.locate(request.out)
+    if request.cluster is not None and not heads.is_address(request.cluster):
+        known.load(request.cluster)
+    before = set(sys.modules)
+    made = make_plan(request)
+    path = validation.place(request, made) if validate else request.out or sweep_folder.default_path(made)
+    return Planned(request, validate, made, sys.modules.keys() - before, *folders.locate(path))
+
+
+def run(planned: Planned, watcher: Watcher, detach: bool = False) -> Outcome | None:
+    """None if it was to detach, and has."""
+    request, folder = planned.request, planned.folder
+    asked = fingerprint(as_json([dataclasses.asdict(request), planned.validate]))
+    if (pointer := folders.pointer(folder)) and pointer.pending:
+        with contextlib.closing(Link(folder, pointer, None)) as earlier:
+            running = earlier.refresh()
+        if running and pointer.request != asked:
+            raise InputError(
+                f"The sweep in {folder} is running on {pointer.cluster}, with other settings. "
+                f"Wait for it, or run: vmsweep cancel {shlex.quote(str(folder))}"
+            )
+        if running:
+            watcher.note(f"The sweep is already running on {pointer.cluster}.")
+            return follow(folder, Link(folder, pointer, watcher), detach)
+    if request.cluster is None:
+        if pointer:
+            pointer.model_copy(update={"outcome": None}).save(folder)
+        cluster = attached.ray if attached.exists() else local.local_ray
+        return orders.carry_out(request, planned.plan, planned.validate, folder, planned.bucket, cluster, watcher)
+
+    if not planned.validate and not planned.bucket:
+        sweep_folder.Manifest(folder, planned.plan)
+    packed, keys = packing.pack(request, planned.plan, planned.loaded), variables.needed(request, planned.plan)
+    with heads.reach(request.cluster) as head:
+        pointer = _submit(planned, packed, keys, head, asked, watcher)
+        return follow(folder, Link(folder, pointer, watcher, head.desk), detach)
+
+
+def what_is_sent(planned: Planned) -> str:
+    packed = packing.pack(planned.request, planned.plan, planned.loaded)
+    return _listed(packed, variables.needed(planned.request, planned.plan))
+
+
+def _listed(packed: packing.Packed, keys: dict[str, str]) -> str:
+    names = ", ".join(name for name in keys if not name.startswith("VMSWEEP_"))
+    return f"vmsweep, {packed.summary}, and {names or 'no key'}"
+
+
+def follow(folder: Path, link: Link, detach: bool = False) -> Outcome | None:
+    """Even to detach, it waits until episodes begin: so a wrong key is told before the user has gone."""
+    with contextlib.closing(link):
+        try:
+            while link.refresh() and not (detach and link.begun):
+                time.sleep(following.POLL_SECONDS)
+        except KeyboardInterrupt:
+            raise Detached(folder) from None
+    if (outcome := link.outcome) and outcome.error:
+        if os.listdir(folder) == [folders.FILE]:
+            (folder / folders.FILE).unlink()
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise InputError(outcome.error, outcome.about)
+    return outcome
+
+
+def _submit(
+    planned: Planned, packed: packing.Packed, keys: dict[str, str], head: heads.Head, asked: str, watcher: Watcher
+) -> Pointer:
+    name, folder, bucket, aws = (
+        str(planned.request.cluster),
+        planned.folder,
+        planned.bucket,
+        head.cluster and head.cluster.aws,
+    )
+    python, desk = head.python(), head.desk
+    own_keys = buckets.credentials() if bucket and not aws and not head.address else {}
+    watcher.note(f"Sending to {name}: {_listed(packed, keys | own_keys)}")
+    python = kits.deliver(desk, packed.kit, packed.sources.__getitem__, python)
+    if bucket:
+        buckets.put_aside_if_outdated(bucket, folder, watcher.note)
+    with locking.owning(folder):
+        earlier = folders.pointer(folder)
+        if earlier and earlier.pending:
+            raise InputError(f"Another vmsweep has just started the sweep in {folder}.")
+        pointer = Pointer(cluster=name, identity=str(heads.identity(name)), run=secrets.token_hex(8), request=asked)
+        if head.cluster and aws:  # its head is not there for ever
+            if not bucket and earlier and earlier.identity == pointer.identity and earlier.bucket:
+                bucket = earlier.bucket if buckets.is_current(earlier.bucket, folder) else None
+            bucket = bucket or access.results(head.cluster, folder.absolute().name, pointer.run)
+            access.allow_results(head.cluster, bucket)
+        pointer.bucket = bucket
+        _hand_over(desk, folder, pointer, earlier)
+        order = orders.Order(
+            packed.request,
+            planned.validate,
+            orders.shape(planned.plan),
+            packed.kit,
+            os.getcwd(),
+            bucket,
+            head.address,
+            head.cluster is not None,
+        )
+        about = {"cluster": pointer.identity, "client": platform.node(), "folder": str(folder.absolute())}
+        given = {"all": keys | {"VMSWEEP_IMAGES": packed.images}, "driver": own_keys}
+        pointer.pending = True
+        pointer.save(folder)
+        desk.call("runs.submit", pointer.run, python, pickle.dumps(order), given, about, head.dashboard)
+    return pointer
+
+
+def _hand_over(desk: Desk, folder: Path, pointer: Pointer, earlier: Pointer | None) -> None:
+    desk.call("runs.begin", pointer.run, earlier.run if earlier and earlier.identity == pointer.identity else None)
+    pointer.save(folder)
+    following.mirror(*following.sides(folder, desk, pointer.run))

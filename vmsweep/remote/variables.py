@@ -1,0 +1,49 @@
+"""Choose the environment variables, keys among them, that a sweep needs on a cluster."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from vmsweep.driver.plan import Plan, as_json
+from vmsweep.driver.request import Request
+from vmsweep.records.errors import InputError
+from vmsweep.records.jobs import Recipe
+from vmsweep.workers import inspect_private, recipes
+
+# Those of the sweep. The cache's are each node's own.
+_SETTINGS = ("ALLOW_EMULATION", "BUILD_NETWORK", "PASS_ENV", "INSECURE_REGISTRIES", "TIME_FACTOR", "SILENCE_SECONDS")
+_OF_A_PROVIDER = ("BASE_URL", "ORG_ID", "PROJECT_ID", "API_VERSION", "AUTH_TOKEN")
+
+
+def needed(request: Request, plan: Plan) -> dict[str, str]:
+    for name in request.send_env:
+        if name not in os.environ:
+            raise InputError(f"{name} is to be sent to the cluster, but is not set here, nor in .env.", about=name)
+    names = {*request.send_env, *request.pass_env, *re.split(r"[,\s]+", os.environ.get("VMSWEEP_PASS_ENV", ""))}
+    names |= {"INSPECT_EVAL_MODEL_BASE_URL", *(f"VMSWEEP_{name}" for name in _SETTINGS)}
+    for key in _keys(plan):
+        provider = re.sub(r"(_API)?_(KEY|TOKEN)$", "", key)
+        names |= {key, *(f"{provider}_{setting}" for setting in _OF_A_PROVIDER)}
+    return {name: os.environ[name] for name in sorted(names) if name in os.environ}
+
+
+def _keys(plan: Plan) -> set[str]:
+    """Of the cells' models, and of those that a task's, solver's or scorer's arguments name, such as a judge."""
+    models = [cell.task.model for cell in plan.cells]
+    providers = set(inspect_private.provider_names())
+    described = [[cell.header.eval, cell.header.plan] for cell in plan.cells]
+    for name in {text for text in _texts(as_json(described)) if re.fullmatch(r"[\w-]+/[\w./:@-]+", text)}:
+        if name.partition("/")[0] in providers - {"hf", "vllm", "sglang"}:  # these would load the model
+            with contextlib.suppress(InputError):
+                models.append(recipes.make_model(Recipe("", {}, name)))
+    return {key for model in models if model for key in model.api.api_key_vars}
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each)

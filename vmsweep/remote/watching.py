@@ -1,0 +1,27 @@
+"""Look at a sweep, wherever it runs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from vmsweep.driver import locking
+from vmsweep.remote import folders
+
+
+@contextlib.contextmanager
+def watching(given: Path) -> Iterator[tuple[Path, Callable[[Path], bool]]]:
+    """A local folder, and a function that brings it up to date and says whether it has a driver."""
+    folder, bucket = folders.locate(given)
+    # Imported late, so that a look at a local sweep is quick.
+    if (pointer := folders.pointer(folder)) and pointer.pending:
+        from vmsweep.remote.following import Link
+
+        with contextlib.closing(Link(folder, pointer, None)) as link:
+            yield folder, lambda _: link.refresh()
+    elif bucket and not (folder.is_dir() and locking.is_owned(folder)):
+        from vmsweep.remote import buckets
+
+        with buckets.glancing(bucket) as glance:
+            yield glance
+    else:
+        yield folder, locking.is_owned
