@@ -8,7 +8,7 @@ from pathlib import Path
 
 import botocore.session
 import pytest
-from botocore.exceptions import ClientError
+from botocore.exceptions import ClientError, ReadTimeoutError
 from click.testing import CliRunner
 
 from tests import fake_aws
@@ -17,6 +17,7 @@ from tests.support import http_server
 from vmsweep.cli.main import vmsweep
 from vmsweep.cluster import known
 from vmsweep.cluster.aws import access, lifecycle, notices
+from vmsweep.cluster.aws import node as aws_node
 from vmsweep.cluster.aws.names import Names
 from vmsweep.cluster.desk import places, runs
 from vmsweep.records.errors import InputError
@@ -80,6 +81,30 @@ def test_bad_settings_are_refused_before_anything_is_made(asked, monkeypatch, fl
     with pytest.raises(InputError, match=cause):
         cluster(*UP, *flags)
     assert (changes(asked), known.names()) == ([], [])
+
+
+def test_an_ipv6_address_alone_or_a_timeout_gets_a_clear_error(asked, monkeypatch):
+    with pytest.raises(InputError, match="is reached over IPv4"):
+        cluster("up", "big", "--aws", "--region", REGION, "--ssh-from", "2001:db8::1")
+
+    def time_out(shape, value):
+        if shape.name == "CreateBucketRequest":
+            raise ReadTimeoutError(endpoint_url="there")
+
+    monkeypatch.setattr(fake_aws, "conforms", time_out)
+    with pytest.raises(InputError, match="Cannot bring up big: Read timeout"):
+        cluster(*UP)
+
+
+def test_a_sweep_hears_once_why_a_worker_could_not_set_itself_up(asked):
+    cluster(*UP)
+    names, told = Names.of(known.load("big")), None
+    runs.begin("one", None)
+    places.hold(runs.folder("one"))
+    for log in (b"Ray runtime started.", b"pip failed", b"pip failed"):
+        names.place("logs").put("worker", log)
+        told = aws_node._tell_failure(names, told)
+    assert runs.poll("one", 0)["notes"] == ["A worker could not set itself up, and is replaced:\npip failed"]
 
 
 def provider():

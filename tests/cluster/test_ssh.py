@@ -129,6 +129,14 @@ def test_the_configuration_is_read_as_openssh_reads_it(home):
         assert (ours.host, str(ours.port), ours.user) == (theirs["hostname"], theirs["port"], theirs["user"])
 
 
+def test_a_criterion_that_we_cannot_judge_is_not_met_and_the_first_way_through_wins(home):
+    home('Match tagged x\n User bad\nHost box\n ProxyCommand "/bin/false" "%h"\nHost *\n ProxyJump 127.0.0.1:9')
+    target = config.resolve("box")
+    assert (target.user, target.options["proxycommand"]) == (ME[1], 'exec "/bin/false" "127.0.0.1"')
+    with pytest.raises(Lost, match="Cannot log in to box"):
+        who()
+
+
 @pytest.mark.parametrize("destination", ["-oProxyCommand=x", "a b", "box;id", "$(id)", "me@", "box:0", ""])
 def test_what_is_no_host_is_refused(destination):
     with pytest.raises(InputError, match="is not a host"):

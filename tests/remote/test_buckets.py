@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from tests import fake_aws
 from tests.support import TASKS, eventually, logs, results, vmsweep, write
 from vmsweep.records.errors import InputError
 from vmsweep.records.s3 import Prefix
-from vmsweep.remote import buckets, lease
+from vmsweep.remote import buckets, folders, lease
+from vmsweep.remote.folders import Outcome, Pointer
+from vmsweep.remote.following import Link
 from vmsweep.vm_images import cache, progress
 
 
@@ -82,6 +85,21 @@ def test_a_copy_that_another_run_has_overtaken_is_put_aside_and_not_mixed_in(url
     with keeping(url, "a"):
         assert {path.name: path.read_text() for path in Path("a/store/c").iterdir()} == {"x.1.1": "made again"}
     assert len(list(Path("a").glob("superseded-*/store/c/*"))) == 2
+
+
+def test_once_its_cluster_has_gone_a_sweep_is_fetched_as_it_ended_and_a_stale_watcher_changes_nothing(url):
+    with keeping(url, "head"):
+        write("head/status.json", "final")
+    buckets.tell_outcome(url, "run", ending := Outcome(cells=[{"status": "success"}]))
+    shutil.copytree("head", "here")
+    write("here/status.json", "longer, from when it was running")
+    (pointer := Pointer(cluster="gone", identity="1", run="run", request="", bucket=url, pending=True)).save(
+        Path("here")
+    )
+    link, stale = (Link(Path("here"), pointer.model_copy(), None) for _ in range(2))
+    assert (link.refresh(), link.outcome, Path("here/status.json").read_text()) == (False, ending, "final")
+    (newer := pointer.model_copy(update={"run": "next"})).save(Path("here"))
+    assert (stale.refresh(), folders.pointer(Path("here"))) == (False, newer)
 
 
 def test_a_missing_bucket_or_a_prefix_with_other_things_is_refused(url):

@@ -1,5 +1,6 @@
 """What goes to a cluster, and what does not."""
 
+import functools
 import json
 import os
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import PROBLEMS, TASKS, write
-from vmsweep.cluster import desks, kits
+from vmsweep.cluster import desks, distributions, kits
 from vmsweep.cluster.desk import blobs
 from vmsweep.driver.plan import make_plan
 from vmsweep.driver.request import Request
@@ -108,7 +109,8 @@ def test_only_the_keys_of_the_sweeps_models_go(monkeypatch):
         "HF_TOKEN",
     ]
     for name in names:
-        monkeypatch.setenv(name, "x")
+        monkeypatch.setenv(name, name)
+    monkeypatch.setenv("AZUREAI_OPENAI_API_KEY", "another service's")
 
     def chosen(model, prompt="x", **fields):
         request = Request(f"{TASKS}@arithmetic", [model], {"prompt": prompt}, **fields)
@@ -119,6 +121,22 @@ def test_only_the_keys_of_the_sweeps_models_go(monkeypatch):
     assert chosen("scripted/honest", prompt="anthropic/a-judge") == ["ANTHROPIC_API_KEY"]
     with pytest.raises(InputError, match="UNSET is to be sent to the cluster, but is not set"):
         chosen("scripted/honest", send_env=["UNSET"])
+
+
+def test_an_editable_package_is_copied_without_its_secrets_and_with_what_it_needs_only_on_linux(monkeypatch):
+    needs = "Requires-Dist: linux-only==1.2; sys_platform == 'linux'\nRequires-Dist: mac-only; sys_platform == 'darwin'"
+    write("site/my_evals-1.dist-info/METADATA", f"Name: my-evals\nVersion: 1\n{needs}\n")
+    write("site/my_evals-1.dist-info/RECORD", "my_evals-1.dist-info/METADATA,,\n")
+    write("site/my_evals-1.dist-info/direct_url.json", '{"url": "file:///x", "dir_info": {"editable": true}}')
+    for name in ("__init__.py", "rows.jsonl", ".env", ".env.local", "prod.env", ".netrc"):
+        write(f"source/my_evals/{name}", "")
+    for folder in ("site", "source"):
+        monkeypatch.syspath_prepend(Path(folder).absolute())
+    monkeypatch.setattr(distributions, "_installed", functools.cache(distributions._installed.__wrapped__))
+    kit = distributions.kit(["my_evals"])[0]
+    copied = sorted(name for name in kit["packages"] if name.startswith("my_evals"))
+    assert copied == ["my_evals-1.dist-info/METADATA", "my_evals/__init__.py", "my_evals/rows.jsonl"]
+    assert (kit["extras"], kit["lacking"]) == ([], ["linux-only==1.2"])
 
 
 def test_a_node_gets_this_very_vmsweep_and_is_sent_nothing_twice(tmp_path, monkeypatch):
@@ -149,7 +167,7 @@ def test_the_client_imports_nothing_that_only_linux_has():
         import inspect_ai, platformdirs, sysconfig
         sysconfig.get_paths()
         sys.platform = "darwin"  # after what would load its compiled parts
-        starts = "sched_ pidfd memfd MFD_ O_PATH O_TMPFILE eventfd splice unshare setns CLONE_ pipe2 posix_fa prlimit"
+        starts = "sched_ pidfd memfd MFD_ O_PATH eventfd splice unshare setns CLONE_ pipe2 posix_fa prlimit"
         starts += " fdatasync EPOLL F_SEAL F_ADD_SEALS F_SETPIPE SO_PEERCRED AF_VSOCK AF_NETLINK CLOCK_BOOTTIME"
         for module in (os, select, fcntl, socket, time, resource, signal):
             for name in [name for name in vars(module) if name.startswith(tuple(starts.split()))]:

@@ -148,7 +148,7 @@ def _print(found: "ClusterStatus") -> None:
 
 @cluster.command()
 @click.argument("name")
-@click.option("--force", is_flag=True, help="Forget SSH hosts that cannot be reached.")
+@click.option("--force", is_flag=True, help="Wait for no sweep, and forget SSH hosts that cannot be reached.")
 @click.option("--region", help="For a cluster on AWS that this machine does not know: remove it from this region.")
 def down(name: str, force: bool, region: str | None) -> None:
     """Stop the sweeps of the cluster NAME, fetch their results, and remove it. Exits with 1 if some of it is left."""

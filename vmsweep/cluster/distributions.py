@@ -24,10 +24,15 @@ def kit(modules: Iterable[str] = ()) -> tuple[Kit, Contents]:
     """With the distributions of these top-level modules, and with no files."""
     own = _closure(["vmsweep"])
     providers = _providers() if (wanted := set(modules) - sys.stdlib_module_names) else {}
-    others = _closure(name for module in wanted for name in providers.get(module, ())) - own - {"pip"}
+    needed = _closure(name for module in wanted for name in providers.get(module, ()))
+    others = needed.keys() - own.keys() - {"pip"}
     contents = Contents()
-    pins, extras = ([pin for name in sorted(names) if (pin := _pin(name, contents))] for names in (own, others))
-    return Kit(pins=pins, extras=extras, requirements={}, packages=contents.listing, root=None, files={}), contents
+    here = (sorted(_installed().keys() & names) for names in (own, others))
+    pins, extras = ([pin for name in names if (pin := _pin(name, contents))] for names in here)
+    lacking = sorted(text for name, text in (own | needed).items() if name not in _installed())
+    return Kit(
+        pins=pins, extras=extras, lacking=lacking, requirements={}, packages=contents.listing, root=None, files={}
+    ), contents
 
 
 @functools.cache
@@ -35,8 +40,9 @@ def _installed() -> dict[str, metadata.Distribution]:
     return {canonicalize_name(each.name): each for each in reversed(list(metadata.distributions())) if each.name}
 
 
-def _closure(names: Iterable[str]) -> set[str]:
-    """As a node needs it, which may be more than is installed here."""
+def _closure(names: Iterable[str]) -> dict[str, str]:
+    """As a node needs it, which may be more than is installed here. Each has a requirement that asks for it."""
+    asked: dict[str, str] = {}
     seen: set[tuple[str, str]] = set()
     waiting: list[tuple[str, str]] = [(canonicalize_name(name), "") for name in names]
     while waiting:
@@ -48,19 +54,25 @@ def _closure(names: Iterable[str]) -> set[str]:
             if needed.url and canonicalize_name(needed.name) not in _installed():
                 continue  # the user has done without it
             if not needed.marker or needed.marker.evaluate(_NODE | {"extra": extra}):
+                needed.marker = None
+                asked[canonicalize_name(needed.name)] = str(needed)
                 waiting += [(canonicalize_name(needed.name), each) for each in ("", *needed.extras)]
-    return {name for name, _ in seen}
+    return {name: asked.get(name, name) for name, _ in seen}
 
 
 def _pin(name: str, contents: Contents) -> str | None:
     """One that is on no index is copied instead."""
-    if not (found := _installed().get(name)):
-        return name
+    found = _installed()[name]
     by_conda = (found.read_text("INSTALLER") or "").strip() == "conda"
     if name != "vmsweep" and (by_conda or not found.read_text("direct_url.json")):
         return f"{name}=={found.version.partition('+')[0]}"
     for inside, path in _files(found):
-        if "__pycache__" in inside.parts or inside.parts[0] == ".." or path.name in (*_NOT_COPIED, ".env"):
+        hidden = any(part.startswith(".") or part == "__pycache__" for part in inside.parts)
+        if (
+            hidden
+            or path.name in _NOT_COPIED
+            or any(".env" in (each.name, each.suffix) for each in (path, path.resolve()))
+        ):
             continue
         if path.suffix in (".so", ".dylib") and sys.platform != "linux":
             raise InputError(f"{name} is compiled for this machine, and is on no index. Install a released version.")

@@ -56,6 +56,7 @@ def serve(settings: Settings, stopping: threading.Event, once: bool = False) -> 
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     software.hold(None)
     os.environ |= {HOME_VARIABLE: str(Path.home()), "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor"}
+    os.environ["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # by the time it is stopped, its jobs have had their turn
     os.environ.pop("RAY_ADDRESS", None)
     while not stopping.is_set():
         with local.privately(settings["token"], settings["address"] == "127.0.0.1") as (folder, environment):

@@ -104,7 +104,7 @@ class Work:
 
     async def _first_node(self, pool: Pool, grows: bool) -> Joined:
         """On a cluster, a node that will not do is passed over, if another comes soon."""
-        problem: Exception = InputError("No node came. Start each worker's Ray with --resources '{\"vmsweep\": 1}'.")
+        problem: Exception = InputError("No node came. A cluster's workers need the Ray resource `vmsweep`, free.")
         began = time.monotonic()
         deadline, told = began + fleet.WAIT_SECONDS, not grows
         while time.monotonic() < deadline:

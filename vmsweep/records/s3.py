@@ -31,7 +31,8 @@ def explained(what: str) -> Iterator[None]:
 
 def code(error: BaseException) -> str | None:
     """Of an error of AWS's."""
-    return getattr(error, "response", {}).get("Error", {}).get("Code")  # type: ignore[no-any-return]
+    response: dict[str, dict[str, str]] = getattr(error, "response", None) or {}
+    return response.get("Error", {}).get("Code")
 
 
 class Prefix:

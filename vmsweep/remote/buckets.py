@@ -21,6 +21,7 @@ from vmsweep.records import s3
 from vmsweep.records.errors import InputError, Unavailable
 from vmsweep.records.s3 import Prefix
 from vmsweep.remote import lease
+from vmsweep.remote.folders import Outcome
 from vmsweep.remote.lease import Lease
 
 FILE = "bucket.json"
@@ -65,10 +66,18 @@ def _own(folder: Path) -> str | None:
     return json.loads((folder / FILE).read_bytes())["run"] if (folder / FILE).exists() else None
 
 
-def fetch(url: str, folder: Path, note: Note) -> None:
+def fetch(url: str, folder: Path, run: str, note: Note) -> Outcome | None:
+    """After the run's head has gone. Returns how it ended, if it lived to tell."""
     put_aside_if_outdated(url, folder, note)
     with s3.explained(f"read {url}"):
-        _download(Prefix(url), folder)
+        _download(place := Prefix(url), folder, is_later=True)
+        found = place.get(f"outcomes/{run}.json")
+    return Outcome.model_validate_json(found[0]) if found else None
+
+
+def tell_outcome(url: str, run: str, outcome: Outcome) -> None:
+    with contextlib.suppress(Unavailable), s3.explained(f"write to {url}"):  # the head tells it too, while it lasts
+        Prefix(url).put(f"outcomes/{run}.json", outcome.model_dump_json().encode())
 
 
 def _put_aside(folder: Path, latest: str | None, url: str, note: Note) -> None:
@@ -82,13 +91,15 @@ def _put_aside(folder: Path, latest: str | None, url: str, note: Note) -> None:
         note(f"{url} has had a later run than this folder knows of. The older copy is now in {aside}.")
 
 
-def _download(place: Prefix, folder: Path) -> dict[str, int]:
-    """What the folder lacks, or has less of."""
+def _download(place: Prefix, folder: Path, is_later: bool = False) -> dict[str, int]:
+    """What the folder lacks or has less of and, if the bucket `is_later`, every file that gets rewritten."""
+
+    def is_wanted(name: str) -> bool:
+        rewritten = not trees.is_immutable(name) and name not in trees.GROWING
+        return (is_later and rewritten) or not (folder / name).exists() or (folder / name).stat().st_size < sizes[name]
+
     sizes = {name: size for name, size in place.sizes().items() if trees.is_ours(name)}
-    lacking = [
-        name for name, size in sizes.items() if not (folder / name).exists() or (folder / name).stat().st_size < size
-    ]
-    _in_waves(lacking, lambda name: place.download(name, folder / name))
+    _in_waves(filter(is_wanted, sizes), lambda name: place.download(name, folder / name))
     return sizes
 
 

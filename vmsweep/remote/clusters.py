@@ -16,6 +16,7 @@ from vmsweep.records.errors import InputError
 from vmsweep.records.nodes import SLOTS_PER_CORE
 from vmsweep.remote import folders, following
 
+STOP_SECONDS = 300
 Note = Callable[[str], None]
 
 
@@ -93,7 +94,7 @@ def down(cluster: Known, force: bool, note: Note) -> bool:
     try:
         with heads.reach(cluster.name) as head:
             for run in _runs(head, cluster):
-                _bring_home(head, run, note)
+                _bring_home(head, run, force, note)
     except reaching.Gone:
         pass
     except InputError as error:
@@ -120,17 +121,20 @@ def remove_from_aws(name: str, region: str, account: str | None, note: Note) -> 
             note(f"The results stay in {names.place('results/').url}")
 
 
-def _bring_home(head: heads.Head, run: dict[str, Any], note: Note) -> None:
+def _bring_home(head: heads.Head, run: dict[str, Any], force: bool, note: Note) -> None:
     folder = Path(run["folder"])
     if run["running"]:
         note(f"Stopping the sweep of {folder}. The same command resumes it.")
         head.desk.call("runs.cancel", run["run"])
+        deadline = time.monotonic() + (0 if force else STOP_SECONDS)
         while (state := head.desk.call("runs.poll", run["run"], 0)) and state["outcome"] is None:
+            if time.monotonic() > deadline:  # what it has stored is whole
+                head.desk.call("runs.cancel", run["run"], True)
             time.sleep(1)
     if (pointer := folders.pointer(folder)) and pointer.run == run["run"]:
         note(f"Fetching {folder}")
         with contextlib.closing(following.Link(folder, pointer, None, head.desk)) as link:
-            link.refresh()
+            link.refresh(insist=False)
     elif not (head.cluster and head.cluster.aws):
         place = f"~/.local/share/vmsweep/runs/{run['run']}/out"
         note(f"The sweep of {folder} on {run['client']} stays on the head, in {place}.")

@@ -56,9 +56,9 @@ class Link:
         self._stack.close()
         self._desk = self._sides = None
 
-    def refresh(self) -> bool:
-        """Returns whether it is still running. Once it has been reached, a lost connection is made again."""
-        reached, told = self._desk is not None, False
+    def refresh(self, insist: bool = True) -> bool:
+        """Returns whether it is still running. To `insist` is to make a connection again that has been lost."""
+        reached, told = insist and self._desk is not None, False
         while self.outcome is None:
             try:
                 self._refresh()
@@ -94,8 +94,8 @@ class Link:
         if outcome is None and time.monotonic() < self._copy_due:
             return
         with locking.in_turn(self._folder):
-            began, now = time.monotonic(), folders.pointer(self._folder)
-            if not (now and now.pending and now.run == pointer.run):  # another command has seen it end
+            began = time.monotonic()
+            if not self._is_current():
                 self.outcome = outcome or Outcome()
                 return
             self._sides = here, there = self._sides or sides(self._folder, self._desk, pointer.run)
@@ -119,13 +119,21 @@ class Link:
                 self._watcher.update(progress(state["progress"]))
         return None if state["outcome"] is None else Outcome.model_validate(state["outcome"])
 
+    def _is_current(self) -> bool:
+        """Another command may have seen the run end, or have begun the next."""
+        now = folders.pointer(self._folder)
+        return bool(now and now.pending and now.run == self._pointer.run)
+
     def _give_up(self, why: str) -> None:
+        pointer, note = self._pointer, self._watcher.note if self._watcher else _ignore
         with locking.in_turn(self._folder):
-            if self._pointer.bucket:
-                buckets.fetch(self._pointer.bucket, self._folder, self._watcher.note if self._watcher else _ignore)
-            kept = f"{self._pointer.bucket} has" if self._pointer.bucket else "had been copied here"
-            self._pointer.run = ""  # should that head come back, its copy must not be taken for this one's
-            self._finish(Outcome(stopped=[f"{why} What {kept} is in {self._folder}."]))
+            if not self._is_current():
+                self.outcome = Outcome(stopped=[why])
+                return
+            outcome = buckets.fetch(pointer.bucket, self._folder, pointer.run, note) if pointer.bucket else None
+            kept = f"{pointer.bucket} has" if pointer.bucket else "had been copied here"
+            pointer.run = ""  # should that head come back, its copy must not be taken for this one's
+            self._finish(outcome or Outcome(stopped=[f"{why} What {kept} is in {self._folder}."]))
 
     def _finish(self, outcome: Outcome) -> None:
         os.sync()  # from now on this copy is the one that counts

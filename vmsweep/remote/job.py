@@ -53,7 +53,7 @@ def _write(path: Path, value: object) -> None:
 def _drive(run: Path, blobs: Path, keys: dict[str, dict[str, str]], teller: _Teller) -> dict[str, Any]:
     from vmsweep.cluster import joining
     from vmsweep.driver.plan import make_plan
-    from vmsweep.remote import orders
+    from vmsweep.remote import buckets, orders
 
     order: orders.Order = pickle.loads((run / "order").read_bytes())
     root = os.environ[ROOT_VARIABLE] = order.kit["root"] or ""
@@ -68,9 +68,10 @@ def _drive(run: Path, blobs: Path, keys: dict[str, dict[str, str]], teller: _Tel
     if orders.shape(plan) != order.shape:
         raise InputError(f"On the cluster, the task has other samples or files than it has here. {hint}")
     cluster = functools.partial(joining.ray, order.address, order.ours, order.kit, blobs, keys["all"])
-    return orders.carry_out(
-        order.request, plan, order.validate, run / "out", order.bucket, cluster, teller
-    ).model_dump()
+    outcome = orders.carry_out(order.request, plan, order.validate, run / "out", order.bucket, cluster, teller)
+    if order.bucket and not outcome.unkept:
+        buckets.tell_outcome(order.bucket, run.name, outcome)
+    return outcome.model_dump()
 
 
 def main(run: Path, blobs: Path) -> None:

@@ -125,6 +125,7 @@ def _submit(
         head.cluster and head.cluster.aws,
     )
     python, desk = head.python(), head.desk
+    desk.call("runs.expect")
     own_keys = buckets.credentials() if bucket and not aws and not head.address else {}
     watcher.note(f"Sending to {name}: {_listed(packed, keys | own_keys)}")
     python = kits.deliver(desk, packed.kit, packed.sources.__getitem__, python)

@@ -38,7 +38,11 @@ def _keys(plan: Plan) -> set[str]:
         if name.partition("/")[0] in providers - {"hf", "vllm", "sglang"}:  # these would load the model
             with contextlib.suppress(InputError):
                 models.append(recipes.make_model(Recipe("", {}, name)))
-    return {key for model in models if model for key in model.api.api_key_vars}
+    found = set()
+    for api in (model.api for model in models if model):
+        # A provider lists the variables of every service that it can talk to.
+        found.update([key for key in api.api_key_vars if os.environ.get(key, "") == api.api_key] or api.api_key_vars)
+    return found
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -40,6 +40,7 @@ def node_config(
         return {"InstanceType": kind.name, "SubnetIds": kind.subnets, **nested}
 
     disk = {"VolumeSize": settings.disk_gib, "VolumeType": "gp3", "Encrypted": True, "DeleteOnTermination": True}
+    disk["KmsKeyId"] = "alias/aws/ebs"  # the account's default may be a key that the head has no right to
     config = {
         "Choices": [choice(kind) for kind in (found.workers if role == "worker" else [found.head])],
         "ImageId": found.image,

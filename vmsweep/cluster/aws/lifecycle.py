@@ -40,7 +40,10 @@ def settings(cluster: Known, given: dict[str, Any]) -> AwsSettings:
         raise InputError("Say who may reach the head: --ssh-from ADDRESS, with your public address or network.")
     if math.isnan(values.get("idle_minutes", 0)):
         raise InputError("--idle-minutes must be a number.")
-    return AwsSettings.model_validate(values | {"ssh_from": sorted(set(map(network, values["ssh_from"])))})
+    sources = sorted(set(map(network, values["ssh_from"])))
+    if all(":" in each for each in sources):
+        raise InputError("The head is reached over IPv4. Give --ssh-from your IPv4 address.")
+    return AwsSettings.model_validate(values | {"ssh_from": sources})
 
 
 def plan(cluster: Known) -> tuple[Survey, list[str]]:
@@ -129,7 +132,8 @@ def _await_head(cluster: Known) -> None:
             problem = "Ray has not started on the head."
         except reaching.Gone:
             log = names.place("logs").get("head")
-            ending = "\n".join(log[0].decode(errors="replace").splitlines()[-20:]) if log else "It left no log."
+            silent = "It left no log. Its subnet must give public addresses, or have a NAT gateway."
+            ending = "\n".join(log[0].decode(errors="replace").splitlines()[-20:]) if log else silent
             raise InputError(f"The head could not set itself up, and has shut down:\n{ending}") from None
         except reaching.Booting as error:
             problem = str(error)

@@ -12,7 +12,7 @@ from typing import Any
 from vmsweep.cluster import node
 from vmsweep.cluster.aws import notices, reaching
 from vmsweep.cluster.aws.names import Names
-from vmsweep.cluster.desk import nodes, runs
+from vmsweep.cluster.desk import nodes, places, runs
 from vmsweep.records import s3
 from vmsweep.records.errors import Unavailable
 from vmsweep.records.nodes import NOTICE_VARIABLE
@@ -47,11 +47,11 @@ def _head(names: Names, folder: Path, given: dict[str, Any]) -> None:
 
     def stop_when_idle(limit: float) -> None:
         try:
-            used = time.monotonic()
+            used, failure = time.monotonic(), None
             while time.monotonic() - used < limit and not stopping.wait(LOOK_SECONDS):
-                used = time.monotonic() if runs.any_running() else used
+                used = time.monotonic() if runs.any_running() or runs.any_expected() else used
                 with contextlib.suppress(Unavailable, OSError), s3.explained("read the settings"):
-                    limit = refresh()
+                    limit, failure = refresh(), _tell_failure(names, failure)
             print(f"No sweep has run for {limit / 60:g} minutes.", flush=True)
         finally:
             stopping.set()
@@ -68,6 +68,14 @@ def _head(names: Names, folder: Path, given: dict[str, Any]) -> None:
         each["InstanceId"] for each in names.instances("pending", "running") if each["InstanceId"] != told["instance"]
     ]:
         names.client("ec2").terminate_instances(InstanceIds=workers)
+
+
+def _tell_failure(names: Names, told: str | None) -> str | None:
+    """Of the last worker that shut down before its Ray had started. Returns its log's version."""
+    log, version = names.place("logs").get("worker") or (b"", None)
+    if version != told and b"Ray runtime started" not in log:
+        runs.tell_all(f"A worker could not set itself up, and is replaced:\n{places.tail(log)}")
+    return version
 
 
 def _settings(given: dict[str, Any], address: str, head: str | None, accelerator: str | None) -> node.Settings:

@@ -1,6 +1,7 @@
 """Create a cluster's bucket, security group and roles, and remove them. Either can be repeated at any point."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 
 import tenacity
@@ -12,6 +13,7 @@ from vmsweep.cluster.known import AwsSettings
 from vmsweep.records import s3
 from vmsweep.records.errors import InputError
 
+TERMINATE_SECONDS = 2400  # bare metal can take a quarter of an hour
 _LIVE = ("pending", "running", "stopping", "stopped", "shutting-down")
 _BLOCKS = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
 
@@ -103,13 +105,17 @@ def _create_group(names: Names, settings: AwsSettings, found: Survey) -> str:
 def remove(names: Names, note: Callable[[str], None]) -> bool:
     """Only what carries our marks. Returns whether the bucket stays, for its results."""
     ec2, iam = names.client("ec2"), names.client("iam")
-    while live := [each["InstanceId"] for each in names.instances(*_LIVE)]:  # the head may have just launched more
-        note(f"Terminating {len(live)} instance{'s' * (len(live) > 1)}")
-        for first in range(0, len(live), 500):
-            ec2.terminate_instances(InstanceIds=live[first : first + 500])
-        for first in range(0, len(live), 500):
-            waiting = {"Delay": 5, "MaxAttempts": 480}  # bare metal can take a quarter of an hour
-            ec2.get_waiter("instance_terminated").wait(InstanceIds=live[first : first + 500], WaiterConfig=waiting)
+    deadline, told = time.monotonic() + TERMINATE_SECONDS, set[str]()
+    # Not by botocore's waiter, which gives up on an instance that is still pending. And the head may launch more.
+    while live := [each["InstanceId"] for each in names.instances(*_LIVE)]:
+        if time.monotonic() > deadline:
+            raise InputError(f"These instances have not ended: {', '.join(live)}. Run this again.")
+        if new := sorted(set(live) - told)[:500]:
+            note(f"Terminating {len(new)} instance{'s' * (len(new) > 1)}")
+            patiently("InvalidInstanceID.NotFound")(ec2.terminate_instances, InstanceIds=new)
+            told.update(new)
+        else:
+            time.sleep(5)
     for group in survey.groups(names):
         if tag(group, TAG) == names.name:
             patiently("DependencyViolation", seconds=300)(ec2.delete_security_group, GroupId=group["GroupId"])

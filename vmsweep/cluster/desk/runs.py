@@ -94,18 +94,27 @@ def poll(run: str, offset: int) -> dict[str, Any] | None:
     }
 
 
-def cancel(run: str) -> None:
+def cancel(run: str, at_once: bool = False) -> None:
     path = folder(run)
     while places.is_held(path):
         if pid := _read(path / "pid"):
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
+                os.kill(pid, signal.SIGKILL if at_once else signal.SIGTERM)
             return
         time.sleep(0.2)
 
 
 def any_running() -> bool:
     return any(map(places.is_held, places.kept("runs").iterdir()))
+
+
+def expect() -> None:
+    """A run is on its way, for as long as this process lives."""
+    places.hold(places.kept("runs"))
+
+
+def any_expected() -> bool:
+    return places.is_held(places.kept("runs"))
 
 
 def tell(path: Path, text: str) -> None:

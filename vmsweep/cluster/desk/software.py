@@ -33,6 +33,8 @@ class Kit(TypedDict):
     """vmsweep's dependencies."""
     extras: list[str]
     """The task's, which need nothing further."""
+    lacking: list[str]
+    """What either needs only on Linux, and the client therefore has no version of."""
     requirements: dict[str, str]
     """Paths of pip's files, each with a digest of all that it depends on."""
     packages: blobs.Listing
@@ -75,7 +77,14 @@ def install(kit: Kit, python: str | None) -> str:
         for site in map(Path, given.sites):
             if site.is_relative_to(places.kept("envs")):
                 places.hold(site.parents[2])
-        parts = [given.sites, kit["pins"], kit["extras"], sorted(kit["requirements"].values()), kit["packages"]]
+        parts = [
+            given.sites,
+            kit["pins"],
+            kit["extras"],
+            kit["lacking"],
+            sorted(kit["requirements"].values()),
+            kit["packages"],
+        ]
         overlay = _environment(parts, lambda path: _overlay(python, given, kit, path))
         _prune()
     return str(overlay / "bin/python")
@@ -100,7 +109,7 @@ def _has(python: _Python, pins: list[str]) -> bool:
 
     versions = {plain(name): version for name, version in python.versions.items() if name}
     wanted = (pin.partition("==") for pin in pins)
-    return all(name in versions and version in ("", versions[name]) for name, _, version in wanted)
+    return all(versions.get(name, "").partition("+")[0] == version for name, _, version in wanted)
 
 
 def _environment(identity: object, build: Callable[[Path], None]) -> Path:
@@ -135,7 +144,7 @@ def _base(python: str, kit: Kit, path: Path) -> None:
 
 
 def _overlay(python: str, base: _Python, kit: Kit, path: Path) -> None:
-    bare = [] if kit["extras"] or kit["requirements"] else ["--without-pip"]
+    bare = [] if kit["extras"] or kit["lacking"] or kit["requirements"] else ["--without-pip"]
     places.run("Making a Python environment", [python, "-m", "venv", *bare, path])
     site = path / f"lib/python{base.version}/site-packages"
     (site / "vmsweep-base.pth").write_text("".join(f"import site; site.addsitedir({s!r})\n" for s in base.sites))
@@ -143,7 +152,9 @@ def _overlay(python: str, base: _Python, kit: Kit, path: Path) -> None:
     if kit["extras"]:
         _pip("the task's packages", path, ["--no-deps", *kit["extras"]])
     pins = path / "pins.txt"
-    pins.write_text("\n".join(pin for pin in kit["pins"] + kit["extras"] if "==" in pin))
+    pins.write_text("\n".join(kit["pins"] + kit["extras"]))
+    if kit["lacking"]:
+        _pip("the packages for Linux", path, ["--constraint", str(pins), *kit["lacking"]])
     for file in map(Path, kit["requirements"]):
         _pip(file.name, path, ["--constraint", str(pins), "--requirement", str(file)], file.parent)
 

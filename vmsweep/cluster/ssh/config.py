@@ -15,6 +15,7 @@ from vmsweep.records.errors import InputError
 _DESTINATION = re.compile(
     r"(?:ssh://)?(?:(?P<user>[\w.\\@-]+)@)?(?P<host>\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::(?P<port>\d+))?"
 )
+_UNKNOWN_CRITERIA = {"tagged", "localnetwork", "command", "sessiontype", "version"}
 MAX_INCLUDES = 16  # within one another
 
 
@@ -29,7 +30,8 @@ class Target:
     identities: list[Path]
 
     def paths(self, option: str, default: str) -> list[Path]:
-        return [Path(path).expanduser() for path in shlex.split(self.options.get(option) or default)]
+        given = shlex.split(self.options.get(option) or default)
+        return [Path(path.replace("%h", self.host).replace("%d", "~")).expanduser() for path in given]
 
 
 def resolve(destination: str) -> Target:
@@ -65,6 +67,10 @@ def _lines(path: Path, section: str, depth: int, folder: Path | None = None) -> 
                     yield from _lines(Path(included), section, depth + 1, folder or path.parent)
             yield section
         elif name.lower() in ("host", "match"):
-            yield (section := f"{name} {value}")
+            # It would take a criterion that it does not know as met.
+            unknown = name.lower() == "match" and _UNKNOWN_CRITERIA.intersection(value.lower().replace("!", "").split())
+            yield (section := "Host !*" if unknown else f"{name} {value}")
+        elif name.lower() == "proxycommand" and value.lower() != "none":
+            yield f"{name} exec {value}"  # which also keeps it from stripping quotes
         else:
             yield f"{name} {value}"

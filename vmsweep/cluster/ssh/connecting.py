@@ -48,17 +48,18 @@ def _log_in(
 def _link(stack: contextlib.ExitStack, target: Target, via: paramiko.Transport | None, depth: int) -> Any:
     if depth > MAX_JUMPS:
         raise InputError(f"The jump hosts of {target.name} go round in a circle. Check ProxyJump in ~/.ssh/config.")
-    jumps = target.options.get("proxyjump", "none")
+    first = next((name for name in target.options if name in ("proxyjump", "proxycommand")), None)
+    jumps = target.options["proxyjump"] if first == "proxyjump" else "none"
     for jump in jumps.split(",") if not via and jumps.lower() != "none" else []:
         via = _log_in(stack, config.resolve(jump.strip()), via, depth + 1)
     try:
         if via:
             return via.open_channel("direct-tcpip", (target.host, target.port), ("127.0.0.1", 0), timeout=SECONDS)
-        if command := target.options.get("proxycommand"):
+        if first == "proxycommand" and (command := target.options[first]):
             # On a socket, since paramiko's own wrapper spins once the command has ended.
             ours, theirs = map(stack.enter_context, socket.socketpair())
             proxy = subprocess.Popen(
-                f"exec {command}", shell=True, stdin=theirs.fileno(), stdout=theirs.fileno(), start_new_session=True
+                command, shell=True, stdin=theirs.fileno(), stdout=theirs.fileno(), start_new_session=True
             )
             stack.enter_context(proxy)
             stack.callback(proxy.kill)
