@@ -111,6 +111,7 @@ def test_a_missing_bucket_or_a_prefix_with_other_things_is_refused(url):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_sweep_resumes_from_the_bucket_alone(url, monkeypatch):
     command = ["run", f"{TASKS}@chatty", "-T", "samples=3", "--model", "scripted/honest", "--out", url]
     vmsweep(*command)

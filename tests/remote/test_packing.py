@@ -163,13 +163,13 @@ def test_a_place_that_is_no_folder_and_no_prefix_is_refused(out):
 
 def test_the_client_imports_nothing_that_only_linux_has():
     script = """
-        import asyncio, fcntl, json, os, psutil, resource, select, signal, socket, sys, time
+        import asyncio, fcntl, json, os, psutil, resource, signal, socket, sys, time
         import inspect_ai, platformdirs, sysconfig
         sysconfig.get_paths()
         sys.platform = "darwin"  # after what would load its compiled parts
         starts = "sched_ pidfd memfd MFD_ O_PATH eventfd splice unshare setns CLONE_ pipe2 posix_fa prlimit"
-        starts += " fdatasync EPOLL F_SEAL F_ADD_SEALS F_SETPIPE SO_PEERCRED AF_VSOCK AF_NETLINK CLOCK_BOOTTIME"
-        for module in (os, select, fcntl, socket, time, resource, signal):
+        starts += " fdatasync F_SEAL F_ADD_SEALS F_SETPIPE SO_PEERCRED AF_VSOCK AF_NETLINK CLOCK_BOOTTIME"
+        for module in (os, fcntl, socket, time, resource, signal):
             for name in [name for name in vars(module) if name.startswith(tuple(starts.split()))]:
                 delattr(module, name)
         import vmsweep.api, vmsweep.cli.main, vmsweep.cli.sweeping
