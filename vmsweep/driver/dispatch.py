@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from vmsweep.driver.fleet import Fleet
-from vmsweep.driver.pool import Joined, Leaving, Message, NodeLost, Pool, Sent, Unfit, WorkerLost
+from vmsweep.driver.messages import Joined, Leaving, Message, NodeLost, Sent, Unfit, WorkerLost
+from vmsweep.driver.pool import Pool
 from vmsweep.driver.progress import EventLog, Watcher
 from vmsweep.driver.scheduler import Fetch, Scheduler, Start, Turn, Unload
 from vmsweep.driver.throttle import Throttle

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from vmsweep.driver.health import Health
-from vmsweep.driver.pool import Joined, Node, Pool, Unfit, WorkerLost
+from vmsweep.driver.messages import Joined, Node, Unfit, WorkerLost
+from vmsweep.driver.pool import Pool
 from vmsweep.driver.progress import EventLog, Progress, Watcher
 from vmsweep.driver.scheduler import Scheduler
 from vmsweep.driver.tickets import Ticket

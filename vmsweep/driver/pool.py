@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import itertools
-import math
 import shlex
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -11,85 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vmsweep.driver.bundled_copy import BundledCopy
-from vmsweep.driver.scheduler import ACTOR_MIB
+from vmsweep.driver.messages import JOBS_PER_ACTOR, Joined, Leaving, Message, Node, NodeLost, Sent, Unfit, WorkerLost
 from vmsweep.records.errors import InputError
-from vmsweep.records.jobs import Job, NodeFacts, Parcel, Record, WorkerSettings
+from vmsweep.records.jobs import Job, NodeFacts, Parcel, WorkerSettings
 from vmsweep.records.nodes import SLOTS_PER_CORE, Connection
 from vmsweep.records.stack import Image
 
-JOBS_PER_ACTOR = 16  # one event loop, and so one core, serves them all
-RESERVED_MIB = 1536  # for the system and Ray
 NODE_SILENCE_SECONDS = 60
 START_SECONDS = 600  # for a worker to load, and check its node
 MAX_ASKED = 256  # nodes at a time
 EQUIPPED_AT_ONCE = 32
-
-
-@dataclass(frozen=True)
-class Node:
-    id: str
-    name: str
-    facts: NodeFacts
-    slots: int
-    free_mib: int
-    """What Ray found to be free, within its container's limit or its `--memory`."""
-
-    @property
-    def actors(self) -> int:
-        return min(self.facts.cores, math.ceil(self.slots / JOBS_PER_ACTOR))
-
-    @property
-    def largest_vm_mib(self) -> int:
-        return self.facts.memory_mib - RESERVED_MIB - ACTOR_MIB * self.actors
-
-    @property
-    def vm_memory_mib(self) -> int:
-        return min(self.largest_vm_mib, self.free_mib - ACTOR_MIB * self.actors)
-
-
-@dataclass(frozen=True)
-class Joined:
-    node: Node
-    worker: int
-    holds: list[str]
-
-
-@dataclass(frozen=True)
-class Unfit:
-    """A node whose first worker did not pass its check."""
-
-    node: str
-    error: Exception
-
-
-@dataclass(frozen=True)
-class Leaving:
-    """A node that has been given notice."""
-
-    node: str
-
-
-@dataclass(frozen=True)
-class NodeLost:
-    node: str
-    cause: str
-
-
-@dataclass(frozen=True)
-class WorkerLost:
-    node: str
-    worker: int
-    cause: str
-    had_started: bool
-
-
-@dataclass(frozen=True)
-class Sent:
-    worker: int
-    records: list[Record]
-
-
-Message = Joined | Unfit | Leaving | NodeLost | WorkerLost | Sent
 
 
 @dataclass

@@ -15,8 +15,9 @@ from typing import Any
 from vmsweep.driver import fleet
 from vmsweep.driver.bundled_copy import BundledCopy
 from vmsweep.driver.dispatch import Dispatcher
+from vmsweep.driver.messages import Joined, Leaving, Node, Sent, Unfit
 from vmsweep.driver.plan import Plan
-from vmsweep.driver.pool import Joined, Leaving, Node, Pool, Sent, Unfit
+from vmsweep.driver.pool import Pool
 from vmsweep.driver.progress import EventLog, Watcher
 from vmsweep.driver.request import Request
 from vmsweep.driver.throttle import Throttle

@@ -12,7 +12,7 @@ from vmsweep.vm_images import progress
 from vmsweep.vm_images.processes import Child
 
 SUITE = "trixie"
-_PASSED_ON = ("PATH", "TMPDIR", "http_proxy", "https_proxy", "no_proxy")
+_PASSED_ON = ("PATH", "http_proxy", "https_proxy", "no_proxy")
 # mmdebstrap copies these two files from the host.
 _FORGET_HOST = "echo sandbox > /etc/hostname; : > /etc/resolv.conf"
 _SKIPPED = ("/usr/share/doc/*", "/usr/share/man/*", "/usr/share/locale/*", "/usr/share/info/*")
@@ -29,6 +29,8 @@ async def bootstrap(what: str, packages: Sequence[str], script: str, archive: Pa
         *[SUITE, "-"],
     ]
     env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    # It works under other ids than the user's, which could not enter a private folder, such as Ray's.
+    env["TMPDIR"] = "/var/tmp"
     env["CUSTOMIZE"] = f"{_FORGET_HOST}\n{script}"
     log = archive.with_suffix(".log")
     with archive.open("wb") as out, log.open("wb") as err, log.open(errors="replace") as lines:
