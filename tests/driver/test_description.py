@@ -75,9 +75,12 @@ def test_a_file_can_say_whatever_the_flags_can():
     }
     plain = {"model_base_url": "u", "epochs": 2, "epochs_reducer": "max,mean", "out": "o", "slots": 3, "pass_env": "A"}
     plain |= {"build_network": "none", "max_connections": 4, "token_budget": "1.5M", "cost_budget": 2.5}
+    plain |= {"cluster": "lab", "send": "data", "send_env": "A,B", "requirements": "more.txt"}
     said |= {name: (f"--{name.replace('_', '-')}", value) for name, value in plain.items()}
     assert {*said, "limit"} == {field.name for field in dataclasses.fields(vmsweep.Sweep)}
-    assert len(said) - 1 == len(run.params) - len(["task", "--limit", "--dry-run", "--json"]) + len(["generate_args"])
+    assert len(said) - 1 == len(run.params) - len(["task", "--limit", "--dry-run", "--json", "--detach"]) + len(
+        ["generate_args"]
+    )
 
     write("sweep.json", json.dumps({name: each if name == "tasks" else each[-1] for name, each in said.items()}))
     flags = [word for name, each in said.items() if name != "tasks" for word in each[:2] if word]
@@ -156,6 +159,7 @@ print(asyncio.run(asyncio.to_thread(vmsweep.run, more)).cells[0]["attempts"])
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_program_runs_previews_and_grows_a_sweep():
     printed = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True, timeout=300)
     assert printed.splitlines() == ["True 2 finished", "[(2, 2)]", "4"]

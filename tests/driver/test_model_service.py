@@ -120,9 +120,8 @@ def test_connections_are_limited_across_actors_and_429s_lower_the_limit():
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize(
-    ("status", "code"), [(429, "insufficient_quota"), pytest.param(403, "no", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("status", "code"), [(429, "insufficient_quota"), (403, "no")])
+@pytest.mark.slow
 def test_a_refusal_stops_that_models_cells_at_the_first_and_they_resume(status, code):
     calls, paid = Counter(), []
 
@@ -162,6 +161,7 @@ def test_waiting_for_a_connection_does_not_use_up_a_time_limit():
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_budget_stops_the_sweep_with_whole_paired_episodes_and_counts_earlier_runs():
     price = {"input": 1e6, "output": 0, "input_cache_write": 0, "input_cache_read": 0}
     write("prices.json", json.dumps({"scripted/honest": price, "scripted/wrong": price}))

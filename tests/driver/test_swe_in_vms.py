@@ -21,6 +21,7 @@ async def image(tmp_path_factory):
     return await tiny_repo.image(tmp_path_factory.mktemp("image"))
 
 
+@pytest.mark.slow
 def test_rows_are_validated_once_and_then_each_script_gets_its_label(image):
     malformed = row("oneoff", tests=NEW_TESTS.replace("        self.assertEqual(total([2, 3], 9)", "self.equal(1"))
     rows = rows_file(row("oneoff"), malformed | {"instance_id": "bad"}, row("oneoff", instance_id="never-pulled"))

@@ -90,7 +90,7 @@ def test_failures_are_never_scores_and_the_same_command_tries_again():
     assert (results("out")[0]["completed"], results("out")[0]["errors"]) == (3, 1)
 
 
-@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("signum", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_a_stopped_sweep_leaves_no_process_loses_no_episode_and_counts_its_waste(signum):
     command = ["run", f"{TASKS}@troubled", "-T", "inputs=first,wait", *HONEST, "--slots", 1]
     with started(BIN / "vmsweep", *command) as driver:
@@ -137,6 +137,7 @@ def test_a_running_sweep_can_be_watched_followed_and_read():
     assert [sample.id for sample in logs("out")[0].samples] == ["first", "wait"]
 
 
+@pytest.mark.slow
 def test_a_sample_that_keeps_crashing_its_actor_is_isolated_and_spares_its_neighbours_retries():
     inputs = "inputs=slow 1,always crash,slow 2"
     vmsweep("run", f"{TASKS}@troubled", "-T", inputs, *HONEST, status=1)
@@ -160,9 +161,8 @@ def test_a_frozen_actor_is_given_up_and_killed():
     assert "silent for 15 s" in retry.message
 
 
-@pytest.mark.parametrize(
-    ("size", "message"), [pytest.param("100m", "is nearly full", marks=pytest.mark.slow), ("140m", "A disk is full")]
-)
+@pytest.mark.parametrize(("size", "message"), [("100m", "is nearly full"), ("140m", "A disk is full")])
+@pytest.mark.slow
 def test_a_full_disk_stops_the_sweep_with_nothing_damaged(size, message):
     """With little room it starts nothing. With some, the task takes it all at a stroke."""
     Path("disk").mkdir()

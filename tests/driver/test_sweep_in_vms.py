@@ -74,6 +74,7 @@ def test_real_rows(real_data):
     assert [(r["score"], r["completed"]) for r in results("out")] == [(1.0, 1), (0.0, 1), (0.0, 1)]
 
 
+@pytest.mark.slow
 def test_a_model_over_http_with_its_key_in_dotenv_and_an_invalid_row():
     rows = [json.loads(line) for line in PROBLEMS.read_text().splitlines()[:3]]
     rows[1]["test"] = "assert False"
