@@ -100,6 +100,7 @@ def test_cached_tokens_have_their_own_prices():
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_connections_are_limited_across_actors_and_429s_lower_the_limit():
     lock, now, seen = threading.Lock(), Counter(), []
 

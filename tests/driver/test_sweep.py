@@ -181,6 +181,7 @@ def test_a_full_disk_stops_the_sweep_with_nothing_damaged(size, message):
         assert [json.loads(line)["version"] for line in Path("out/events.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_task_with_a_helper_module_a_shuffle_and_a_sample_that_cannot_be_logged():
     write("task/helper.py", "import enum\nLevel = enum.Enum('Level', 'EASY')")
     write(

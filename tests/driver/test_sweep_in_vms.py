@@ -117,6 +117,7 @@ def test_a_docker_task_runs_and_each_failure_goes_to_its_owner():
     assert log.eval.sandbox.type == "vm"
 
 
+@pytest.mark.slow
 def test_a_sweeps_network_and_an_agents_excesses_are_on_each_sample():
     with http_server(lambda *_: (200, {}, b"ok")) as url:
         port = url.rpartition(":")[2]

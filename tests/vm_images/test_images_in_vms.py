@@ -118,6 +118,7 @@ def mine():
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_sweep_with_a_bare_dockerfile_and_a_sample_level_config():
     archive = docker_archive("base.tar", [busybox(), LOWER], Cmd=["sleep", "inf"])
     write("task/task.py", TASK)

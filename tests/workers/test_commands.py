@@ -74,6 +74,7 @@ async def test_bytes_that_are_not_text(box):
     assert (await box.exec(["sh", "-c", r"printf '\342\202'; sleep 0.3; printf '\254\342'"])).stdout == "€\ufffd"
 
 
+@pytest.mark.slow
 async def test_many_commands_with_much_on_stderr(box):
     await box.write_file("big", "e" * 102_400)
     ran = await asyncio.gather(*(box.exec(["sh", "-c", "cat big >&2"]) for _ in range(100)))
