@@ -34,7 +34,7 @@ system:
 	@vmsweep/cluster/install-system.sh
 
 system-test:
-	@vmsweep/cluster/install-system.sh strace iproute2 docker-registry busybox-static skopeo openssh-server openssh-client python3-boto3
+	@vmsweep/cluster/install-system.sh strace iproute2 docker-registry busybox-static skopeo openssh-server openssh-client python3-boto3 sudo
 
 .venv/.installed: pyproject.toml constraints.txt
 	@scripts/make-venv.sh $(PYTHON)

@@ -5,6 +5,7 @@ They share a network that leads nowhere, which the test's own thread joins. They
 
 import contextlib
 import ctypes
+import hashlib
 import os
 import shutil
 import subprocess
@@ -23,7 +24,7 @@ CLONE_NEWNET = 0x40000000
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 BOOT = """
 hostname "$NAME"
-mkdir -p "$DISK"/{etc,work,work2,home,tmp,var/tmp,var/log,var/lib/cloud,usr/local/sbin}
+mkdir -p "$DISK"/{etc,work,work2,work3,home,tmp,var/tmp,var/log,var/lib/cloud,usr/local/sbin}
 chmod 1777 "$DISK"/tmp "$DISK"/var/tmp
 mount -t overlay -o "lowerdir=/etc,upperdir=$DISK/etc,workdir=$DISK/work" overlay /etc
 mount -t tmpfs tmpfs /run
@@ -35,7 +36,8 @@ mount --bind "$DISK" /mnt/disk
 cd /
 mount -t tmpfs tmpfs "$CHECKOUT"
 mount -t overlay -o lowerdir=/var/lib,upperdir=/mnt/disk/var/lib,workdir=/mnt/disk/work2 overlay /var/lib
-for folder in home var/tmp var/log usr/local/sbin tmp; do mount --bind "/mnt/disk/$folder" "/$folder"; done
+mount -t overlay -o lowerdir=/usr,upperdir=/mnt/disk/usr,workdir=/mnt/disk/work3 overlay /usr
+for folder in home var/tmp var/log tmp; do mount --bind "/mnt/disk/$folder" "/$folder"; done
 printf '[global]\\nno-index = true\\nfind-links = /mnt/wheels\\n' > /etc/pip.conf
 printf '#!/bin/sh\\ntouch /mnt/disk/off\\n' > /usr/local/sbin/poweroff
 chmod +x /usr/local/sbin/poweroff
@@ -91,12 +93,22 @@ class Lab:
         """Every host has it as /mnt/shared."""
         self.shared.mkdir()
         self.shared.chmod(0o777)
+        self._archive("squashfs-tools")
         libc, before = ctypes.CDLL(None), stack.enter_context(open("/proc/thread-self/ns/net"))  # noqa: SIM115
         assert libc.unshare(CLONE_NEWNET) == 0
         stack.callback(libc.setns, before.fileno(), CLONE_NEWNET)
         sh("ip", "link", "set", "lo", "up")
         sh("ip", "link", "add", "switch", "up", "address", "02:00:00:00:00:01", "type", "bridge")
         sh("ip", "address", "add", f"{address}/16", "dev", "switch")
+
+    def _archive(self, package):
+        """Debian's archive, as far as an SSH host lacks something."""
+        (folder := self.shared / "apt").mkdir()
+        subprocess.run(["apt-get", "-qq", "download", package], cwd=folder, check=True, capture_output=True)
+        (file,) = folder.iterdir()
+        found = f"Filename: ./{file.name}\nSize: {file.stat().st_size}\n"
+        digest = hashlib.sha256(file.read_bytes()).hexdigest()
+        (folder / "Packages").write_text(f"{found}SHA256: {digest}\n{sh('dpkg-deb', '--field', file)}")
 
     def boot(self, name, address, script, environment=()):
         disk = self._folder / name
@@ -116,6 +128,11 @@ class Lab:
             useradd --create-home --shell /bin/bash --password '*' me
             install -d -o me ~me/.ssh
             echo '{public_key}' > ~me/.ssh/authorized_keys
+            echo 'me ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/me
+            echo "127.0.1.1 {name}" >> /etc/hosts
+            rm -rf /etc/apt/sources.list.d/*
+            echo 'deb [trusted=yes] file:/mnt/shared/apt ./' > /etc/apt/sources.list
+            dpkg --remove squashfs-tools > /dev/null 2>&1
             (echo 'echo Welcome'; cat ~me/.bashrc) > /tmp/bashrc && cp /tmp/bashrc ~me/.bashrc
         """
         host = self.boot(name, address, script)

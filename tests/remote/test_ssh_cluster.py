@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import types
 from collections import Counter
 from pathlib import Path
@@ -82,7 +83,8 @@ def cluster(tmp_path_factory):
         up = ["cluster", "up", "lab", "--ssh", "me@box1", "--ssh", "me@box2"]
         assert "The host key of me@box1 is unknown" in vmsweep(*up, env=env, status=2).stderr
         write(home / ".ssh/known_hosts", "".join(host.known_hosts_line() for host in hosts))
-        assert "Nodes ready: 2." in vmsweep(*up, "--allow-emulation", env=env).stdout
+        done = vmsweep(*up, "--allow-emulation", env=env)
+        assert ("me@box2: Installing squashfs-tools" in done.stderr, "Nodes ready: 2." in done.stdout) == (True, True)
 
         def run(*arguments, **options):
             return vmsweep(*arguments, env=env, **options)
@@ -136,6 +138,8 @@ def test_real_vms_on_both_hosts_outlive_the_client_and_a_host_that_is_cut_off(cl
     assert standing(cluster)["state"] == "running"
     cluster.hosts[1].link("up")
 
+    watched = [json.loads(line) for line in cluster.run("status", "out", "--watch", "--json").stdout.splitlines()]
+    assert (watched[0]["state"], watched[-1]["state"]) == ("running", "finished")
     assert "Saved in out" in cluster.run("attach", "out").stdout
     assert [(each["completed"], each["score"]) for each in results("out")] == [(6, 1), (6, 0), (6, 1), (6, 1)]
     assert [len(log.samples) for log in logs("out")] == [6] * 4
@@ -179,6 +183,14 @@ def test_a_task_with_its_own_code_data_and_requirements_is_detached_cancelled_an
     assert {(s.metadata["word"], *s.metadata["keys"]) for s in log.samples} == {
         ("own code, a requirement", "OPENAI_API_KEY")
     }
+
+
+def test_validation_runs_there_too_with_the_live_display_here(cluster):
+    command = ["validate", *LCB, "-T", "split=oneoff", "--limit", 1, "--no-cache", "--cluster", "lab", "--out", "out"]
+    terminal = [sys.executable, "-c", "import pty, sys; sys.exit(bool(pty.spawn(sys.argv[1:])))"]
+    shown = cluster.run(*command, prefix=["/usr/bin/env", "TERM=xterm", *terminal]).stdout
+    assert [text in shown for text in ("Setting up", "0/1 rows done, 1 running", "Rows: 1 valid")] == [True] * 3
+    assert [row["status"] for row in json.loads(Path("out/validation.json").read_text())] == ["valid"]
 
 
 def test_down_fetches_a_running_sweep_and_stops_only_what_up_started(cluster):
