@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tenacity
+
 from vmsweep.records.errors import Unavailable
 
 AT_ONCE = 16
@@ -33,6 +35,14 @@ def code(error: BaseException) -> str | None:
     """Of an error of AWS's."""
     response: dict[str, dict[str, str]] = getattr(error, "response", None) or {}
     return response.get("Error", {}).get("Code")
+
+
+def patiently(*codes: str, seconds: int = 60) -> tenacity.Retrying:
+    """AWS takes a while to hear of its own changes."""
+    retry = tenacity.retry_if_exception(lambda error: code(error) in codes)
+    return tenacity.Retrying(
+        retry=retry, stop=tenacity.stop_after_delay(seconds), wait=tenacity.wait_fixed(3), reraise=True
+    )
 
 
 class Prefix:

@@ -13,8 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 
-import tenacity
-
 from vmsweep.cluster.desk import trees
 from vmsweep.driver import durable, locking
 from vmsweep.records import s3
@@ -186,10 +184,7 @@ def keeping(url: str, folder: Path, note: Note) -> Iterator[list[str]]:
 
 def _first_lease(place: Prefix, note: Note) -> Lease:
     """A role that has just been given access takes some seconds to have it."""
-    denied = tenacity.retry_if_exception(lambda error: s3.code(error) == "AccessDenied")
-    patiently = tenacity.Retrying(
-        retry=denied, stop=tenacity.stop_after_delay(30), wait=tenacity.wait_fixed(3), reraise=True
-    )
+    patiently = s3.patiently("AccessDenied", seconds=30)
     if not patiently(lease.read, place) and (sizes := place.sizes()) and "manifest.json" not in sizes:
         for name in filter(trees.is_ours, sizes.keys() - {FILE}):
             raise InputError(f"{place.url} is not a sweep, yet holds {name}. Use another --out.")

@@ -110,7 +110,7 @@ def _launch_head(cluster: Known, settings: AwsSettings, found: Survey, group: st
     too_early = tenacity.retry_if_exception(
         lambda error: "instance profile" in getattr(error, "description", "").lower()
     )
-    patiently = resources.patiently().copy(retry=too_early)
+    patiently = s3.patiently().copy(retry=too_early)
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             patiently(Provider(launching.provider_config(names), names.group).create_node, config, marks, 1)

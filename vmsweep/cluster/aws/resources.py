@@ -4,8 +4,6 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-import tenacity
-
 from vmsweep.cluster.aws import access, survey
 from vmsweep.cluster.aws.names import IAM_PATH, ROLES, TAG, Names, tag
 from vmsweep.cluster.aws.survey import Survey
@@ -25,14 +23,6 @@ def _unless(*codes: str) -> Iterator[None]:
     except Exception as error:
         if s3.code(error) not in codes:
             raise
-
-
-def patiently(*codes: str, seconds: int = 60) -> tenacity.Retrying:
-    """AWS takes a while to hear of its own changes."""
-    retry = tenacity.retry_if_exception(lambda error: s3.code(error) in codes)
-    return tenacity.Retrying(
-        retry=retry, stop=tenacity.stop_after_delay(seconds), wait=tenacity.wait_fixed(3), reraise=True
-    )
 
 
 def create(names: Names, settings: AwsSettings, found: Survey) -> str:
@@ -92,7 +82,7 @@ def _create_group(names: Names, settings: AwsSettings, found: Survey) -> str:
     among = {"IpProtocol": "tcp", "FromPort": 0, "ToPort": 65535, "UserIdGroupPairs": [{"GroupId": group}]}
     for rule in [among, *map(ssh, settings.ssh_from)]:
         with _unless("InvalidPermission.Duplicate"):
-            patiently("InvalidGroup.NotFound")(
+            s3.patiently("InvalidGroup.NotFound")(
                 ec2.authorize_security_group_ingress, GroupId=group, IpPermissions=[rule]
             )
     for old in (each for each in made.get("IpPermissions", []) if each.get("FromPort") == 22):
@@ -112,13 +102,13 @@ def remove(names: Names, note: Callable[[str], None]) -> bool:
             raise InputError(f"These instances have not ended: {', '.join(live)}. Run this again.")
         if new := sorted(set(live) - told)[:500]:
             note(f"Terminating {len(new)} instance{'s' * (len(new) > 1)}")
-            patiently("InvalidInstanceID.NotFound")(ec2.terminate_instances, InstanceIds=new)
+            s3.patiently("InvalidInstanceID.NotFound")(ec2.terminate_instances, InstanceIds=new)
             told.update(new)
         else:
             time.sleep(5)
     for group in survey.groups(names):
         if tag(group, TAG) == names.name:
-            patiently("DependencyViolation", seconds=300)(ec2.delete_security_group, GroupId=group["GroupId"])
+            s3.patiently("DependencyViolation", seconds=300)(ec2.delete_security_group, GroupId=group["GroupId"])
     for name in map(names.role, ROLES):
         with _unless("NoSuchEntity"):
             profile = iam.get_instance_profile(InstanceProfileName=name)["InstanceProfile"]
