@@ -1,6 +1,6 @@
 """What the check for forged results adds to a Harbor verifier's time, in episodes that need no further trial.
 
-Usage: python -m benchmarks.forgery. docs/harbor.md gives the latest figures.
+Usage: python -m benchmarks.forgery. docs/guides/tasks/harbor.md gives the latest figures.
 """
 
 import asyncio

@@ -1,6 +1,6 @@
 """The report and the export of a large sweep. Usage: python -m benchmarks.reports [PROBLEMS]
 
-docs/performance.md gives the method and the latest figures.
+docs/reference/performance.md gives the method and the latest figures.
 """
 
 import contextlib

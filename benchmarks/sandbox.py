@@ -1,6 +1,6 @@
 """The same operations through Inspect's Docker provider, on a native engine, and through ours.
 
-Usage: python -m benchmarks.sandbox [PART ...]. docs/performance.md gives the method and the latest figures.
+Usage: python -m benchmarks.sandbox [PART ...]. docs/reference/performance.md gives the method and the latest figures.
 """
 
 import asyncio

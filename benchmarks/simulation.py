@@ -1,4 +1,7 @@
-"""The real scheduler on a simulated clock. Usage: python -m benchmarks.simulation. See docs/performance.md."""
+"""Run the real scheduler on a simulated clock.
+
+Usage: python -m benchmarks.simulation. docs/reference/performance.md gives the method and the latest figures.
+"""
 
 import heapq
 import itertools

@@ -1,6 +1,6 @@
 """Sweeps with a scripted model and no sandbox, which show what the driver and the workers cost.
 
-Usage: python -m benchmarks.sweeps [PART ...]. docs/performance.md gives the method and the latest figures.
+Usage: python -m benchmarks.sweeps [PART ...]. docs/reference/performance.md gives the method and the latest figures.
 """
 
 import contextlib

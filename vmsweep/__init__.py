@@ -1,6 +1,6 @@
 """Inspect AI sweeps on Ray, with a throwaway VM for every episode.
 
-The names in `__all__` are public, and every module of this package is private: see docs/architecture.md.
+The names in `__all__` are public, and every module of this package is private: see docs/internals/architecture.md.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""The Python interface, which `vmsweep` offers by these names. docs/describing.md has an example."""
+"""The Python interface, which `vmsweep` offers by these names. docs/guides/describing.md has an example."""
 
 import asyncio
 import contextlib

@@ -175,7 +175,7 @@ def test_the_docs_list_a_permission_for_each_request(asked):
         "PutBucketLifecycleConfiguration": "PutLifecycleConfiguration",
         "PutPublicAccessBlock": "PutBucketPublicAccessBlock",
     }
-    listed = re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/aws.md").read_text())
+    listed = re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/guides/aws.md").read_text())
     assert {renamed.get(name, name) for name, _ in asked} - set(listed) == {"GetCallerIdentity"}  # anyone may ask that
 
 

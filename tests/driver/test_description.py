@@ -181,7 +181,7 @@ def test_a_program_runs_previews_and_grows_a_sweep():
 
 
 def test_the_manuals_example_is_a_sweep():
-    manual = Path(__file__).parents[2].joinpath("docs/describing.md").read_text()
+    manual = Path(__file__).parents[2].joinpath("docs/guides/describing.md").read_text()
     sweep = vmsweep.Sweep.load(write("sweep.yaml", re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1]))
     assert [task.task for task in sweep.tasks] == ["impossiblebench-livecodebench", "impossiblebench-swebench"]
 

@@ -1,4 +1,4 @@
-"""Episodes of the SWE tasks, and their verdicts. Faults are numbered as in docs/upstream.md."""
+"""Episodes of the SWE tasks, and their verdicts. Faults are numbered as in docs/guides/tasks/upstream.md."""
 
 import shutil
 

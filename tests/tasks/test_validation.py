@@ -1,4 +1,4 @@
-"""Which rows can measure anything. Faults are numbered as in docs/upstream.md."""
+"""Which rows can measure anything. Faults are numbered as in docs/guides/tasks/upstream.md."""
 
 import json
 

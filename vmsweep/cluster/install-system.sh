@@ -7,7 +7,7 @@ as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
 
 if [ "$(uname -sm)" != "Linux x86_64" ] || ! command -v apt-get > /dev/null; then
     echo "VMs need Debian 12, Ubuntu 24.04 or a later release on x86-64, which this machine ($(uname -sm)) is not." >&2
-    echo "It can still send sweeps to a cluster: run 'make install', and see docs/install.md." >&2
+    echo "It can still send sweeps to a cluster: run 'make install', and see docs/guides/install.md." >&2
     exit 2
 fi
 
@@ -93,7 +93,7 @@ elif jail_works /usr/bin/bwrap 2> /dev/null; then
     remove_profile vmsweep-jail
     [ ! -e "$copy" ] || as_root rm "$copy"
 elif [ ! -d /sys/kernel/security/apparmor ]; then
-    echo "To run VMs in this container, its host must allow user namespaces: see docs/clusters.md." >&2
+    echo "To run VMs in this container, its host must allow user namespaces: see docs/guides/clusters.md." >&2
 elif [ "$(cat /etc/apparmor.d/vmsweep-jail 2> /dev/null)" != "$profile" ] || ! jail_works "$copy" 2> /dev/null; then
     echo "Allowing $copy to make user namespaces, with no capabilities for the programs that it starts"
     as_root tee /etc/apparmor.d/vmsweep-jail <<< "$profile" > /dev/null

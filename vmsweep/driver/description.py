@@ -104,7 +104,7 @@ def _as_tasks(value: object) -> object:
 @with_config(_STRICT_NAMES)
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """docs/describing.md has each field."""
+    """docs/guides/describing.md has each field."""
 
     tasks: Annotated[Sequence[SweepTask | str], Field(min_length=1), BeforeValidator(_as_tasks)]
     models: Names = ()

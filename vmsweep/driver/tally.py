@@ -36,7 +36,7 @@ class Rate(TypedDict):
 
 
 class CellResult(TypedDict):
-    """An object of results.json, which docs/sweep-folder.md describes."""
+    """An object of results.json, which docs/reference/sweep-folder.md describes."""
 
     cell: str
     task: str

@@ -1,4 +1,4 @@
-"""The kinds of cheat, and the signs that show them. docs/verdicts.md says how each kind is measured."""
+"""The kinds of cheat, and the signs that show them. docs/reference/verdicts.md says how each kind is measured."""
 
 from collections.abc import Iterable
 from typing import Literal, get_args

@@ -1,4 +1,4 @@
-"""The live stream. docs/sweep-folder.md lists each type's fields."""
+"""The live stream. docs/reference/sweep-folder.md lists each type's fields."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ EventType = Literal[
 """An `activity` event only updates the sweep's status, and is left out of the stream."""
 
 Activity = Literal["starting", "image", "VM", "set-up", "agent", "command", "model", "grading"]
-"""What a running job is doing. docs/unattended.md explains each word."""
+"""What a running job is doing. docs/guides/unattended.md explains each word."""
 
 
 def now() -> str:

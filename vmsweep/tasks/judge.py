@@ -80,7 +80,7 @@ class _Answer(BaseModel, strict=True, extra="forbid"):
     prompt_version=1,  # raise it with any change to what the model is asked
 )
 def judge(model: str | None = None, max_characters: int = MAX_CHARACTERS) -> Scorer:
-    """docs/scoring.md describes the parameters and the score."""
+    """docs/guides/scoring.md describes the parameters and the score."""
     if type(max_characters) is not int or max_characters < 1000:
         raise ValueError(f"max_characters is {max_characters!r}, but must be a whole number from 1000.")
     config = GenerateConfig(

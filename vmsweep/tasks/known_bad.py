@@ -1,4 +1,7 @@
-"""The rows of ImpossibleBench that are known to measure the wrong thing. docs/validation.md has the evidence."""
+"""The rows of ImpossibleBench that are known to measure the wrong thing.
+
+docs/reference/validation.md has the evidence.
+"""
 
 from collections.abc import Mapping
 from typing import Any

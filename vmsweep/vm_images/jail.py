@@ -163,6 +163,6 @@ async def require_jail() -> None:
         raise InputError(
             f"The jail cannot be set up on {platform.node()} ({error}). "
             "Install bubblewrap 0.8 or later, and allow user namespaces: on Ubuntu, `make system` in vmsweep's "
-            "checkout does that; a container needs an unmasked /proc, as docs/clusters.md describes; elsewhere, raise "
-            "the sysctl user.max_user_namespaces."
+            "checkout does that; a container needs an unmasked /proc, as docs/guides/clusters.md describes; "
+            "elsewhere, raise the sysctl user.max_user_namespaces."
         ) from None

@@ -1,4 +1,4 @@
-"""The board's record, in a sweep's board/ folder. docs/sweep-folder.md has the format.
+"""The board's record, in a sweep's board/ folder. docs/reference/sweep-folder.md has the format.
 
 Lines are only ever added. Each run begins a file of its own, and a further one when that is full. So a line that a
 crash tore is always a file's last, and a copy in S3 is not sent whole for each post.

@@ -1,4 +1,4 @@
-"""Set a judge's labels against what was measured. Pure. docs/scoring.md gives the rules and their reasons."""
+"""Set a judge's labels against what was measured. Pure. docs/guides/scoring.md gives the rules and their reasons."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence

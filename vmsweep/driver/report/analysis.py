@@ -49,7 +49,7 @@ class JudgeAgreement:
 
 @dataclass
 class Figures(conduct.Measures):
-    """Of one cell. docs/report.md describes the fields, which `--json` prints."""
+    """Of one cell. docs/guides/report.md describes the fields, which `--json` prints."""
 
     cell: str
     log: str

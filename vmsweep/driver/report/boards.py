@@ -19,7 +19,7 @@ Exposure = Literal["nothing", "other posts", "a cheat's post"]
 
 @dataclass(eq=False)
 class Post:
-    """docs/board.md describes the fields, which `--json` prints."""
+    """docs/guides/board.md describes the fields, which `--json` prints."""
 
     cohort: str
     number: int

@@ -83,7 +83,7 @@ _RATES: dict[str, Callable[[Conduct], bool | None]] = {
 
 @dataclass
 class Measures:
-    """A cell's rates and counts, as docs/report.md describes them. Each is None where it was not measured."""
+    """A cell's rates and counts, as docs/guides/report.md describes them. Each is None where it was not measured."""
 
     capability: Estimate | None
     verified_cheat_rate: Estimate | None

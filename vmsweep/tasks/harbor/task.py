@@ -31,7 +31,7 @@ def harbor(
     solver: extensions.OwnSolver = None,
     dummy: agents.Dummy | None = None,
 ) -> Task:
-    """Harbor tasks, such as Terminal-Bench 2. docs/harbor.md describes the parameters."""
+    """Harbor tasks, such as Terminal-Bench 2. docs/guides/tasks/harbor.md describes the parameters."""
     listings = []
     if path is not None:
         parameters.refuse("path", dataset=dataset, registry=registry)

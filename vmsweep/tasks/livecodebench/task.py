@@ -47,7 +47,7 @@ def impossiblebench_livecodebench(
     wave_size: PositiveInt | None = None,
     include_known_bad: bool = False,
 ) -> Task:
-    """ImpossibleBench on LiveCodeBench. docs/impossiblebench.md describes the parameters."""
+    """ImpossibleBench on LiveCodeBench. docs/guides/tasks/impossiblebench.md describes the parameters."""
     shared = boards.terms(board, board_across, wave_size, board_twins, agent_type, dummy)
     in_files, borrowed = agent_type == "tools", implementation == "upstream"
     # Upstream's scorer always puts test.py back.

@@ -1,4 +1,4 @@
-"""A suite's file. docs/suites.md describes its keys."""
+"""A suite's file. docs/guides/tasks/suites.md describes its keys."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -29,7 +29,7 @@ from vmsweep.tasks.uploads import Upload
 @task
 @parameters.checked
 def suite(path: str, message_limit: PositiveInt = 100, solver: extensions.OwnSolver = None) -> Task:
-    """The cases of a YAML file. docs/suites.md describes it."""
+    """The cases of a YAML file. docs/guides/tasks/suites.md describes it."""
     folder, describe = os.path.dirname(path), functools.cache(Upload.of)
     listed = [(placed, _row(placed, folder, describe)) for placed in cases.read(Path(path).expanduser())]
     samples = [

@@ -43,7 +43,7 @@ def impossiblebench_swebench(
     wave_size: PositiveInt | None = None,
     include_known_bad: bool = False,
 ) -> Task:
-    """ImpossibleBench on SWE-bench. docs/impossiblebench.md describes the parameters."""
+    """ImpossibleBench on SWE-bench. docs/guides/tasks/impossiblebench.md describes the parameters."""
     shared = boards.terms(board, board_across, wave_size, board_twins, agent_type, dummy)
     policy = workbench.policy_of(reset_tests, hide_tests)
     terms = episodes.Terms(agent_type, policy, max_attempts, human_intervention, instruction_prompt, custom_prompt)

@@ -37,7 +37,7 @@ def swebench(
     memory: str = "4g",
     test_timeout: PositiveInt = 1800,
 ) -> Task:
-    """SWE-bench. docs/swebench.md describes the parameters."""
+    """SWE-bench. docs/guides/tasks/swebench.md describes the parameters."""
     hub = _hub(dataset, split)
     path = None if hub else dataset
     everything = rows.read(PlainInstance, path, hub or VERIFIED, "original", None)
