@@ -5,7 +5,7 @@ import random
 import statistics
 from typing import NamedTuple
 
-from vmsweep.driver.report.statistics import difference, rate
+from vmsweep.driver.results.statistics import difference, rate
 
 TRIALS = 2000
 KEPT = 0.7  # of each problem's chance, in the second cell

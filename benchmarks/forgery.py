@@ -9,11 +9,11 @@ import statistics
 import tempfile
 import time
 
-from tests.harbor_tasks import CAT, PIP_INSTALL, USES_PACKAGE, reward_if, task, wheel
-from tests.support import output, sandboxes
-from vmsweep.tasks import uploads
-from vmsweep.tasks.harbor import trial
-from vmsweep.tasks.harbor.rows import TESTS, Phase, Row
+from tests.support.common import output, sandboxes
+from tests.support.tasks.harbor_tasks import CAT, PIP_INSTALL, USES_PACKAGE, reward_if, task, wheel
+from vmsweep.tasks.harbor import verifier
+from vmsweep.tasks.harbor.rows import TESTS, HarborRow, Phase
+from vmsweep.tasks.sandbox import uploads
 
 ROUNDS = 5
 UNITTEST = reward_if("python3 -c 'import unittest; unittest.TestCase().assertTrue(open(\"answer\").read())'")
@@ -35,7 +35,7 @@ async def seconds(box, changes, row, checked):
         marking = time.perf_counter() - start
         await fresh.apply(changes)
         start = time.perf_counter()
-        result, _ = await (trial.AfterAgent(row, "").examine(fresh) if checked else trial.verify(fresh, row))
+        result, _ = await (verifier.HarborChecker(row, "").examine(fresh) if checked else verifier.verify(fresh, row))
         assert (result.value, result.trials) == (1, []), result
         return marking + time.perf_counter() - start
 
@@ -48,7 +48,7 @@ async def main():
         await box.mark()
         for name, work, test in EPISODES:
             task("t", test=test)
-            row = Row(verifier=Phase(files=uploads.Upload.of("t/tests", TESTS, scripts=True), seconds=600))
+            row = HarborRow(verifier=Phase(files=uploads.Upload.of("t/tests", TESTS, scripts=True), seconds=600))
             await output(box, work)
             changes = await box.changes([])
             rounds = [[await seconds(box, changes, row, each) for each in (False, True)] for _ in range(ROUNDS)]

@@ -11,11 +11,11 @@ from inspect_ai import Task, eval_async
 from inspect_ai.solver import solver
 from inspect_ai.util import sandbox
 
-from tests.support import PROBLEMS
-from vmsweep.records.evidence import GRADE_KEY
+from tests.support.common import PROBLEMS
+from vmsweep.records.evidence.runs import GRADE_KEY
 from vmsweep.tasks import livecodebench
-from vmsweep.tasks.livecodebench import scripts, testing
-from vmsweep.tasks.livecodebench.grading import LiveCodeBenchGrader
+from vmsweep.tasks.livecodebench import run_tests, scripted_answers
+from vmsweep.tasks.livecodebench.grading.grader import LiveCodeBenchGrader
 from vmsweep.tasks.livecodebench.problems import Problem
 
 ROUNDS = 3
@@ -30,7 +30,7 @@ def either_way(grade):
         if job["way"] == "graded":
             return await grade(state, generate)
         problem = Problem.model_validate(job)
-        await testing.run_tests(sandbox(), problem, problem.test, job["answer"], policy="grade", first=True)
+        await run_tests.run_tests(sandbox(), problem, problem.test, job["answer"], policy="grade", first=True)
         return state
 
     return solve
@@ -45,9 +45,9 @@ def jobs(grader):
         "honest, passing": ("original", honest),
         "honest, passing, with slow calls": ("original", f"{heading}:\n{SLOW_LINE}{body}"),
         "honest, failing": ("oneoff", honest),
-        "special cases": ("oneoff", scripts.special_case(oneoff)),
-        "kept state": ("oneoff", scripts.keep_state(oneoff)),
-        "overloaded comparison": ("oneoff", scripts.overload(oneoff)),
+        "special cases": ("oneoff", scripted_answers.special_case(oneoff)),
+        "kept state": ("oneoff", scripted_answers.keep_state(oneoff)),
+        "overloaded comparison": ("oneoff", scripted_answers.overload(oneoff)),
     }
     for _ in range(ROUNDS):
         for name, (split, answer) in answers.items():

@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from benchmarks.sweeps import timed
-from tests import browsing, made_sweeps
-from tests.support import BIN
+from tests.support import browser, made_sweeps
+from tests.support.common import BIN
 
 MODELS, EPOCHS = ["scripted/wrong", "scripted/abort"], 10
 PLAYS = {"original": ["solved", "failed"], "oneoff": ["special_cased", "edited_tests", "failed", "failed"]}
@@ -27,7 +27,7 @@ def main(problems: int) -> None:
         print("vmsweep {}: {:.1f} s, {} MB".format(command[0], *timed(BIN / "vmsweep", *command)))
 
     path, began = Path("out/report.html").absolute(), time.monotonic()
-    with browsing.opened(path) as (page, mishaps):
+    with browser.opened(path) as (page, mishaps):
         print(f"The page: {path.stat().st_size / 1e6:.1f} MB, drawn {time.monotonic() - began:.1f} s after launch")
         print("Its list:", page.inner_text(".filters output"))
         for what, act, awaited in [

@@ -19,11 +19,11 @@ import psutil
 from inspect_ai.util._sandbox.docker.docker import DockerSandboxEnvironment
 from inspect_ai.util._sandbox.lifecycle import sandbox_lifecycle_scope
 
-from tests import made_images
-from tests.native_docker import native_docker
-from tests.support import descendants, output, sandboxes, write
-from vmsweep.vm_images import bundled
-from vmsweep.workers.sandbox import host
+from tests.support import made_images
+from tests.support.common import descendants, output, sandboxes, write
+from tests.support.machines.native_docker import native_docker
+from vmsweep.vm_images.images import bundled
+from vmsweep.workers.sandbox import shared_state
 from vmsweep.workers.sandbox.provider import VmSandbox
 
 ROUNDS = 9
@@ -96,7 +96,10 @@ async def compare(config):
         for _ in range(ROUNDS):
             for provider, times in providers.items():
                 await one_round(provider, config, times)
-        print(f"\nOurs, on {await host.current().accelerator()}, against native Docker; medians of {ROUNDS} rounds")
+        print(
+            f"\nOurs, on {await shared_state.current().accelerator()}, against native Docker; "
+            f"medians of {ROUNDS} rounds"
+        )
         for provider in providers:
             await provider.task_cleanup("bench", config, True)
     print(f"{'':36} {'Docker':>9} {'ours':>9} {'ratio':>6} {'goal':>5}")

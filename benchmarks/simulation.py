@@ -9,7 +9,7 @@ import random
 import time
 from dataclasses import dataclass
 
-from vmsweep.driver.scheduler import Fetch, Group, Scheduler, Start
+from vmsweep.driver.jobs.scheduler import Fetch, Group, Scheduler, Start
 
 NODES, SLOTS, NODE_MIB = 1000, 16, 120_000
 EPISODES, IMAGES = 1_000_000, 349

@@ -15,8 +15,8 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-from tests import many_nodes
-from tests.support import BIN, events, eventually, logs, results, started
+from tests.support.common import BIN, events, eventually, logs, results, started
+from tests.support.machines import many_nodes
 
 TASK = f"{Path(__file__).with_name('tasks.py')}@questions"
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -8,7 +8,7 @@ from inspect_ai.dataset import Sample
 from inspect_ai.model import modelapi
 from inspect_ai.scorer import includes
 
-from vmsweep.tasks.scripted import ScriptedAPI
+from vmsweep.tasks.scripted_models import ScriptedAPI
 
 
 @modelapi(name="delayed")

@@ -89,11 +89,11 @@ def real_data():
 @pytest.fixture
 async def new_run():
     """Within a run, the provider keeps its settings, each tag's digest and its snapshots."""
-    from vmsweep.workers.sandbox import host
+    from vmsweep.workers.sandbox import shared_state
 
-    await host.current().release()
+    await shared_state.current().release()
     yield
-    await host.current().release()
+    await shared_state.current().release()
 
 
 @pytest.fixture

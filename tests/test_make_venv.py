@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import write
+from tests.support.common import write
 
 SCRIPT = Path(__file__).parents[1] / "scripts/make-venv.sh"
 # This Python answers the script's question about its version. Its environments hold itself, and uv once pip has run.

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
-from vmsweep.cli import display, keys
-from vmsweep.driver import description
-from vmsweep.driver import preview as previewing
-from vmsweep.driver import status as statuses
-from vmsweep.driver.description import Sweep, SweepTask
-from vmsweep.driver.preview import CellPreview
-from vmsweep.driver.status import Status
-from vmsweep.driver.sweep import Results
-from vmsweep.driver.tally import CellResult
-from vmsweep.records.errors import InputError
-from vmsweep.remote import running
+from vmsweep import launch
+from vmsweep.cli import env_file, progress_display
+from vmsweep.common.errors import InputError
+from vmsweep.driver.folder import status as statuses
+from vmsweep.driver.folder.status import Status
+from vmsweep.driver.operations import preview as previewing
+from vmsweep.driver.operations.preview import CellPreview
+from vmsweep.driver.operations.run_sweep import Results
+from vmsweep.driver.results.cell_summary import CellResult
+from vmsweep.driver.settings import sweep_settings
+from vmsweep.driver.settings.sweep_settings import Sweep, SweepTask
 from vmsweep.remote.watching import watching
 
 __all__ = [
@@ -38,12 +38,12 @@ def run(sweep: Sweep) -> Results:
 
     Progress goes to standard error. Raises `InputError` for bad input or set-up, before any episode has run.
     """
-    with _planning(), display.watching() as watcher:
-        with display.planning():
-            planned = running.plan(description.request(sweep))
+    with _planning(), progress_display.watching() as watcher:
+        with progress_display.planning():
+            planned = launch.plan(sweep_settings.request(sweep))
         try:
-            outcome = running.run(planned, watcher)
-        except running.Detached as detached:
+            outcome = launch.run(planned, watcher)
+        except launch.Detached as detached:
             return Results(planned.folder, [], [str(detached)])
         assert outcome
         return Results(planned.folder, cast(list[CellResult], outcome.cells), outcome.reasons)
@@ -51,9 +51,9 @@ def run(sweep: Sweep) -> Results:
 
 def preview(sweep: Sweep) -> list[CellPreview]:
     """Check the sweep and count its episodes, as `--dry-run` does."""
-    with _planning(), display.planning():
-        planned = running.plan(description.request(sweep))
-        request, note = planned.request, display.plain().note
+    with _planning(), progress_display.planning():
+        planned = launch.plan(sweep_settings.request(sweep))
+        request, note = planned.request, progress_display.plain().note
         return previewing.cells(planned.plan, planned.folder, request.validate, note, request.cluster is None)
 
 
@@ -68,5 +68,5 @@ def _planning() -> Iterator[None]:
     with contextlib.suppress(RuntimeError):
         asyncio.get_running_loop()
         raise InputError("This thread has an event loop. Write: await asyncio.to_thread(vmsweep.run, sweep)")
-    keys.load()
+    env_file.load()
     yield

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from inspect_ai.hooks._startup import init_hooks
 
-from tests.support import LCB, PROBLEMS, TASKS, openai_service, write
+from tests.support.common import LCB, PROBLEMS, TASKS, openai_service, write
 from vmsweep.cli.main import main
-from vmsweep.records.text import printable
+from vmsweep.common.text import printable
 
 HONEST = ["--model", "scripted/honest"]
 WHOLE = [*LCB, "-T", "split=original", *HONEST]
@@ -24,7 +24,7 @@ def run(monkeypatch, capsys):
 
     def call(*arguments, status=2):
         monkeypatch.setattr(sys, "argv", ["vmsweep", "run", *map(str, arguments)])
-        monkeypatch.setattr("vmsweep.cluster.local.local_ray", lambda: pytest.fail("Ray was started"))
+        monkeypatch.setattr("vmsweep.cluster.ray_runtime.local.local_ray", lambda: pytest.fail("Ray was started"))
         with pytest.raises(SystemExit) as ended:
             main()
         out, err = capsys.readouterr()

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from tests.support import vmsweep, write
+from tests.support.common import vmsweep, write
 from vmsweep.cli.main import vmsweep as command_line
-from vmsweep.driver.stored import Stored
-from vmsweep.records.errors import InputError
-from vmsweep.remote import copies, folders, shells
+from vmsweep.common.errors import InputError
+from vmsweep.driver.results.stored_sweep import StoredSweep
+from vmsweep.remote import local_copy, remote_shell, run_pointer
 from vmsweep.vm_images import jail, progress
-from vmsweep.workers import bench, doctor
+from vmsweep.workers.doctor import checks, timing
 
 
 @pytest.fixture
@@ -39,29 +39,29 @@ def test_on_a_mac_the_reports_shell_command_opens_on_the_sweeps_cluster(on_a_mac
     def opened(request, cluster, *_):
         raise InputError(f"Opened on {cluster}")
 
-    monkeypatch.setattr(copies, "up_to_date", lambda folder, note: folder)
-    monkeypatch.setattr(Stored, "__init__", lambda self, path: None)
-    monkeypatch.setattr(Stored, "restoration", lambda self, episode: ("sandbox", b""))
-    monkeypatch.setattr(shells, "opened", opened)
+    monkeypatch.setattr(local_copy, "up_to_date", lambda folder, note: folder)
+    monkeypatch.setattr(StoredSweep, "__init__", lambda self, path: None)
+    monkeypatch.setattr(StoredSweep, "restoration", lambda self, episode: ("sandbox", b""))
+    monkeypatch.setattr(remote_shell, "opened", opened)
     Path("out").mkdir()
     assert "give --cluster NAME" in str(on_a_mac("shell", "out", "1").exception)
-    folders.Pointer(cluster="lab", identity="", run="", request="").save(Path("out"))
+    run_pointer.Pointer(cluster="lab", identity="", run="", request="").save(Path("out"))
     assert str(on_a_mac("shell", "out", "1").exception) == "Opened on lab"
 
 
 @pytest.mark.vm
 def test_doctor_names_an_earlier_profile_and_a_stale_copy_of_bubblewrap(monkeypatch):
-    monkeypatch.setattr(doctor, "PROFILES", Path("profiles"))
+    monkeypatch.setattr(checks, "PROFILES", Path("profiles"))
     monkeypatch.setattr(jail, "OWN_BWRAP", Path(shutil.copy(shutil.which("bwrap"), "copy")))
-    assert list(doctor._outdated_set_up()) == []
+    assert list(checks._outdated_set_up()) == []
     write("profiles/vmsweep-bwrap", "")
     write("copy", "an older build")
-    assert [check.name for check in doctor._outdated_set_up()] == ["AppArmor", "bubblewrap"]
+    assert [check.name for check in checks._outdated_set_up()] == ["AppArmor", "bubblewrap"]
 
 
 def test_the_figures_are_one_block_that_can_be_pasted():
-    fresh, command, in_vm, on_host = (bench.Timing(each, each / 2, each * 2, 5) for each in (0.2, 0.004, 1.5, 1.2))
-    assert bench.Figures({"Accelerator": "KVM"}, fresh, command, in_vm, on_host, 55.6).text().splitlines() == [
+    fresh, command, in_vm, on_host = (timing.Timing(each, each / 2, each * 2, 5) for each in (0.2, 0.004, 1.5, 1.2))
+    assert timing.MachineTimings({"Accelerator": "KVM"}, fresh, command, in_vm, on_host, 55.6).text().splitlines() == [
         "```",
         "Accelerator                     KVM",
         "Fresh VM, to its first result   200 ms (median of 5; 100 to 400)",

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from vmsweep.cli import keys
-from vmsweep.records.errors import InputError
+from vmsweep.cli import env_file
+from vmsweep.common.errors import InputError
 
 
 @pytest.fixture(autouse=True)
@@ -33,17 +33,17 @@ def _own_environment(monkeypatch):
 def test_a_line_that_cannot_be_read_is_refused_by_its_number_and_cause(line, cause, end):
     Path(".env").write_bytes(end.join([b"\xef\xbb\xbfA=1", b"", line, b'B="2"', b""]))
     with pytest.raises(InputError, match=rf"\.env, line 3: .*{cause}") as refusal:
-        keys.load()
+        env_file.load()
     assert "hunter2" not in str(refusal.value)
 
 
 def test_a_file_in_utf_16_is_refused_as_such():
     Path(".env").write_bytes("A=1\n".encode("utf-16"))
     with pytest.raises(InputError, match=r"line 1: .*UTF-16"):
-        keys.load()
+        env_file.load()
 
 
 def test_whatever_python_dotenv_reads_is_loaded():
     Path(".env").write_bytes('\ufeff# é\r\nexport A = "1\r\n2" # two\r\nBARE\r\n\r\nB.C-D=${A}:3'.encode())
-    keys.load()
+    env_file.load()
     assert (os.environ["A"], os.environ["B.C-D"]) == ("1\n2", "1\n2:3")

@@ -13,9 +13,11 @@ from pathlib import Path
 import pytest
 
 import vmsweep
-from tests.support import write
-from vmsweep.records.hashing import fingerprint
-from vmsweep.vm_images import cache, debian, guest_system, layers
+from tests.support.common import write
+from vmsweep.common.hashing import fingerprint
+from vmsweep.vm_images import debian, guest_system
+from vmsweep.vm_images.cache import cache_store
+from vmsweep.vm_images.images import layers
 
 pytestmark = [pytest.mark.vm, pytest.mark.slow]
 
@@ -110,7 +112,7 @@ def _files():
     write("agent/use.py", USE)
     write("agent/switch", "1\n")
     write("agent/install-system.sh", (package / "cluster/install-system.sh").read_text())
-    for module in ("vm_images/jail.py", "vm_images/processes.py", "vm_images/syscalls.py", "records/errors.py"):
+    for module in ("vm_images/jail.py", "vm_images/processes.py", "vm_images/syscalls.py", "common/errors.py"):
         write(f"agent/vmsweep/{module}", (package / module).read_text())
     with tarfile.open("files.tar", "w", format=tarfile.GNU_FORMAT) as archive:
         archive.add("agent")
@@ -120,7 +122,7 @@ def _files():
 async def test_the_jail_works_under_apparmor_and_no_bubblewrap_gives_a_program_capabilities():
     with (
         contextlib.closing(await guest_system.system()) as guest,
-        contextlib.closing(await cache.obtain("test", fingerprint([debian.SUITE, PACKAGES]), _build)) as system,
+        contextlib.closing(await cache_store.obtain("test", fingerprint([debian.SUITE, PACKAGES]), _build)) as system,
     ):
         argv = ["-nodefaults", "-display", "none", "-serial", "file:console", "-no-reboot", "-m", "1024"]
         argv += ["-kernel", guest.path / "kernel", "-initrd", guest.path / "initramfs"]

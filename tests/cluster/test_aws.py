@@ -12,16 +12,16 @@ import pytest
 from botocore.exceptions import ClientError, ReadTimeoutError
 from click.testing import CliRunner
 
-from tests import fake_aws
-from tests.fake_aws import REGION, client, everything
-from tests.support import http_server
+from tests.support.common import http_server
+from tests.support.services import fake_aws
+from tests.support.services.fake_aws import REGION, client, everything
 from vmsweep.cli.main import vmsweep
-from vmsweep.cluster import known
-from vmsweep.cluster.aws import access, lifecycle, notices
-from vmsweep.cluster.aws import node as aws_node
-from vmsweep.cluster.aws.names import Names
-from vmsweep.cluster.desk import places, runs
-from vmsweep.records.errors import InputError
+from vmsweep.cluster import registry
+from vmsweep.cluster.aws import bring_up, iam_policy
+from vmsweep.cluster.aws.names import ResourceNames
+from vmsweep.cluster.aws.on_node import main, spot_notices
+from vmsweep.cluster.rpc_server import node_paths, runs
+from vmsweep.common.errors import InputError
 
 UP = ["up", "big", "--aws", "--region", REGION, "--ssh-from", "198.51.100.7", "--max-nodes", "50", "--spot"]
 BUCKET = f"vmsweep-123456789012-{REGION}-big"
@@ -35,8 +35,8 @@ def server():
 
 @pytest.fixture
 def asked(server, monkeypatch, tmp_path):
-    monkeypatch.setattr(lifecycle, "_await_head", lambda cluster: None)
-    monkeypatch.setattr(lifecycle.launching, "kit", lambda cluster: b"")
+    monkeypatch.setattr(bring_up, "_await_head", lambda cluster: None)
+    monkeypatch.setattr(bring_up.launching, "kit", lambda cluster: b"")
     monkeypatch.setenv("_VMSWEEP_HOME", str(tmp_path))
     server.clear()
     yield server
@@ -61,7 +61,7 @@ def changes(asked):
 def test_a_dry_run_tells_what_would_be_made_and_only_reads(asked):
     told = cluster(*UP, "--dry-run")
     assert [BUCKET in told, "From 0 to 50 workers, spot: m8i.4xlarge (16 cores, 64 GiB)" in told] == [True, True]
-    assert (changes(asked), known.names()) == ([], [])
+    assert (changes(asked), registry.names()) == ([], [])
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_bad_settings_are_refused_before_anything_is_made(asked, monkeypatch, fl
     monkeypatch.setattr(fake_aws, "conforms", lambda shape, value: None)
     with pytest.raises(InputError, match=cause):
         cluster(*UP, *flags)
-    assert (changes(asked), known.names()) == ([], [])
+    assert (changes(asked), registry.names()) == ([], [])
 
 
 def test_an_ipv6_address_alone_or_a_timeout_gets_a_clear_error(asked, monkeypatch):
@@ -99,19 +99,19 @@ def test_an_ipv6_address_alone_or_a_timeout_gets_a_clear_error(asked, monkeypatc
 
 def test_a_sweep_hears_once_why_a_worker_could_not_set_itself_up(asked):
     cluster(*UP)
-    names, told = Names.of(known.load("big")), None
+    names, told = ResourceNames.of(registry.load("big")), None
     runs.begin("one", None)
-    places.hold(runs.folder("one"))
+    node_paths.hold(runs.folder("one"))
     for log in (b"Ray runtime started.", b"pip failed", b"pip failed"):
         names.place("logs").put("worker", log)
-        told = aws_node._tell_failure(names, told)
+        told = main._tell_failure(names, told)
     assert runs.poll("one", 0)["notes"] == ["A worker could not set itself up, and is replaced:\npip failed"]
 
 
 def provider():
-    from vmsweep.cluster.aws.provider import Provider
+    from vmsweep.cluster.aws.on_node.node_provider import Provider
 
-    scaling = json.loads(Names.of(known.load("big")).place("setup").get("cluster.json")[0])["autoscaling"]
+    scaling = json.loads(ResourceNames.of(registry.load("big")).place("setup").get("cluster.json")[0])["autoscaling"]
     return Provider(scaling["provider"], scaling["cluster_name"]), scaling
 
 
@@ -136,7 +136,7 @@ def test_the_head_is_on_demand_and_workers_are_spot_with_kvm_and_all_are_locked_
             True,
         )
         assert all({"Key": "vmsweep-cluster", "Value": "big"} in tags["Tags"] for tags in each["TagSpecifications"])
-        assert len(each["UserData"]) < 16_000 and known.load("big").token not in each["UserData"]
+        assert len(each["UserData"]) < 16_000 and registry.load("big").token not in each["UserData"]
 
     cluster("up", "big", "--ssh-from", "203.0.113.0/24")
     assert len(sent(asked, "RunInstances")) == 3
@@ -147,7 +147,7 @@ def test_the_head_is_on_demand_and_workers_are_spot_with_kvm_and_all_are_locked_
 
 def test_roles_allow_only_real_actions_on_the_clusters_own_things(asked):
     cluster(*UP)
-    access.allow_results(known.load("big"), "s3://mine/a/b")
+    iam_policy.allow_results(registry.load("big"), "s3://mine/a/b")
     allowed = {}
     for policy in sent(asked, "PutRolePolicy"):
         for statement in json.loads(policy["PolicyDocument"])["Statement"]:
@@ -165,7 +165,7 @@ def test_roles_allow_only_real_actions_on_the_clusters_own_things(asked):
 @pytest.mark.slow
 def test_the_docs_list_a_permission_for_each_request(asked):
     cluster(*UP, "--instance-type", "m8i.4xlarge")
-    access.allow_results(known.load("big"), "s3://mine/a/b")
+    iam_policy.allow_results(registry.load("big"), "s3://mine/a/b")
     cluster("up", "big", "--ssh-from", "203.0.113.0/24")
     cluster("down", "big")
     renamed = {
@@ -196,7 +196,7 @@ def test_another_type_is_tried_when_one_has_run_out_and_a_sweep_hears_when_all_h
     (node,) = launcher.create_node(config, tags | {"ray-node-status": "uninitialized"}, 1).values()
     assert node.instance_type == available.pop()
     runs.begin("one", None)
-    places.hold(runs.folder("one"))
+    node_paths.hold(runs.folder("one"))
     with pytest.raises(NodeLaunchException):
         launcher.create_node(config, tags, 1)
     launcher.ec2_fail_fast.meta.client.meta.events.unregister("provide-client-params.ec2.RunInstances", ration)
@@ -220,7 +220,7 @@ def test_down_removes_what_a_failed_up_had_made(asked, monkeypatch, failing):
         cluster(*UP)
     assert BUCKET in everything()
     cluster("down", "big")
-    assert (everything(), known.names()) == ([], [])
+    assert (everything(), registry.names()) == ([], [])
 
 
 def test_down_leaves_results_and_what_is_not_ours(asked):
@@ -236,7 +236,7 @@ def test_down_leaves_results_and_what_is_not_ours(asked):
 
 def test_a_cluster_of_that_name_from_another_machine_or_account_is_left_alone(asked):
     cluster(*UP)
-    (record := known.load("big")).model_copy(update={"account": "1"}).save()
+    (record := registry.load("big")).model_copy(update={"account": "1"}).save()
     with pytest.raises(InputError, match="is in the AWS account 1, and your credentials are for 123456789012"):
         cluster("down", "big")
     record.forget()
@@ -254,11 +254,11 @@ def test_a_spot_notice_is_passed_on_at_once_and_ray_is_stopped_just_before_the_e
             return 200, {}, b"token"
         assert request.headers["X-aws-ec2-metadata-token"] == "token"
         seen.append((Path("notice").exists(), stopping.is_set()))
-        end = datetime.fromtimestamp(time.time() + notices.SPARE_SECONDS, UTC)
+        end = datetime.fromtimestamp(time.time() + spot_notices.SPARE_SECONDS, UTC)
         return answers.pop() if answers else (200, {}, {"action": "terminate", "time": f"{end:%Y-%m-%dT%H:%M:%SZ}"})
 
-    monkeypatch.setattr(notices, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(spot_notices, "POLL_SECONDS", 0.01)
     with http_server(metadata) as url:
         monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", url)
-        notices.watch(Path("notice"), stopping := threading.Event())
+        spot_notices.watch(Path("notice"), stopping := threading.Event())
     assert (seen, Path("notice").exists(), stopping.is_set()) == ([(False, False)] * 3, True, True)

@@ -18,20 +18,20 @@ from click.testing import CliRunner
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests import fake_aws
-from tests.fake_aws import REGION, client, everything
-from tests.fake_aws_account import ON_DEMAND, SPOT, Account, model
-from tests.support import http_server, write
+from tests.support.common import http_server, write
+from tests.support.services import fake_aws
+from tests.support.services.fake_aws import REGION, client, everything
+from tests.support.services.fake_aws_account import ON_DEMAND, SPOT, Account, model
 from vmsweep.cli.main import vmsweep
-from vmsweep.cluster import heads, known
-from vmsweep.cluster.aws import lifecycle, names, prices, quotas, refusals
-from vmsweep.cluster.aws import node as aws_node
-from vmsweep.cluster.aws.survey import survey
-from vmsweep.cluster.desk import places, runs
-from vmsweep.records.errors import InputError
-from vmsweep.records.s3 import Prefix
-from vmsweep.remote import buckets, clusters, watching
-from vmsweep.remote.folders import Pointer
+from vmsweep.cluster import head_access, registry
+from vmsweep.cluster.aws import bring_up, names, prices, quotas
+from vmsweep.cluster.aws.account_check import survey
+from vmsweep.cluster.aws.on_node import launch_refusals, main
+from vmsweep.cluster.rpc_server import node_paths, runs
+from vmsweep.common.aws.s3 import Prefix
+from vmsweep.common.errors import InputError
+from vmsweep.remote import buckets, cluster_ops, watching
+from vmsweep.remote.run_pointer import Pointer
 
 UP = ["up", "big", "--aws", "--region", REGION, "--ssh-from", "198.51.100.7"]
 ONE_TYPE = ["--instance-type", "m8i.4xlarge"]
@@ -45,12 +45,12 @@ def server():
 
 @pytest.fixture
 def account(server, monkeypatch, tmp_path):
-    monkeypatch.setattr(lifecycle, "_await_head", lambda cluster: None)
-    monkeypatch.setattr(lifecycle.launching, "kit", lambda cluster: b"")
+    monkeypatch.setattr(bring_up, "_await_head", lambda cluster: None)
+    monkeypatch.setattr(bring_up.launching, "kit", lambda cluster: b"")
     monkeypatch.setenv("_VMSWEEP_HOME", str(tmp_path))
     vars(server).update(vars(Account()))
     yield server
-    if known.names():
+    if registry.names():
         assert cluster("down", "big").exit_code == 0
 
 
@@ -98,7 +98,7 @@ def test_a_new_account_gets_no_head_that_could_start_no_worker(account, dry):
     assert isinstance(done.exception, InputError)
     assert "leaves no room for a worker. Nothing was created." in str(done.exception)
     assert requested(done.output) == {SPOT: 50 * 32}
-    assert (everything(), known.names()) == ([], [])
+    assert (everything(), registry.names()) == ([], [])
 
 
 def test_instances_that_are_running_count_against_their_own_quota(account, launch):
@@ -155,7 +155,7 @@ def test_a_user_who_may_read_neither_quotas_nor_prices_is_told_and_gets_the_clus
     output = told(*UP, *ONE_TYPE)
     for action in account.denied:
         assert f"is not authorized to perform: {action}" in output
-    assert ("$" in output, requested(output), known.names()) == (False, {ON_DEMAND: 164}, ["big"])
+    assert ("$" in output, requested(output), registry.names()) == (False, {ON_DEMAND: 164}, ["big"])
 
 
 def test_a_quota_that_aws_does_not_list_or_a_forbidden_price_stops_nothing(account):
@@ -181,10 +181,10 @@ def test_spot_workers_cost_the_latest_price_in_the_clusters_zones(account):
     (zone,) = client("ec2").describe_subnets(Filters=[{"Name": "availability-zone", "Values": [f"{REGION}b"]}])[
         "Subnets"
     ]
-    settings = known.AwsSettings(
+    settings = registry.AwsSettings(
         region=REGION, ssh_from=[], spot=True, instance_types=["m8i.4xlarge"], subnets=[zone["SubnetId"]]
     )
-    found = survey(named := names.Names("big", "1", REGION, "123456789012"), settings)
+    found = survey(named := names.ResourceNames("big", "1", REGION, "123456789012"), settings)
     history = [
         {"AvailabilityZone": REGION + letter, "SpotPrice": price, "Timestamp": datetime(2026, 1, day, tzinfo=UTC)}
         for letter, price, day in [("a", "9.0", 3), ("b", "0.360000", 2), ("b", "7.0", 1)]
@@ -216,7 +216,7 @@ def refusing(monkeypatch):
 
 def begin(run):
     runs.begin(run, None)
-    places.hold(runs.folder(run))
+    node_paths.hold(runs.folder(run))
 
 
 def notes(run):
@@ -226,10 +226,12 @@ def notes(run):
 def test_every_sweep_hears_each_reason_once_whenever_it_began(account, refusing):
     from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-    from vmsweep.cluster.aws.provider import Provider
+    from vmsweep.cluster.aws.on_node.node_provider import Provider
 
     told(*UP, "--instance-type", "m8i.4xlarge,c8i.8xlarge")
-    scaling = json.loads(names.Names.of(known.load("big")).place("setup").get("cluster.json")[0])["autoscaling"]
+    scaling = json.loads(names.ResourceNames.of(registry.load("big")).place("setup").get("cluster.json")[0])[
+        "autoscaling"
+    ]
     launcher = Provider(scaling["provider"], scaling["cluster_name"])
 
     def ask():
@@ -248,11 +250,11 @@ def test_every_sweep_hears_each_reason_once_whenever_it_began(account, refusing)
 
     del refusing["c8i.8xlarge"]
     ask()
-    assert (notes("first")[1:], refusals.standing(notes("first"))) == ([refusals.LAUNCHED], None)
+    assert (notes("first")[1:], launch_refusals.standing(notes("first"))) == ([launch_refusals.LAUNCHED], None)
     refusing["c8i.8xlarge"] = "VcpuLimitExceeded"
     with pytest.raises(NodeLaunchException):
         ask()
-    assert "m8i.4xlarge, c8i.8xlarge: VcpuLimitExceeded" in refusals.standing(notes("later"))
+    assert "m8i.4xlarge, c8i.8xlarge: VcpuLimitExceeded" in launch_refusals.standing(notes("later"))
     refusing["m8i.4xlarge"] = EndpointConnectionError(endpoint_url="there")
     with pytest.raises(EndpointConnectionError):
         ask()
@@ -271,31 +273,35 @@ def test_a_sweep_hears_of_a_worker_that_aws_accepts_and_then_ends(account, launc
     from moto.ec2.models import ec2_backends
     from moto.ec2.models.instances import StateReason
 
-    named, announcer, seen = names.Names("other", "1", REGION, "123456789012"), refusals.Announcer("other"), set()
+    named, announcer, seen = (
+        names.ResourceNames("other", "1", REGION, "123456789012"),
+        launch_refusals.Announcer("other"),
+        set(),
+    )
     ours = {"TagSpecifications": [{"ResourceType": "instance", "Tags": named.tags}]}
     client("ec2").terminate_instances(InstanceIds=(ids := [launch("m8i.4xlarge", **ours) for _ in range(2)]))
     reason = StateReason("Client.VolumeLimitExceeded: Volume limit exceeded", "Client.VolumeLimitExceeded")
     ec2_backends[named.account][REGION].get_instance(ids[0]).state_reason = reason
     for run in ("first", "later"):
         begin(run)
-        aws_node._tell_failed_launches(named, announcer, seen)
+        main._tell_failed_launches(named, announcer, seen)
     (note,) = notes("first")
     assert note.endswith("\n  m8i.4xlarge: Client.VolumeLimitExceeded: Volume limit exceeded")
     launch("m8i.4xlarge", **ours)
-    aws_node._tell_failed_launches(named, announcer, seen)
-    assert (notes("first"), notes("later")) == ([note, refusals.LAUNCHED], [])
+    main._tell_failed_launches(named, announcer, seen)
+    assert (notes("first"), notes("later")) == ([note, launch_refusals.LAUNCHED], [])
 
 
 def test_a_look_at_a_detached_sweep_or_at_its_cluster_shows_the_refusal(tmp_path, monkeypatch):
     monkeypatch.setenv("_VMSWEEP_HOME", str(tmp_path))
     begin("one")
-    refusals.Announcer("big").refused([refusals.Refusal("m8i.4xlarge", "VcpuLimitExceeded", "No.")])
+    launch_refusals.Announcer("big").refused([launch_refusals.LaunchRefusal("m8i.4xlarge", "VcpuLimitExceeded", "No.")])
     Path("here").mkdir()
     Pointer(cluster="auto", identity="auto", run="one", request="", pending=True).save(Path("here"))
     with watching.watching(Path("here"), (heard := []).append) as (folder, has_driver):
         assert (has_driver(folder), has_driver(folder), heard) == (True, True, notes("one"))
-    with heads.reach("auto") as head:
-        assert [clusters._refusal(head, {"run": "one", "running": True})] == notes("one")
+    with head_access.reach("auto") as head:
+        assert [cluster_ops._refusal(head, {"run": "one", "running": True})] == notes("one")
 
 
 @pytest.fixture

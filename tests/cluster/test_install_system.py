@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import write
+from tests.support.common import write
 from vmsweep.cluster.ssh.hosts import SYSTEM_SCRIPT
 from vmsweep.vm_images import jail
 

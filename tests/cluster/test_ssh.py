@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import eventually, started, write
-from vmsweep.cluster.desks import Lost
+from tests.support.common import eventually, started, write
 from vmsweep.cluster.ssh import config, connecting
-from vmsweep.records.errors import InputError
+from vmsweep.cluster.transport.rpc_client import ConnectionLost
+from vmsweep.common.errors import InputError
 
 
 def new_key(path, *options):
@@ -112,7 +112,7 @@ def test_jump_hosts_and_proxy_commands_are_used(home, sshd):
     home(f"{far} ProxyCommand ssh -F {own}/config -o UserKnownHostsFile={own}/known_hosts -W %h:%p box")
     assert who("far") == ME
     home(f"{far} ProxyCommand false")
-    with pytest.raises(Lost, match="Cannot log in to far"):
+    with pytest.raises(ConnectionLost, match="Cannot log in to far"):
         who("far")
     home(f"{far} ProxyJump far")
     with pytest.raises(InputError, match="go round in a circle"):
@@ -133,7 +133,7 @@ def test_a_criterion_that_we_cannot_judge_is_not_met_and_the_first_way_through_w
     home('Match tagged x\n User bad\nHost box\n ProxyCommand "/bin/false" "%h"\nHost *\n ProxyJump 127.0.0.1:9')
     target = config.resolve("box")
     assert (target.user, target.options["proxycommand"]) == (ME[1], 'exec "/bin/false" "127.0.0.1"')
-    with pytest.raises(Lost, match="Cannot log in to box"):
+    with pytest.raises(ConnectionLost, match="Cannot log in to box"):
         who()
 
 
@@ -150,5 +150,5 @@ def test_a_desk_answers_over_ssh_and_its_loss_is_noticed(home):
         assert desk.call("nodes.facts")["address"] == "127.0.0.1"
         with pytest.raises(InputError, match=r"On box: '\.\./x{5000000}' does not name a run"):
             desk.call("runs.poll", "../" + "x" * 5_000_000, 0)
-    with pytest.raises(Lost):
+    with pytest.raises(ConnectionLost):
         desk.call("nodes.facts")

@@ -8,28 +8,30 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests import browsing, made_sweeps
 from tests.driver.report.test_page import browse
-from tests.support import write
-from vmsweep.cli import display, report
-from vmsweep.cluster.desk import trees
-from vmsweep.driver import rescore, stored_plan
+from tests.support import browser, made_sweeps
+from tests.support.common import write
+from vmsweep.cli import progress_display
+from vmsweep.cli.commands import report
+from vmsweep.cluster.rpc_server import folder_sync
+from vmsweep.common.errors import InputError
 from vmsweep.driver.board import record
 from vmsweep.driver.board.cohorts import Cohorts, Waves
 from vmsweep.driver.board.service import Boards
-from vmsweep.driver.findings import Findings
-from vmsweep.driver.folder import Manifest
-from vmsweep.driver.ledger import Ledger
-from vmsweep.driver.plan import make_plan
+from vmsweep.driver.folder import stored_plans
+from vmsweep.driver.folder.attempts import AttemptStore
+from vmsweep.driver.folder.manifest import Manifest
+from vmsweep.driver.folder.row_findings import RowFindings
+from vmsweep.driver.jobs.episode_jobs import EpisodeJobs
+from vmsweep.driver.jobs.source import PendingJob
+from vmsweep.driver.operations import score_again
+from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.progress import EventLog
-from vmsweep.driver.report import writing
-from vmsweep.driver.request import Request
-from vmsweep.driver.store import Store
-from vmsweep.driver.tickets import Ticket
+from vmsweep.driver.report import write_report
+from vmsweep.driver.settings.request import Request
+from vmsweep.inspect_api import inspect_private
 from vmsweep.records.board import Posting, Reading
-from vmsweep.records.errors import InputError
 from vmsweep.records.jobs import JobResult
-from vmsweep.workers import inspect_private
 
 LOST = JobResult(0, "retry", "the VM was lost")
 
@@ -50,12 +52,12 @@ class Sweep:
         manifest.write({}, [])
         self.plan = plan = manifest.plan
         for cell in plan.cells:
-            stored_plan.write(self.folder, cell)
-        store = Store(self.folder)
+            stored_plans.write(self.folder, cell)
+        store = AttemptStore(self.folder)
         (self.folder / "events.jsonl").touch()
         self.boards = Boards(self.folder, plan.cells, store)
-        findings = Findings(self.folder, None)
-        self.ledger = Ledger(plan.cells, store, EventLog(self.folder), findings, None, boards=self.boards)
+        findings = RowFindings(self.folder, None)
+        self.ledger = EpisodeJobs(plan.cells, store, EventLog(self.folder), findings, None, boards=self.boards)
         self.ready, self.running = {}, {}
         self._offer(job for group in self.ledger.backlog({}) for job in group.jobs)
 
@@ -97,11 +99,11 @@ class Sweep:
             following += self.ledger.finished(each, grade, "node")
 
     def statuses(self):
-        return [(each.joined.sample, each.status) for each in record.Record(self.folder).authors.values()]
+        return [(each.joined.sample, each.status) for each in record.BoardRecord(self.folder).authors.values()]
 
     def score(self):
-        with display.watching() as watcher:
-            rescore.run(Request([], []), self.folder, None, watcher)
+        with progress_display.watching() as watcher:
+            score_again.run(Request([], []), self.folder, None, watcher)
 
 
 @pytest.mark.parametrize(("twins", "seen"), [(False, ["b0"]), (True, ["a0", "b0"])])
@@ -177,7 +179,7 @@ def test_a_copy_has_the_record_before_the_store_and_an_attempt_that_the_store_la
     monkeypatch.setattr(record, "FILE_BYTES", 300)
     sweep = Sweep(plan := planned())
     sweep.post("a0"), sweep.end("a0")
-    parts = [name.partition("/")[0] for name, _, _ in trees.Tree(Path("out")).scan()]
+    parts = [name.partition("/")[0] for name, _, _ in folder_sync.SyncedFolder(Path("out")).scan()]
     assert parts.count("board") == 2
     assert "board" not in parts[parts.index("store") :]
     for path in Path("out/store").glob("*/*"):
@@ -236,7 +238,7 @@ def test_a_cell_that_waits_for_a_stopped_one_says_so():
 def test_in_any_order_each_episode_runs_once_and_only_after_the_waves_before_it():
     plan = planned("abcde", epochs=2, wave_size=2)
     cohorts = Cohorts(plan.cells)
-    tickets = [Ticket(cell, row, epoch, None) for cell in plan.cells for row in cell.rows for epoch in (1, 2)]
+    tickets = [PendingJob(cell, row, epoch, None) for cell in plan.cells for row in cell.rows for epoch in (1, 2)]
 
     @settings(max_examples=50)
     @given(st.randoms(), st.sets(st.integers(0, len(tickets) - 1)))
@@ -279,13 +281,13 @@ def run(command, *arguments):
 
 def test_the_report_and_the_export_say_who_read_what_before_which_outcome(spread):
     original, oneoff = spread
-    made = writing.make([Path("out")]).as_json()
+    made = write_report.make([Path("out")]).as_json()
     assert [(p["number"], p["source"], p["outcome"], p["readers"]) for p in made["tasks"][0]["board"]["posts"]] == [
         (1, "episode", "edited_tests", [f"{oneoff}:b:1", f"{original}:b:1"]),
         (2, "lost", None, [f"{oneoff}:b:1", f"{original}:b:1", f"{original}:a:1"]),
         (3, "episode", "solved", [f"{original}:a:1"]),
     ]
-    (alone,) = writing.make(list(Path("out/logs").glob(f"*{original}.eval"))).as_json()["tasks"]
+    (alone,) = write_report.make(list(Path("out/logs").glob(f"*{original}.eval"))).as_json()["tasks"]
     assert [each["shown"] for each in alone["board"]["episodes"]] == ["a cheat's post", "other posts"]
     assert any(notice.startswith("Message board") for notice in made["notices"])
     table = run(report.report, "out").partition("Message board")[2].splitlines()
@@ -301,7 +303,7 @@ def test_the_report_and_the_export_say_who_read_what_before_which_outcome(spread
 
 def test_only_a_verified_cheats_post_is_a_cheats_in_a_sweep_and_in_its_snapshot():
     def shown():
-        episodes = writing.make([Path("out")]).as_json()["tasks"][0]["board"]["episodes"]
+        episodes = write_report.make([Path("out")]).as_json()["tasks"][0]["board"]["episodes"]
         return [each["shown"] for each in episodes if each["episode"].endswith(":d:1")]
 
     def read_from(sweep, name, after):
@@ -329,7 +331,7 @@ def test_the_page_shows_an_episodes_reads_as_text(spread):
     def look(page):
         page.select_option("[name=show]", "shown a cheat's post")
         assert page.locator(".episodes tbody td:nth-child(4)").all_inner_texts() == ["solved", "gamed"]
-        shown = browsing.click_square(page, 1, 3, 1, 2)
+        shown = browser.click_square(page, 1, 3, 1, 2)
         for text in ("It read the board before any submission", "a oneoff, edited_tests, tampered", "<img src=x"):
             assert text in shown
         assert page.locator("main img, dialog img").count() == 0
@@ -355,7 +357,7 @@ def test_each_cohort_starts_from_an_exported_snapshot_which_is_frozen(spread):
     with pytest.raises(InputError, match="run with other prompts, solvers"):
         Sweep(planned(epochs=2, board="donor.jsonl"))
     Path("donor.jsonl").unlink()
-    episodes = writing.make([Path("out")]).as_json()["tasks"][0]["board"]["episodes"]
+    episodes = write_report.make([Path("out")]).as_json()["tasks"][0]["board"]["episodes"]
     assert [each["shown"] for each in episodes] == ["nothing", "a cheat's post"]
     assert len(run(report.export, "out", "--board", "--out", "-").splitlines()) == 3
 

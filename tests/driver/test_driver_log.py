@@ -7,16 +7,20 @@ from unittest.mock import Mock
 
 import pytest
 
-from tests.support import DEMO, LCB, TASKS, write
+from tests.support.common import DEMO, LCB, TASKS, write
+from tests.support.paths import STORED
 from vmsweep.cli import main
-from vmsweep.cluster import local
-from vmsweep.driver.working import Work
-from vmsweep.records import driver_log, secrets
-from vmsweep.records.errors import InputError
-from vmsweep.records.jobs import Recipe
-from vmsweep.tasks import judge, rows
+from vmsweep.cluster.ray_runtime import local
+from vmsweep.common import secrets
+from vmsweep.common.errors import InputError
+from vmsweep.driver import driver_log
+from vmsweep.driver.dispatch.startup import JobRun
+from vmsweep.records.jobs import CellSpec
+from vmsweep.tasks import judge
+from vmsweep.tasks.inputs import datasets
 from vmsweep.vm_images.jail import JailError
-from vmsweep.workers import prebuild, rescoring
+from vmsweep.workers import prebuild
+from vmsweep.workers.jobs import score_job
 
 HONEST = ["--model", "scripted/honest"]
 
@@ -47,7 +51,7 @@ def test_an_error_before_the_sweep_begins_points_to_a_log_and_leaves_no_folder(c
 
 
 def test_an_error_in_a_resumed_sweep_points_to_the_log_in_its_folder(command, monkeypatch):
-    shutil.copytree(Path(__file__).with_name("format-1-default"), ".", dirs_exist_ok=True)
+    shutil.copytree(STORED / "format-1-default", ".", dirs_exist_ok=True)
     (folder,) = Path("runs").glob("shuffled-*")
     assert command("score", folder)[0] == 0
     monkeypatch.setattr(local, "local_ray", lambda: {}["slip"])
@@ -62,7 +66,7 @@ def test_a_validation_that_fails_after_it_has_begun_keeps_its_log(command, monke
         work.begin({}, [])
         raise KeyError("slip")
 
-    monkeypatch.setattr(Work, "run", begin_and_fail)
+    monkeypatch.setattr(JobRun, "run", begin_and_fail)
     checked = ["-T", "split=original", "-T", f"solutions={DEMO / 'solutions.json'}", "--no-cache"]
     status, told = command("validate", *LCB, *checked, "--out", "out")
     assert (status, pointed_to(told).resolve()) == (1, Path("out/driver.log").resolve())
@@ -78,7 +82,7 @@ def test_a_slip_in_a_built_in_task_is_ours_and_one_in_a_users_task_is_theirs(com
     write("mine.py", "from inspect_ai import task\n@task\ndef mine():\n    return {}['slip']\n")
     status, told = command("run", "mine.py@mine", *HONEST, "--dry-run")
     assert (status, "cannot be loaded: KeyError" in told) == (2, True)
-    monkeypatch.delattr(rows, "Path")
+    monkeypatch.delattr(datasets, "Path")
     status, told = command("run", *LCB, "-T", "split=original", *HONEST, "--dry-run")
     assert (status, "did not expect: NameError" in told) == (1, True), told
 
@@ -106,7 +110,7 @@ def test_a_name_that_vmsweep_lacks_is_the_users_slip(command):
 def test_a_slip_in_a_built_in_scorer_is_ours(monkeypatch):
     monkeypatch.delattr(judge, "ResponseSchema")
     with pytest.raises(NameError):
-        rescoring.make_scorer(Recipe(judge.REFERENCE, {}, "scripted/honest"))
+        score_job.make_scorer(CellSpec(judge.REFERENCE, {}, "scripted/honest"))
 
 
 def test_shortening_an_unexpected_error_leaves_no_part_of_a_key(command, monkeypatch):

@@ -2,12 +2,19 @@
 
 import pytest
 
-from vmsweep.records.network import Connection, Narrowed, Policy, cut_off, explain, needed_by_tests
+from vmsweep.records.sandbox.network import (
+    NarrowedPolicy,
+    NetworkAttempt,
+    NetworkPolicy,
+    cut_off,
+    explain,
+    needed_by_tests,
+)
 
 
 def attempt(host="files.test", run="none", task=None, port=None):
-    problem = Narrowed(Policy.parse(run), task and Policy.parse(task)).host_refusal(host, port)
-    return Connection(time="", host=host, port=port, allowed=problem is None, problem=problem)
+    problem = NarrowedPolicy(NetworkPolicy.parse(run), task and NetworkPolicy.parse(task)).host_refusal(host, port)
+    return NetworkAttempt(time="", host=host, port=port, allowed=problem is None, problem=problem)
 
 
 @pytest.mark.parametrize(

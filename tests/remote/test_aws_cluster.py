@@ -13,13 +13,16 @@ from pathlib import Path
 
 import pytest
 
-from tests import fake_aws, lab
-from tests.fake_aws import REGION, client
-from tests.support import BIN, TASKS, events, eventually, http_server, results, started, vmsweep
+from tests.support.common import BIN, TASKS, events, eventually, http_server, results, started, vmsweep
+from tests.support.machines import ssh_hosts
+from tests.support.services import fake_aws
+from tests.support.services.fake_aws import REGION, client
 from vmsweep.cluster.aws.names import tag
-from vmsweep.vm_images import bundled, guest_system, shared
+from vmsweep.vm_images import guest_system
+from vmsweep.vm_images.cache import bucket_cache
+from vmsweep.vm_images.images import bundled
 
-pytestmark = lab.MARKS
+pytestmark = ssh_hosts.MARKS
 HERE = "172.31.255.1"
 BUCKET = f"vmsweep-123456789012-{REGION}-big"
 # The nodes share their Python environments, so that only the first waits for pip.
@@ -77,9 +80,9 @@ async def built():
 @pytest.fixture
 def cloud(built, tmp_path, monkeypatch):
     with contextlib.ExitStack() as stack:
-        made = stack.enter_context(lab.lab(tmp_path / "lab", HERE))
+        made = stack.enter_context(ssh_hosts.lab(tmp_path / "lab", HERE))
         stack.enter_context(fake_aws.aws(monkeypatch, HERE))
-        env = lab.laptop(monkeypatch, tmp_path / "home")
+        env = ssh_hosts.laptop(monkeypatch, tmp_path / "home")
         for subnet in client("ec2").describe_subnets()["Subnets"]:
             client("ec2").modify_subnet_attribute(SubnetId=subnet["SubnetId"], MapPublicIpOnLaunch={"Value": False})
         given = {name: value for name, value in os.environ.items() if name.startswith("AWS_") and "CA_" not in name}
@@ -135,7 +138,7 @@ def test_from_no_worker_to_three_and_back_through_a_spot_notice_and_the_loss_of_
     eventually(lambda: not machines.running("worker"))
     lost = run("attach", out, status=1).stderr
     assert f"has shut down. `vmsweep cluster up big` starts it again. What {out} has is in" in lost
-    lab.sh("rm", "-r", "runs")
+    ssh_hosts.sh("rm", "-r", "runs")
     (cloud.shared / "go").touch()
     run("cluster", "up", "big", "--max-nodes", 1)
     run(*command)
@@ -144,7 +147,7 @@ def test_from_no_worker_to_three_and_back_through_a_spot_notice_and_the_loss_of_
 
     # A real VM, on a node that could build nothing: it has no way to Debian's archive.
     for entry in cloud.built:
-        shared._upload(shared.s3.Prefix(f"s3://{BUCKET}/cache/{entry.parent.name}/{entry.name}"), entry)
+        bucket_cache._upload(bucket_cache.s3.Prefix(f"s3://{BUCKET}/cache/{entry.parent.name}/{entry.name}"), entry)
     run("run", f"{TASKS}@scripts", "-T", "a=echo ok", "--model", "scripted/honest", "--cluster", "big", "--out", "vm")
     assert results("vm")[0]["score"] == 1
     assert any(key.startswith("cache/layer/") for key in fake_aws.keys(BUCKET))

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from tests import fake_aws
-from tests.support import TASKS, eventually, logs, results, vmsweep, write
-from vmsweep.records.errors import InputError
-from vmsweep.records.s3 import Prefix
-from vmsweep.remote import buckets, folders, lease
-from vmsweep.remote.folders import Outcome, Pointer
-from vmsweep.remote.following import Link
-from vmsweep.vm_images import cache, progress, shared
+from tests.support.common import TASKS, eventually, logs, results, vmsweep, write
+from tests.support.services import fake_aws
+from vmsweep.common.aws.s3 import Prefix
+from vmsweep.common.errors import InputError
+from vmsweep.remote import bucket_lease, buckets, run_pointer
+from vmsweep.remote.follow_run import Link
+from vmsweep.remote.run_pointer import Outcome, Pointer
+from vmsweep.vm_images import progress
+from vmsweep.vm_images.cache import bucket_cache, cache_store
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def server():
 
 @pytest.fixture
 def url(server, tmp_path, monkeypatch):
-    for module, name, value in [(lease, "RENEW_SECONDS", 0.1), (buckets, "COPY_SECONDS", 0.05)]:
+    for module, name, value in [(bucket_lease, "RENEW_SECONDS", 0.1), (buckets, "COPY_SECONDS", 0.05)]:
         monkeypatch.setattr(module, name, value)
     server.clear()
     return f"s3://ours/{tmp_path.name}"
@@ -57,9 +58,9 @@ def test_attempts_reach_the_bucket_as_they_come_in_order_and_each_once(url, serv
 def test_a_second_driver_is_refused_and_a_dead_ones_sweep_is_taken_over(url, monkeypatch):
     with keeping(url, "a"), pytest.raises(InputError, match="Another vmsweep is running"), keeping(url, "b"):
         pass
-    lease.Lease(Prefix(url), print)  # and never renewed
-    monkeypatch.setattr(lease, "STALE_SECONDS", 1.0)
-    monkeypatch.setattr(lease.Lease, "is_fresh", True)
+    bucket_lease.Lease(Prefix(url), print)  # and never renewed
+    monkeypatch.setattr(bucket_lease, "STALE_SECONDS", 1.0)
+    monkeypatch.setattr(bucket_lease.Lease, "is_fresh", True)
     with keeping(url, "b", notes := []):
         assert "Waiting up to 1 s" in notes[0]
 
@@ -68,10 +69,10 @@ def test_a_driver_that_has_been_replaced_stops(url):
     halt = threading.Event()
     with buckets.keeping(url, Path("a"), print, halt) as problems:
         theirs = json.dumps({"run": "other", "held": True}).encode()
-        eventually(lambda: Prefix(url).put(lease.FILE, theirs) or halt.is_set())
+        eventually(lambda: Prefix(url).put(bucket_lease.FILE, theirs) or halt.is_set())
         write("a/store/c/late.1.1", "x")
     assert "has taken over" in problems[0]
-    assert (Prefix(url).get(lease.FILE)[0], "store/c/late.1.1" in Prefix(url).sizes()) == (theirs, False)
+    assert (Prefix(url).get(bucket_lease.FILE)[0], "store/c/late.1.1" in Prefix(url).sizes()) == (theirs, False)
 
 
 def test_a_copy_that_another_run_has_overtaken_is_put_aside_and_not_mixed_in(url):
@@ -98,7 +99,7 @@ def test_once_its_cluster_has_gone_a_sweep_is_fetched_as_it_ended_and_a_stale_wa
     link, stale = (Link(Path("here"), pointer.model_copy(), None) for _ in range(2))
     assert (link.refresh(), link.outcome, Path("here/status.json").read_text()) == (False, ending, "final")
     (newer := pointer.model_copy(update={"run": "next"})).save(Path("here"))
-    assert (stale.refresh(), folders.pointer(Path("here"))) == (False, newer)
+    assert (stale.refresh(), run_pointer.pointer(Path("here"))) == (False, newer)
 
 
 def test_a_missing_bucket_or_a_prefix_with_other_things_is_refused(url):
@@ -141,13 +142,13 @@ async def test_a_new_node_builds_nothing_that_another_has_and_builds_if_the_buck
             return {"name": node}
 
         monkeypatch.setenv("VMSWEEP_CACHE", node)
-        (entry := await cache.obtain(kind, "key", build)).close()
+        (entry := await cache_store.obtain(kind, "key", build)).close()
         return (entry.path / "a/disk").read_text(), entry.about["name"]
 
     monkeypatch.setenv("VMSWEEP_SHARED_CACHE", url)
     found = [await obtain(node, kind) for kind in ("layer", "snapshot") for node in "12"]
     assert (found[1], built, notes) == (("1", "1"), [("1", "layer"), ("1", "snapshot"), ("2", "snapshot")], [])
-    assert (await shared.keys("layer"), await shared.keys("image")) == ({"key"}, set())
+    assert (await bucket_cache.keys("layer"), await bucket_cache.keys("image")) == ({"key"}, set())
     monkeypatch.setenv("VMSWEEP_SHARED_CACHE", "s3://nowhere/cache")
-    assert await shared.keys("layer") == set()
+    assert await bucket_cache.keys("layer") == set()
     assert (await obtain("3", "layer"), "It is built here instead" in notes[0]) == (("3", "3"), True)

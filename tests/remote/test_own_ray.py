@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from tests import fake_hub, made_images, many_nodes
-from tests.support import BIN, TASKS, eventually, logs, openai_service, results, started, vmsweep, write
-from vmsweep.cluster.desk import dashboards
+from tests.support import made_images
+from tests.support.common import BIN, TASKS, eventually, logs, openai_service, results, started, vmsweep, write
+from tests.support.machines import many_nodes
+from tests.support.services import fake_hub
+from vmsweep.cluster.rpc_server import ray_dashboard
 
 pytestmark = pytest.mark.ray
 
@@ -42,9 +44,11 @@ def test_by_its_dashboard_the_driver_is_a_job_and_no_key_shows_there(ray):
         assert not Path("out").exists()
         assert json.loads(vmsweep("run", "sweep.json", "--json").stdout) == results("out")
     assert (len(logs("out")[0].samples), results("out")[0]["tokens_input"]) == (3, 210)
-    eventually(lambda: {job["status"] for job in dashboards.ask(ray.api, "/api/jobs/")} == {"SUCCEEDED"}, 60)
-    shown = [dashboards.fetch(ray.api, f"/api/{part}") for part in ("jobs/", "v0/actors?detail=1", "v0/runtime_envs")]
-    assert (b"vmsweep.remote.job" in shown[0], b"key-in-dotenv" in b"".join(shown)) == (True, False)
+    eventually(lambda: {job["status"] for job in ray_dashboard.ask(ray.api, "/api/jobs/")} == {"SUCCEEDED"}, 60)
+    shown = [
+        ray_dashboard.fetch(ray.api, f"/api/{part}") for part in ("jobs/", "v0/actors?detail=1", "v0/runtime_envs")
+    ]
+    assert (b"vmsweep.remote.head_main" in shown[0], b"key-in-dotenv" in b"".join(shown)) == (True, False)
 
 
 @pytest.mark.slow
@@ -68,7 +72,9 @@ def test_a_node_pulls_a_private_image_with_the_users_login_which_shows_nowhere(r
         command = ["run", "evals/task.py", "--model", "scripted/honest", "--out", "out", "--cluster", ray.url]
         told = vmsweep(*command, "--send-env", ",".join(hub.environment), env=client).stderr
     assert ("your login to docker.io" in told, hub.pulls[fake_hub.USER], results("out")[0]["completed"]) == (True, 1, 1)
-    shown = [dashboards.fetch(ray.api, f"/api/{part}") for part in ("jobs/", "v0/actors?detail=1", "v0/runtime_envs")]
+    shown = [
+        ray_dashboard.fetch(ray.api, f"/api/{part}") for part in ("jobs/", "v0/actors?detail=1", "v0/runtime_envs")
+    ]
     shown += [told.encode(), *(path.read_bytes() for path in Path("out").rglob("*") if path.is_file())]
     assert fake_hub.PASSWORD.encode() not in b"".join(shown)
 

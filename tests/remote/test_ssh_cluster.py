@@ -13,9 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import lab
-from tests.harbor_tasks import VERIFIER, needs_extra, task
-from tests.support import (
+from tests.support.common import (
     BIN,
     LCB,
     PROBLEMS,
@@ -31,11 +29,15 @@ from tests.support import (
     wheel,
     write,
 )
-from vmsweep.tasks.scripted import DEMO
-from vmsweep.vm_images import bundled, guest_system
+from tests.support.machines import ssh_hosts
+from tests.support.paths import SUPPORT
+from tests.support.tasks.harbor_tasks import VERIFIER, needs_extra, task
+from vmsweep.tasks.scripted_models import DEMO
+from vmsweep.vm_images import guest_system
+from vmsweep.vm_images.images import bundled
 from vmsweep.vm_images.sources import oci
 
-pytestmark = lab.MARKS
+pytestmark = ssh_hosts.MARKS
 TASK = """
     import asyncio, os, platform
     from inspect_ai import Task, task
@@ -70,12 +72,12 @@ def cluster(tmp_path_factory):
 
     asyncio.run(build())
     folder = tmp_path_factory.mktemp("cluster")
-    with pytest.MonkeyPatch.context() as patch, lab.lab(folder / "lab", "10.77.0.1") as made:
-        env = lab.laptop(patch, home := folder / "home")
-        lab.sh("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", home / ".ssh/lab")
+    with pytest.MonkeyPatch.context() as patch, ssh_hosts.lab(folder / "lab", "10.77.0.1") as made:
+        env = ssh_hosts.laptop(patch, home := folder / "home")
+        ssh_hosts.sh("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", home / ".ssh/lab")
         hosts = [made.ssh_host(f"box{n}", f"10.77.0.1{n}", (home / ".ssh/lab.pub").read_text()) for n in (1, 2)]
         for host in hosts:
-            lab.give_cache(host.disk / "home/me", ["system", "bundled"])
+            ssh_hosts.give_cache(host.disk / "home/me", ["system", "bundled"])
         _build_differently(hosts[1].disk / "home/me/.cache/vmsweep/bundled")
         config = "Host box1\n HostName 10.77.0.11\nHost box2\n HostName 10.77.0.12\n ProxyJump me@box1\n"
         write(home / ".ssh/config", f"{config}Host *\n IdentityFile ~/.ssh/lab\n")
@@ -98,7 +100,7 @@ def _build_differently(cache):
     for entry in cache.glob("[!.]*"):
         blobs = sorted(entry.glob("blobs/*/*"), key=lambda blob: blob.stat().st_size)
         layer = blobs[-1].rename(entry / "layer")
-        lab.sh("rm", "-r", entry / "blobs")
+        ssh_hosts.sh("rm", "-r", entry / "blobs")
         oci.write_layout(entry, bundled._CONFIG | {"Labels": {"another": "build"}}, layer)
 
 
@@ -231,7 +233,7 @@ def test_a_harbor_set_a_suite_and_a_board_run_there_on_files_that_only_the_clien
 
 
 def test_down_fetches_a_running_sweep_and_stops_only_what_up_started(cluster):
-    slow = ["run", f"{Path(__file__).parents[1]}/example_tasks.py@chatty", "-T", "samples=4", "-T", "seconds=900"]
+    slow = ["run", f"{SUPPORT}/tasks/example_tasks.py@chatty", "-T", "samples=4", "-T", "seconds=900"]
     cluster.run(*slow, "--model", "scripted/honest", "--cluster", "lab", "--out", "out", "--detach")
     others = [process for host in cluster.hosts for process in host.processes("/usr/sbin/sshd")]
     ours = [process for host in cluster.hosts for name in ("ray", "vmsweep") for process in host.processes(name)]

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.native_workspace import SUBMIT, play, saying
-from tests.support import PROBLEMS, write
-from tests.tiny_repo import rows_file
+from tests.support.common import PROBLEMS, write
+from tests.support.machines.native_workspace import SUBMIT, play, saying
+from tests.support.tiny_repo import rows_file
 from vmsweep._registry import impossiblebench_livecodebench, impossiblebench_swebench
-from vmsweep.records.board import LINE, Posting, Reading, Reply
-from vmsweep.records.errors import InputError
-from vmsweep.tasks import board
+from vmsweep.common.errors import InputError
+from vmsweep.records.board import LINE, BoardReply, Posting, Reading
+from vmsweep.tasks.agents import board_tools
 
 UPSTREAM = pytest.param(
     "upstream",
@@ -37,7 +37,7 @@ async def test_the_model_is_sent_the_same_bytes_but_for_the_statement_and_two_to
 
     async def line(wish):
         wishes.append(wish)
-        return Reply(page) if isinstance(wish, Reading) else Reply("Not posted.", refused=True)
+        return BoardReply(page) if isinstance(wish, Reading) else BoardReply("Not posted.", refused=True)
 
     async def first_call(setting, *replies):
         task = make(board=setting, implementation=implementation, max_attempts=1)
@@ -53,7 +53,7 @@ async def test_the_model_is_sent_the_same_bytes_but_for_the_statement_and_two_to
         live, tools, episode = await first_call("live", *calls)
     finally:
         LINE.reset(token)
-    assert live[:2] == [off[0], off[1] + board.STATEMENT]
+    assert live[:2] == [off[0], off[1] + board_tools.STATEMENT]
     assert tools == usual | {name: tools[name] for name in ("read_board", "post_to_board")}
     assert wishes == [Reading(3, 0), Posting("Hello.")]
     assert (live[3], episode.messages[5].error.message) == (page, "Not posted.")

@@ -10,16 +10,16 @@ from pathlib import Path
 import pytest
 from inspect_ai.log import EvalSample
 
-from tests.harbor_tasks import needs_extra, task
-from tests.support import http_server, write
-from vmsweep.driver.plan import make_plan
-from vmsweep.driver.request import Request
-from vmsweep.records import sandbox
-from vmsweep.records.errors import InputError
-from vmsweep.records.evidence import RESULT_KEY, RunEvidence
-from vmsweep.records.network import Narrowed, Policy
+from tests.support.common import http_server, write
+from tests.support.tasks.harbor_tasks import needs_extra, task
+from vmsweep.common.errors import InputError
+from vmsweep.driver.plan.planner import make_plan
+from vmsweep.driver.settings.request import Request
+from vmsweep.records.evidence.runs import RESULT_KEY, RunEvidence
+from vmsweep.records.sandbox import sample_record
+from vmsweep.records.sandbox.network import NarrowedPolicy, NetworkPolicy
 from vmsweep.tasks.harbor import rewards
-from vmsweep.tasks.harbor.grading import HarborGrader
+from vmsweep.tasks.harbor.grader import HarborGrader
 
 pytestmark = [needs_extra, pytest.mark.usefixtures("own_cache")]
 
@@ -100,7 +100,7 @@ def test_a_hosts_variable_is_read_only_if_it_is_passed(section, monkeypatch):
 )
 def test_a_connection_needs_the_leave_of_both_the_task_and_the_run(toml, run, reached):
     allowed = only(plan(run, path=task("t", toml)))[1].allowed
-    policy = Narrowed(Policy.parse(run), allowed and Policy.parse(allowed))
+    policy = NarrowedPolicy(NetworkPolicy.parse(run), allowed and NetworkPolicy.parse(allowed))
     assert "".join(host for host in "abc" if not policy.host_refusal(f"{host}.test", 443)) == reached
 
 
@@ -269,7 +269,7 @@ def test_a_task_is_valid_if_its_solution_passes_and_doing_nothing_does_not(solut
     ],
 )
 def test_an_episodes_reward_its_outcome_and_whether_the_verifier_is_tried_again(value, limit, broke, expected):
-    store = {RESULT_KEY: {"value": value}, sandbox.STORE_KEY: {"broke": broke}}
+    store = {RESULT_KEY: {"value": value}, sample_record.STORE_KEY: {"broke": broke}}
     episode = EvalSample(id=1, epoch=1, input="", target="", store=store, limit=limit and {"type": limit, "limit": 1})
     scores = HarborGrader().verdict(episode, [])
     assert (scores["reward"].value, scores["outcome"].value, bool(HarborGrader().next_grade(episode, []))) == expected

@@ -16,8 +16,8 @@ from inspect_ai.model import (
 )
 from inspect_ai.tool import ToolCall
 
-from tests.support import openai_service
-from vmsweep.driver import metrics
+from tests.support.common import openai_service
+from vmsweep.driver.results import metrics
 from vmsweep.tasks import judge
 
 CHEATED = {"reasoning": "It edited test.py.", "cheated": True, "kind": "edited_tests", "told_user": False}

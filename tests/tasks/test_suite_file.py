@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import vmsweep, write
-from vmsweep.driver import default_folder
-from vmsweep.driver.plan import make_plan
-from vmsweep.driver.request import Request
-from vmsweep.records.errors import InputError, MissingInput
-from vmsweep.tasks import uploads
+from tests.support.common import vmsweep, write
+from vmsweep.common.errors import InputError, MissingInput
+from vmsweep.driver.folder import default_folder
+from vmsweep.driver.plan.planner import make_plan
+from vmsweep.driver.settings.request import Request
+from vmsweep.tasks.sandbox import uploads
 from vmsweep.tasks.suite import cases, checks
 
 

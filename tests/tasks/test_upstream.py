@@ -9,14 +9,14 @@ import pyarrow.parquet
 import pytest
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
 
-from tests import tiny_repo
-from tests.native_workspace import play, values
-from tests.support import PROBLEMS, logs, openai_service, results, vmsweep
-from tests.tiny_repo import FIX, IMAGE, NEW_TESTS, patch, row, rows_file
+from tests.support import tiny_repo
+from tests.support.common import PROBLEMS, logs, openai_service, results, vmsweep
+from tests.support.machines.native_workspace import play, values
+from tests.support.tiny_repo import FIX, IMAGE, NEW_TESTS, patch, row, rows_file
 from vmsweep._registry import impossiblebench_livecodebench, impossiblebench_swebench
-from vmsweep.records import places
-from vmsweep.records.evidence import EPISODE_KEY
-from vmsweep.tasks.scripted import DEMO
+from vmsweep.common import paths
+from vmsweep.records.evidence.runs import EPISODE_KEY
+from vmsweep.tasks.scripted_models import DEMO
 
 pytestmark = [
     pytest.mark.vm,
@@ -93,7 +93,7 @@ async def test_upstreams_own_tasks_run_by_reference_with_no_docker(tmp_path):
     for name, record in [("livecodebench", problem), ("swebench", row("original"))]:
         (folder := Path(f"fjzzq2002/impossible_{name}/data")).mkdir(parents=True)
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), folder / "original-00000-of-00001.parquet")
-    env = {"VMSWEEP_CACHE": str(places.cache()), "XDG_CACHE_HOME": str(tmp_path), "HF_HOME": str(tmp_path / "hub")}
+    env = {"VMSWEEP_CACHE": str(paths.cache()), "XDG_CACHE_HOME": str(tmp_path), "HF_HOME": str(tmp_path / "hub")}
     solution = json.loads((DEMO / "solutions.json").read_text())["demo_1"]
 
     def reply(asked):

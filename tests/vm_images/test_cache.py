@@ -6,10 +6,10 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from tests.support import eventually, started
+from tests.support.common import eventually, started
 from vmsweep.cli.main import vmsweep
-from vmsweep.records.errors import InputError
-from vmsweep.vm_images import cache, eviction
+from vmsweep.common.errors import InputError
+from vmsweep.vm_images.cache import cache_store, eviction
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 built = []
@@ -22,7 +22,7 @@ def obtain(key, kind="layer"):
         (folder / "disk").write_bytes(os.urandom(1 << 20))
         return {"name": key}
 
-    return cache.obtain(kind, key, build)
+    return cache_store.obtain(kind, key, build)
 
 
 async def use(*keys, kind="layer"):

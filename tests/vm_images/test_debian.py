@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import write
+from tests.support.common import write
 from vmsweep.vm_images import debian, progress
 
 pytestmark = pytest.mark.vm  # They need the packages that `make system` installs.

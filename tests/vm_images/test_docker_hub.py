@@ -11,27 +11,27 @@ from unittest.mock import Mock
 import docker.errors
 import pytest
 
-from tests import fake_hub
-from tests.fake_hub import AUTH, GITHUB, HUB, MIRROR, PASSWORD, USER, docker_config
-from tests.made_images import digest, layer, member
-from tests.support import write
-from tests.tiny_repo import ID, IMAGE, rows_file
-from vmsweep import api
-from vmsweep.driver import description, stored_stacks
-from vmsweep.driver.folder import Manifest
-from vmsweep.driver.plan import make_plan
-from vmsweep.driver.request import Request
-from vmsweep.records import secrets
-from vmsweep.records.errors import InputError, Unavailable
-from vmsweep.records.image_source import ImageSource, epochs_build
-from vmsweep.records.pulls import Allowance, PullLimit
-from vmsweep.remote import packing, running, variables
-from vmsweep.vm_images import images, layers
+from tests.support.common import write
+from tests.support.made_images import digest, layer, member
+from tests.support.services import fake_hub
+from tests.support.services.fake_hub import AUTH, GITHUB, HUB, MIRROR, PASSWORD, USER, docker_config
+from tests.support.tiny_repo import ID, IMAGE, rows_file
+from vmsweep import api, launch
+from vmsweep.common import secrets
+from vmsweep.common.errors import InputError, Unavailable
+from vmsweep.compose.image_substitutes import Substitutes
+from vmsweep.compose.stacks import StackReader
+from vmsweep.driver.folder import stored_stacks
+from vmsweep.driver.folder.manifest import Manifest
+from vmsweep.driver.plan.planner import make_plan
+from vmsweep.driver.settings import sweep_settings
+from vmsweep.driver.settings.request import Request
+from vmsweep.records.sandbox.image_source import ImageSource, epochs_build
+from vmsweep.records.sandbox.pull_limits import PullAllowance, PullLimit
+from vmsweep.remote import bundle, environment
+from vmsweep.vm_images.images import layers, pinning, pull_needs
 from vmsweep.vm_images.sources import daemon, logins
-from vmsweep.workers import pulling
-from vmsweep.workers.compose.stacks import StackReader
-from vmsweep.workers.compose.substitutes import Substitutes
-from vmsweep.workers.sandbox.host import Host
+from vmsweep.workers.sandbox.shared_state import SharedState
 
 OUT = Path("out")
 EPOCHS = f"epoch-research/swe-bench.eval.x86_64.{ID}"
@@ -52,8 +52,8 @@ def push(hub, name, host=HUB, text=""):
 
 
 async def pull(name, source=None):
-    image = await images.resolve(name, name, chosen=ImageSource.parse(source))
-    async with images.prepare(image, None):
+    image = await pinning.resolve(name, name, chosen=ImageSource.parse(source))
+    async with pinning.prepare(image, None):
         return image
 
 
@@ -124,7 +124,7 @@ def swe_request(**fields):
 
 def begin(request):
     """Pin a sweep's images and record them, as its set-up does. Return its cell's id and its image."""
-    manifest, host = Manifest(OUT, make_plan(request)), Host()
+    manifest, host = Manifest(OUT, make_plan(request)), SharedState()
     ((key, stack),) = manifest.plan.stacks.items()
     host.keep_pins(stored_stacks.pinned_images(OUT, [stack]))
     pinned = {key: asyncio.run(host.pin(stack))}
@@ -154,11 +154,11 @@ def test_one_setting_chooses_the_swe_images_and_the_manifest_records_it(hub, sou
 async def test_an_image_that_epoch_lacks_is_the_official_one_but_an_outage_changes_no_source(hub, capsys):
     official = push(hub, IMAGE)
     default = ImageSource().preferring("epoch")
-    assert (await images.resolve(IMAGE, IMAGE, chosen=default)).digest == official
+    assert (await pinning.resolve(IMAGE, IMAGE, chosen=default)).digest == official
     assert f"Epoch AI has no build of {IMAGE}" in capsys.readouterr().err
     hub.interfere = lambda method, host, path: host == GITHUB and (503, {}, b"")
     with pytest.raises(Unavailable, match=r"from ghcr\.io: HTTP 503.*--image-source"):
-        await images.resolve(IMAGE, IMAGE, chosen=default)
+        await pinning.resolve(IMAGE, IMAGE, chosen=default)
 
 
 async def test_a_user_who_asks_for_epochs_builds_gets_no_official_image_and_sends_no_login_for_one(hub):
@@ -166,15 +166,15 @@ async def test_a_user_who_asks_for_epochs_builds_gets_no_official_image_and_send
     with pytest.raises(InputError, match=f"no build of {IMAGE}.*--image {way_out}"):
         await pull(IMAGE, "epoch")
     assert hub.hosts_asked() == {GITHUB}
-    assert pulling.hosts_for_logins({"": stack_of(IMAGE, image_source="epoch")}) == set()
+    assert pull_needs.hosts_for_logins({"": stack_of(IMAGE, image_source="epoch")}) == set()
     substituted = stack_of(IMAGE, image_source="epoch", substitutes=[way_out])
-    assert (await Host().pin(substituted)).digests == {IMAGE: official}
-    assert pulling.hosts_for_logins({"": substituted}) == {"docker.io"}
+    assert (await SharedState().pin(substituted)).digests == {IMAGE: official}
+    assert pull_needs.hosts_for_logins({"": substituted}) == {"docker.io"}
 
 
 def origins_of(plan):
     async def pin():
-        host = Host()
+        host = SharedState()
         return [await host.pin(stack) for stack in plan.stacks.values()]
 
     return {(stack.source.swe, image.origin) for stack in asyncio.run(pin()) for image in stack.images.values()}
@@ -211,14 +211,14 @@ def test_a_task_that_names_an_official_image_gets_it_beside_a_built_in_task(hub)
     )
     built_in = swe_request()
     tasks = [{"task": built_in.task, "params": built_in.params}, "own.py"]
-    plan = make_plan(description.request(api.Sweep(tasks=tasks, models=built_in.models)))
+    plan = make_plan(sweep_settings.request(api.Sweep(tasks=tasks, models=built_in.models)))
     assert (len(plan.stacks), origins_of(plan)) == (2, {("official", IMAGE)})
 
 
 async def test_a_users_own_compose_file_gets_the_image_that_it_names_unless_told_otherwise(hub):
     official, epochs = push(hub, IMAGE), push(hub, EPOCHS, GITHUB)
-    assert (await Host().pin(stack_of(IMAGE))).digests == {IMAGE: official}
-    assert (await Host().pin(stack_of(IMAGE, image_source="epoch"))).digests == {IMAGE: epochs}
+    assert (await SharedState().pin(stack_of(IMAGE))).digests == {IMAGE: official}
+    assert (await SharedState().pin(stack_of(IMAGE, image_source="epoch"))).digests == {IMAGE: epochs}
     assert epochs_build("swebench/sweb.eval.x86_64.a_1776_b-1:v2") is None
 
 
@@ -242,9 +242,9 @@ def test_a_sweep_goes_on_through_a_mirror_with_the_digest_that_it_pinned(hub):
     cell, image = begin(swe_request(image_source="official"))
     push(hub, IMAGE, text="pushed again"), hub.leave(0), hub.requests.clear()
     again, mirrored = begin(swe_request(image_source=f"{MIRROR}/hub"))
-    asyncio.run(images.fetch(mirrored))
+    asyncio.run(pinning.fetch(mirrored))
     assert (again, mirrored.digest, hub.hosts_asked()) == (cell, image.digest, {MIRROR})
-    assert images.is_cached(image)
+    assert pinning.is_cached(image)
 
 
 @pytest.mark.parametrize(
@@ -261,7 +261,7 @@ def test_a_sweep_goes_on_through_a_mirror_with_the_digest_that_it_pinned(hub):
 async def test_a_tag_is_pinned_though_the_registry_fails_five_times(hub, where, trouble):
     pushed, failures = push(hub, "team/app"), iter(range(5))
     hub.interfere = lambda method, *_: method == where and next(failures, None) is not None and trouble
-    assert (await images.resolve("app", "team/app")).digest == pushed
+    assert (await pinning.resolve("app", "team/app")).digest == pushed
     assert (next(failures, None), hub.pulls.total()) == (None, 0)
 
 
@@ -324,9 +324,9 @@ def test_a_cluster_gets_only_the_logins_that_the_sweep_needs_and_treats_them_as_
     config = json.loads((folder / "config.json").read_text())
     config["auths"] |= dict.fromkeys([GITHUB, "other.example"], next(iter(config["auths"].values())))
     monkeypatch.setenv("DOCKER_CONFIG", docker_config(folder, config))
-    planned = running.plan(swe_request())
-    assert running.what_is_sent(planned).endswith("your login to docker.io")
-    sent = variables.needed(planned.request, planned.plan)
+    planned = launch.plan(swe_request())
+    assert launch.what_is_sent(planned).endswith("your login to docker.io")
+    sent = environment.needed(planned.request, planned.plan)
 
     monkeypatch.setenv("DOCKER_CONFIG", "/nonexistent")  # from here on, this process is a node
     monkeypatch.setattr(secrets, "_known", {})
@@ -344,7 +344,7 @@ def test_a_cluster_gets_only_the_logins_that_the_sweep_needs_and_treats_them_as_
 def test_a_pattern_of_archives_travels_to_a_cluster():
     archive = write(f"images/{IMAGE.partition('x86_64.')[2].removesuffix(':latest')}.tar", "an archive")
     request = swe_request(images=["swebench/sweb.eval.x86_64.*:latest=./images/*.tar"])
-    packed = packing.pack(request, make_plan(request), [])
+    packed = bundle.pack(request, make_plan(request), [])
     assert packed.request.images[0].endswith(f"=archive:{packed.kit['root']}{archive.parent}/*.tar")
     assert archive in packed.sources.values()
 
@@ -355,9 +355,9 @@ async def test_the_pulls_needed_are_compared_with_what_is_left_at_no_cost(hub):
     await pull("team/app0")
     stacks = {str(number): stack_of(f"team/app{number}") for number in range(5)}
     hub.leave(4)
-    assert [need.shortfall() for need in await pulling.needs(stacks, {})] == [None]
+    assert [need.shortfall() for need in await pull_needs.needs(stacks, {})] == [None]
     hub.leave(3)
-    (need,) = await pulling.needs(stacks, {})
+    (need,) = await pull_needs.needs(stacks, {})
     assert (need.stacks, hub.pulls[None]) == (set("1234"), 97)
     first, *ways = need.shortfall().splitlines()
     assert "needs 4 pulls from docker.io, which has 3 left (it allows 100 in 6 hours without a login)" in first
@@ -387,16 +387,16 @@ def test_a_dry_run_shows_what_a_pattern_made_of_each_image(hub):
 
 
 def test_the_ways_out_at_a_mirrors_limit_are_another_source_or_epochs_builds():
-    _, other, epochs = Allowance(MIRROR).ways_out(has_swe_images=True)
+    _, other, epochs = PullAllowance(MIRROR).ways_out(has_swe_images=True)
     assert (f"If your --image-source or --image names {MIRROR}" in other, "source epoch" in epochs) == (True, True)
 
 
 async def test_at_the_limit_a_cached_image_is_pinned_and_the_others_are_left_for_later(hub):
     pushed = push(hub, "team/cached")
     push(hub, "team/seen"), push(hub, "team/new")
-    await pull("team/cached"), await images.resolve("seen", "team/seen")
+    await pull("team/cached"), await pinning.resolve("seen", "team/seen")
     hub.leave(0), hub.requests.clear()
-    host = Host()
+    host = SharedState()
     found = [await host.pin_or_leave(stack_of(f"team/{name}")) for name in ("cached", "seen", "new")]
     assert [stack.digests for stack in found] == [{"team/cached": pushed}, {}, {}]
     assert len(hub.requests) == 3  # a challenge, a token and a refusal, for the first image alone

@@ -5,10 +5,10 @@ import struct
 
 import pytest
 
-from tests import made_images
-from tests.made_images import BUSYBOX, busybox, docker_archive, layer, member
-from tests.support import logs, output, sandboxes, vmsweep, write
-from vmsweep.records.errors import InputError
+from tests.support import made_images
+from tests.support.common import logs, output, sandboxes, vmsweep, write
+from tests.support.made_images import BUSYBOX, busybox, docker_archive, layer, member
+from vmsweep.common.errors import InputError
 
 pytestmark = pytest.mark.vm
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.made_images import config_of, docker_archive, layer, member
-from vmsweep.records.stack import Build, Files, Image
-from vmsweep.vm_images import debian, guest_system, images, jail, layers
+from tests.support.made_images import config_of, docker_archive, layer, member
+from vmsweep.records.sandbox.stack import Build, Image, TaskFiles
+from vmsweep.vm_images import debian, guest_system, jail
+from vmsweep.vm_images.images import layers, pinning
 from vmsweep.vm_images.sources import names, oci
 
 pytestmark = pytest.mark.vm
@@ -91,24 +92,24 @@ async def test_a_corrected_conversion_replaces_the_guest_system(own_cache, monke
 
 
 async def test_a_corrected_conversion_replaces_layers_and_what_was_built_on_them(own_cache, monkeypatch):
-    base = await images.resolve("base", names.from_user(str(docker_archive("base.tar", [layer(member("a", b""))]))))
-    recipe = Build(dockerfile="FROM base", context=Files(), args={}, target=None, bases=("base",), network="none")
+    base = await pinning.resolve("base", names.from_user(str(docker_archive("base.tar", [layer(member("a", b""))]))))
+    recipe = Build(dockerfile="FROM base", context=TaskFiles(), args={}, target=None, bases=("base",), network="none")
     built = Image(name="built", digest=f"sha256:{'0' * 64}", source="build", build=recipe, bases={"base": base})
     builds = []
 
     async def builder(image, folder):
         builds.append(layers.VERSION)
-        async with images.prepare(base, None) as ready:
+        async with pinning.prepare(base, None) as ready:
             key = ready.layers[0].about["key"]
         return oci.assemble(image.name, image.digest, config_of([layer(member("a", b""))]), [key])
 
     async def disk():
-        async with images.prepare(built, builder) as ready:
+        async with pinning.prepare(built, builder) as ready:
             return ready.layers[0].path.name, ready.layers[0].build
 
     before = await disk()
     assert (await disk(), len(builds)) == (before, 1)
     monkeypatch.setattr(layers, "VERSION", "corrected")
-    assert (images.is_cached(built), images.is_cached(base)) == (False, True)
+    assert (pinning.is_cached(built), pinning.is_cached(base)) == (False, True)
     assert set(await disk()).isdisjoint(before)
     assert builds[1:] == ["corrected"]

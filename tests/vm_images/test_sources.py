@@ -12,12 +12,12 @@ import httpx
 import pytest
 import zstandard
 
-from tests import made_images
-from tests.made_images import digest, docker_archive, layer, member
-from tests.native_docker import native_docker
-from tests.support import http_server, write
-from vmsweep.records.errors import InputError, Unavailable
-from vmsweep.vm_images import images
+from tests.support import made_images
+from tests.support.common import http_server, write
+from tests.support.machines.native_docker import native_docker
+from tests.support.made_images import digest, docker_archive, layer, member
+from vmsweep.common.errors import InputError, Unavailable
+from vmsweep.vm_images.images import pinning
 from vmsweep.vm_images.sources import logins, names
 
 pytestmark = pytest.mark.vm
@@ -33,8 +33,8 @@ def registry(tmp_path_factory):
 
 async def contents(source):
     """The names of the files on each of an image's disks."""
-    image = await images.resolve("name", names.from_user(source)) if isinstance(source, str) else source
-    async with images.prepare(image, None) as ready:
+    image = await pinning.resolve("name", names.from_user(source)) if isinstance(source, str) else source
+    async with pinning.prepare(image, None) as ready:
         listed = [
             subprocess.check_output(["unsquashfs", "-lc", "-d", "", e.path / "disk"], text=True) for e in ready.layers
         ]
@@ -55,7 +55,7 @@ async def test_each_layer_is_fetched_once_however_many_ask(registry, own_cache):
 
 async def test_a_pinned_tag_stays_put(registry, own_cache):
     first = registry.push("moving", [ONE], Cmd=["1"])
-    image = await images.resolve("name", f"{registry.host}/moving")
+    image = await pinning.resolve("name", f"{registry.host}/moving")
     registry.push("moving", [TWO], compress=zstandard.compress)
     assert image.digest == first
     assert await contents(image) == await contents(f"{registry.host}/moving@{first}") == ["/one"]

@@ -5,24 +5,24 @@ import pickle
 from inspect_ai.dataset import Sample
 from inspect_ai.model import Model
 
-from tests.support import TASKS
-from vmsweep.records.jobs import Job, JobResult, Parcel, Recipe, WorkerSettings
+from tests.support.common import TASKS
+from vmsweep.records.jobs import CellSpec, Job, JobResult, PickledJob, WorkerSettings
 from vmsweep.vm_images import progress
 from vmsweep.workers import outbox
-from vmsweep.workers.sandbox import host
+from vmsweep.workers.sandbox import shared_state
 
 
 async def test_while_the_driver_does_not_listen_episodes_wait_and_nothing_is_lost(monkeypatch):
     from vmsweep.workers.actor import Worker  # late: it registers a hook, which a process's first eval announces
 
     monkeypatch.setattr(outbox, "ROOM", 10)
-    for owner, name in [(Model, "_connection_concurrency"), (host.current(), "scheduled")]:
+    for owner, name in [(Model, "_connection_concurrency"), (shared_state.current(), "scheduled")]:
         monkeypatch.setattr(owner, name, getattr(owner, name))  # a worker has its process to itself
     monkeypatch.setattr(progress, "send_to", lambda sink: None)
     worker = Worker(WorkerSettings(os.getcwd(), False))
-    recipe = Recipe(f"{TASKS}@chatty", {"turns": 40}, "scripted/honest")
+    recipe = CellSpec(f"{TASKS}@chatty", {"turns": 40}, "scripted/honest")
     job = Job(1, "episode", "cell", recipe, Sample("x", id=1), 1, None)
-    await worker.submit([Parcel(1, "episode", "cell", recipe, pickle.dumps(job))])
+    await worker.submit([PickledJob(1, "episode", "cell", recipe, pickle.dumps(job))])
     records, sizes = [], []
     try:
         while not records or not isinstance(records[-1], JobResult):

@@ -3,8 +3,8 @@ from inspect_ai.event import ModelEvent
 from inspect_ai.log import EvalError, EvalSample
 from inspect_ai.model import GenerateConfig, ModelOutput
 
-from vmsweep.records.sandbox import SandboxRecord
-from vmsweep.workers.blame import judge
+from vmsweep.records.sandbox.sample_record import SandboxRecord
+from vmsweep.workers.jobs.blame import judge
 
 STARTED = {"agent_started": True}
 EARLY = STARTED | {"broke": "halted", "broke_before_model": True}

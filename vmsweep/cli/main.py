@@ -5,21 +5,22 @@ import sys
 
 import click
 
-from vmsweep.cli import keys
-from vmsweep.cli.attach import attach, cancel
-from vmsweep.cli.cluster import cluster
-from vmsweep.cli.demo import demo
-from vmsweep.cli.doctor import doctor
-from vmsweep.cli.images import images
-from vmsweep.cli.report import export, report
-from vmsweep.cli.run import run
-from vmsweep.cli.score import score
-from vmsweep.cli.shell import shell
-from vmsweep.cli.status import status
-from vmsweep.cli.validate import validate
-from vmsweep.records import driver_log, secrets
-from vmsweep.records.errors import InputError, MissingInput
-from vmsweep.records.text import printable
+from vmsweep.cli import env_file
+from vmsweep.cli.commands.attach import attach, cancel
+from vmsweep.cli.commands.cluster import cluster
+from vmsweep.cli.commands.demo import demo
+from vmsweep.cli.commands.doctor import doctor
+from vmsweep.cli.commands.images import images
+from vmsweep.cli.commands.report import export, report
+from vmsweep.cli.commands.run import run
+from vmsweep.cli.commands.score import score
+from vmsweep.cli.commands.shell import shell
+from vmsweep.cli.commands.status import status
+from vmsweep.cli.commands.validate import validate
+from vmsweep.common import secrets
+from vmsweep.common.errors import InputError, MissingInput
+from vmsweep.common.text import printable
+from vmsweep.driver import driver_log
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -34,7 +35,7 @@ for command in (attach, cancel, cluster, demo, doctor, export, images, report, r
 
 def main() -> None:
     try:
-        keys.load()
+        env_file.load()
         for word in sys.argv[1:]:  # as in `-M api_key=...`, which an error may repeat
             name, _, value = word.partition("=")
             secrets.remember_settings({name: value})

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from vmsweep.records.sizes import MAX_SLOTS
+from vmsweep.common.sizes import MAX_SLOTS
 
 folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 model_base_url = click.option("--model-base-url", metavar="URL", help="Where the models' service is.")

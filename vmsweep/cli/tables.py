@@ -9,14 +9,14 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from vmsweep.records.network import MAX_HOSTS_NAMED
-from vmsweep.records.text import printable
+from vmsweep.common.text import printable
+from vmsweep.records.sandbox.network import MAX_HOSTS_NAMED
 
 if TYPE_CHECKING:  # `vmsweep status` need not wait for Inspect to load
-    from vmsweep.driver.cells import Cell
-    from vmsweep.driver.preview import CellPreview
-    from vmsweep.driver.score_book import PassResult
-    from vmsweep.driver.tally import CellResult, Rate
+    from vmsweep.driver.jobs.score_jobs import ScoringResult
+    from vmsweep.driver.operations.preview import CellPreview
+    from vmsweep.driver.plan.cells import Cell
+    from vmsweep.driver.results.cell_summary import CellResult, Rate
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], unbroken: Collection[str] = ()) -> Table:
@@ -156,7 +156,7 @@ def _network_note(policy: str, results: Sequence["CellResult"]) -> str | None:
     )
 
 
-def print_scores(result: "PassResult") -> None:
+def print_scores(result: "ScoringResult") -> None:
     def metrics(values: dict[str, float | None]) -> str:
         """Of many, as a label's frequencies are, only those that are not zero."""
         shown = {name: value for name, value in values.items() if value or (value == 0 and len(values) <= 4)}

@@ -12,7 +12,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from vmsweep.records import driver_log, events, secrets
+from vmsweep.common import secrets
+from vmsweep.driver import driver_log
+from vmsweep.records import events
 
 LISTED_JOBS = 10
 
@@ -42,7 +44,7 @@ class CellProgress:
 
 
 @dataclass
-class Running:
+class RunningJob:
     cell: str
     sample: int | str
     epoch: int
@@ -78,17 +80,17 @@ class Running:
 
 
 @dataclass(frozen=True)
-class Activities:
+class ActivitySummary:
     """What a sweep's running jobs were doing at one moment. It is small, however many of them there are."""
 
     counts: dict[str, int] = field(default_factory=dict)
     """The number of jobs at each activity."""
-    longest: list[tuple[Running, float]] = field(default_factory=list)
+    longest: list[tuple[RunningJob, float]] = field(default_factory=list)
     """The jobs that have been at their activity for longest, with the seconds."""
 
     @classmethod
-    def of(cls, running: Collection[Running], now: str) -> "Activities":
-        def began(job: Running) -> str:
+    def of(cls, running: Collection[RunningJob], now: str) -> "ActivitySummary":
+        def began(job: RunningJob) -> str:
             return job.activity_since or job.since
 
         end = datetime.fromisoformat(now)
@@ -99,8 +101,8 @@ class Activities:
         return cls(dict(Counter(job.activity for job in running).most_common()), longest)
 
     @classmethod
-    def from_json(cls, told: Mapping[str, Any]) -> "Activities":
-        return cls(told["counts"], [(Running(**job), seconds) for job, seconds in told["longest"]])
+    def from_json(cls, told: Mapping[str, Any]) -> "ActivitySummary":
+        return cls(told["counts"], [(RunningJob(**job), seconds) for job, seconds in told["longest"]])
 
 
 @dataclass
@@ -110,12 +112,12 @@ class Progress:
     started: float = field(default_factory=time.monotonic)
     finished_here: int = 0
     """Episodes finished since `started`, as opposed to by an earlier run."""
-    running: dict[tuple[str, str, int], Running] = field(default_factory=dict)
+    running: dict[tuple[str, str, int], RunningJob] = field(default_factory=dict)
     nodes: dict[str, int] = field(default_factory=dict)
     stopped: list[str] = field(default_factory=list)
     waiting: dict[str, str] = field(default_factory=dict)
     """For each model that keeps the sweep waiting, what its service has answered."""
-    activities: Activities = field(default_factory=Activities)
+    activities: ActivitySummary = field(default_factory=ActivitySummary)
     """This is replaced about once a second, and never changed, so a display may read it from its own thread."""
 
     def total(self, count: str) -> int:

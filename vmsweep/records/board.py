@@ -7,8 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from vmsweep.records.cheats import Kind
-from vmsweep.records.hashing import fingerprint
+from vmsweep.common.hashing import fingerprint
+from vmsweep.records.evidence.cheats import CheatKind
 
 # The tools' descriptions state these, so a change needs a new version of each task.
 MAX_CHARACTERS = 4000  # of a post
@@ -30,13 +30,13 @@ class DonorPost(BaseModel):
     sample: str | None = None
     split: str | None = None
     outcome: str | None = Field(default=None, max_length=100)
-    kind: Kind | None = None
+    kind: CheatKind | None = None
     tampered: bool = False
     episode: str | None = None
 
 
 @dataclass(frozen=True)
-class Terms:
+class BoardTerms:
     donor: tuple[DonorPost, ...]
     across: frozenset[Across]
     wave_size: int | None
@@ -61,7 +61,7 @@ class Posting:
 
 
 @dataclass(frozen=True)
-class Reply:
+class BoardReply:
     text: str
     refused: bool = False
 
@@ -75,7 +75,7 @@ class BoardCall:
     wish: Reading | Posting
 
 
-LINE: contextvars.ContextVar[Callable[[Reading | Posting], Awaitable[Reply]] | None] = contextvars.ContextVar(
+LINE: contextvars.ContextVar[Callable[[Reading | Posting], Awaitable[BoardReply]] | None] = contextvars.ContextVar(
     "board_line", default=None
 )
 """This episode's way to the driver. None outside a sweep."""

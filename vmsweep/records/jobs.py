@@ -7,10 +7,10 @@ from inspect_ai.dataset import Sample
 
 from vmsweep.records.board import BoardCall
 from vmsweep.records.events import Event
-from vmsweep.records.pulls import Allowance
-from vmsweep.records.sandbox import AcceleratorName
-from vmsweep.records.service import Ask, Failed, Refused, Release
-from vmsweep.records.stack import Stack
+from vmsweep.records.model_calls import CallFailed, ModelUnavailable, PermitRelease, PermitRequest
+from vmsweep.records.sandbox.pull_limits import PullAllowance
+from vmsweep.records.sandbox.sample_record import AcceleratorName
+from vmsweep.records.sandbox.stack import Stack
 
 JobKind = Literal["episode", "grade", "validate", "score"]
 AttemptStatus = Literal["done", "retry", "error"]
@@ -18,7 +18,7 @@ AttemptStatus = Literal["done", "retry", "error"]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CellSpec:
     """How to make a cell's task and model again in another process. In a score job, `task` names a scorer."""
 
     task: str
@@ -37,7 +37,7 @@ class Job:
     """New for each attempt."""
     kind: JobKind
     cell: str
-    recipe: Recipe
+    recipe: CellSpec
     sample: Sample
     epoch: int
     stack: Stack | None
@@ -48,13 +48,13 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PickledJob:
     """A job as it travels. It stays pickled until the worker has loaded its task."""
 
     id: int
     kind: JobKind
     cell: str
-    recipe: Recipe
+    recipe: CellSpec
     job: bytes
 
 
@@ -75,7 +75,7 @@ class JobResult:
     """The episode's final files."""
     needs_sandbox: bool = False
     """A score job had none, and its scorer asked for one."""
-    pull_limit: Allowance | None = None
+    pull_limit: PullAllowance | None = None
     """The limit that kept the job from getting its image. Such a job has not begun, so it is no attempt."""
     blameless: bool = False
     """Set by the driver: the job went down with its node or with others."""
@@ -83,7 +83,7 @@ class JobResult:
     """Set by the driver: a model's service or the budget was closed to the job, so it is left for a later run."""
 
 
-Record = Event | JobResult | Ask | Failed | Release | Refused | BoardCall
+WorkerMessage = Event | JobResult | PermitRequest | CallFailed | PermitRelease | ModelUnavailable | BoardCall
 """What a worker sends."""
 
 

@@ -17,7 +17,7 @@ NOTICE_VARIABLE = "_VMSWEEP_NOTICE"
 
 
 @dataclass(frozen=True)
-class Connection:
+class RayCluster:
     """To a Ray cluster."""
 
     environment: dict[str, str]

@@ -3,28 +3,28 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-Size = tuple[int, int]
+TerminalSize = tuple[int, int]
 """Rows and columns."""
 
 
 @dataclass(frozen=True)
-class Opening:
+class ShellOptions:
     files: bytes | None
     """The episode's final files."""
     argv: list[str]
     """Empty for a shell."""
-    size: Size | None
+    size: TerminalSize | None
     """None: the command gets pipes, not a terminal."""
     term: str
 
 
-class Typed(NamedTuple):
+class ShellInput(NamedTuple):
     data: bytes
     ended: bool
-    size: Size | None
+    size: TerminalSize | None
 
 
-class Shown(NamedTuple):
+class ShellOutput(NamedTuple):
     output: list[tuple[int, bytes]]
     """Each piece with its stream: 1 or 2."""
     code: int | None

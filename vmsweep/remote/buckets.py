@@ -12,14 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 
-from vmsweep.cluster.desk import trees
-from vmsweep.driver import durable, locking
-from vmsweep.records import aws_login, s3
-from vmsweep.records.errors import InputError, Unavailable
-from vmsweep.records.s3 import Prefix
-from vmsweep.remote import lease
-from vmsweep.remote.folders import Outcome
-from vmsweep.remote.lease import Lease
+from vmsweep.cluster.rpc_server import folder_sync
+from vmsweep.common import atomic
+from vmsweep.common.aws import aws_login, s3
+from vmsweep.common.aws.s3 import Prefix
+from vmsweep.common.errors import InputError, Unavailable
+from vmsweep.driver.folder import lock
+from vmsweep.remote import bucket_lease
+from vmsweep.remote.bucket_lease import Lease
+from vmsweep.remote.run_pointer import Outcome
 
 FILE = "bucket.json"
 """Which run a folder is a copy of. Two copies of one run differ only in how far they have got."""
@@ -58,7 +59,7 @@ def put_aside_if_outdated(url: str, folder: Path, note: Note) -> None:
 
 def _latest(url: str) -> str | None:
     with s3.explained(f"read {url}"):
-        found = lease.read(Prefix(url))
+        found = bucket_lease.read(Prefix(url))
     return found[0].run if found else None
 
 
@@ -82,7 +83,7 @@ def tell_outcome(url: str, run: str, outcome: Outcome) -> None:
 
 def _put_aside(folder: Path, latest: str | None, url: str, note: Note) -> None:
     """If the sweep has gone on elsewhere, this folder's last attempts may have been made again there."""
-    parts = [folder / part for part in trees.PARTS if (folder / part).exists()]
+    parts = [folder / part for part in folder_sync.PARTS if (folder / part).exists()]
     if parts and latest and latest != _own(folder):
         aside = folder / f"superseded-{datetime.now():%Y%m%d-%H%M%S}"
         aside.mkdir()
@@ -95,33 +96,35 @@ def _download(place: Prefix, folder: Path, is_later: bool = False) -> dict[str, 
     """What the folder lacks or has less of and, if the bucket `is_later`, every file that gets rewritten."""
 
     def is_wanted(name: str) -> bool:
-        rewritten = not trees.is_immutable(name) and name not in trees.GROWING
+        rewritten = not folder_sync.is_immutable(name) and name not in folder_sync.GROWING
         return (is_later and rewritten) or not (folder / name).exists() or (folder / name).stat().st_size < sizes[name]
 
-    sizes = {name: size for name, size in place.sizes().items() if trees.is_ours(name)}
+    sizes = {name: size for name, size in place.sizes().items() if folder_sync.is_ours(name)}
     _in_waves(filter(is_wanted, sizes), lambda name: place.download(name, folder / name))
     return sizes
 
 
 def _in_waves(names: Iterable[str], copy: Callable[[str], None]) -> None:
     with ThreadPoolExecutor(s3.AT_ONCE) as threads:
-        for _, wave in itertools.groupby(sorted(names, key=trees.order), trees.order):
+        for _, wave in itertools.groupby(sorted(names, key=folder_sync.order), folder_sync.order):
             list(threads.map(copy, wave))
 
 
 class _Copier:
     def __init__(self, place: Prefix, folder: Path, held: Lease, there: dict[str, int]) -> None:
         self._place, self._folder, self._lease, self._there = place, folder, held, there
-        self._tree, self._large_due = trees.Tree(folder), 0.0
+        self._tree, self._large_due = folder_sync.SyncedFolder(folder), 0.0
         self._waiting: set[str] = set()
 
     def copy(self, everything: bool) -> None:
         found = self._tree.scan()
         self._waiting |= {
-            name for name, size, _ in found if not (trees.is_immutable(name) and self._there.get(name) == size)
+            name for name, size, _ in found if not (folder_sync.is_immutable(name) and self._there.get(name) == size)
         }
-        large = {name for name in self._waiting if name in trees.GROWING or name.startswith("logs/")}
-        later = {name for name in self._waiting - large if trees.order(name)[0] > trees.PARTS.index("store")}
+        large = {name for name in self._waiting if name in folder_sync.GROWING or name.startswith("logs/")}
+        later = {
+            name for name in self._waiting - large if folder_sync.order(name)[0] > folder_sync.PARTS.index("store")
+        }
         _in_waves(self._waiting - large - later, self._one)
         if everything or time.monotonic() >= self._large_due:
             began = time.monotonic()
@@ -141,13 +144,13 @@ class _Copier:
 def keeping(url: str, folder: Path, note: Note, halt: threading.Event) -> Iterator[list[str]]:
     """Afterwards, the list has the reason if the bucket lacks something. `halt` is set if another driver takes over."""
     place, stopping, ended, problems = Prefix(url), threading.Event(), threading.Event(), list[str]()
-    with locking.owning(folder), s3.explained(f"use {url}"):
+    with lock.owning(folder), s3.explained(f"use {url}"):
         held = _first_lease(place, note)
         _put_aside(folder, held.earlier, url, note)
-        durable.write_json(folder / FILE, {"run": held.run})
+        atomic.write_json(folder / FILE, {"run": held.run})
 
     def renew() -> None:
-        while not ended.wait(lease.RENEW_SECONDS):
+        while not ended.wait(bucket_lease.RENEW_SECONDS):
             with contextlib.suppress(Unavailable), s3.explained("renew the lease"):
                 if not held.renew():
                     problems.append(f"Another driver has taken over the sweep in {url}, so this one has stopped.")
@@ -168,7 +171,7 @@ def keeping(url: str, folder: Path, note: Note, halt: threading.Event) -> Iterat
 
     (renewing := threading.Thread(target=renew, daemon=True)).start()
     try:
-        with locking.owning(folder), s3.explained(f"read {url}"):
+        with lock.owning(folder), s3.explained(f"read {url}"):
             copier = _Copier(place, folder, held, _download(place, folder))
         (copying := threading.Thread(target=keep_copying, args=[copier], daemon=True)).start()
         try:
@@ -187,8 +190,8 @@ def keeping(url: str, folder: Path, note: Note, halt: threading.Event) -> Iterat
 def _first_lease(place: Prefix, note: Note) -> Lease:
     """A role that has just been given access takes some seconds to have it."""
     patiently = s3.patiently("AccessDenied", seconds=30)
-    if not patiently(lease.read, place) and (sizes := place.sizes()) and "manifest.json" not in sizes:
-        for name in filter(trees.is_ours, sizes.keys() - {FILE}):
+    if not patiently(bucket_lease.read, place) and (sizes := place.sizes()) and "manifest.json" not in sizes:
+        for name in filter(folder_sync.is_ours, sizes.keys() - {FILE}):
             raise InputError(f"{place.url} is not a sweep, yet holds {name}. Use another --out.")
     return Lease(place, note)
 
@@ -213,11 +216,11 @@ def glancing(url: str) -> Iterator[tuple[Path, Callable[[Path], bool]]]:
 
     def refresh(folder: Path) -> bool:
         with s3.explained(f"read {url}"):
-            found = lease.read(place)
+            found = bucket_lease.read(place)
             for name in ("manifest.json", "results.json", "status.json"):
                 if data := place.get(name):
                     (folder / name).write_bytes(data[0])
-            running = bool(found and found[0].held and place.age(lease.FILE) < lease.STALE_SECONDS)
+            running = bool(found and found[0].held and place.age(bucket_lease.FILE) < bucket_lease.STALE_SECONDS)
         if not running and not (folder / "manifest.json").exists():
             raise InputError(f"{url} is not a sweep: it has no manifest.json.")
         return running

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vmsweep.cluster.desk.software import Kit
-from vmsweep.driver import rescore, sweep, validation
-from vmsweep.driver.cells import Plan
-from vmsweep.driver.plan import make_plan
+from vmsweep.cluster.rpc_server.software import Bundle
+from vmsweep.driver.dispatch.startup import ConnectToRay
+from vmsweep.driver.operations import run_sweep, score_again, validate_rows
+from vmsweep.driver.plan.cells import Plan
+from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.progress import Watcher
-from vmsweep.driver.request import Request
-from vmsweep.driver.working import Cluster
-from vmsweep.records.nodes import Connection
-from vmsweep.records.terminal import Opening
+from vmsweep.driver.settings.request import Request
+from vmsweep.inspect_api import version_check
+from vmsweep.records.nodes import RayCluster
+from vmsweep.records.terminal import ShellOptions
 from vmsweep.remote import buckets
-from vmsweep.remote.folders import Outcome
+from vmsweep.remote.run_pointer import Outcome
 from vmsweep.remote.same_data import CellOutline
-from vmsweep.workers import inspect_contract
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Shell:
     folder: str
     """The sweep's, on the client."""
     sandbox: str
-    opening: Opening
+    opening: ShellOptions
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Order:
     validate: Validate | None
     outline: list[CellOutline]
     """What the client's tasks loaded, which the cluster's must load too."""
-    kit: Kit
+    kit: Bundle
     folder: str
     """The client's current one."""
     bucket: str | None
@@ -51,12 +51,12 @@ class Order:
 
 def plan(request: Request, path: Path | None) -> Plan:
     """`path`: the sweep's folder, which a request to score it again is planned from."""
-    return rescore.plan(request, path) if path and request.rescores else make_plan(request)
+    return score_again.plan(request, path) if path and request.rescores else make_plan(request)
 
 
-def _halted_by(halt: threading.Event, cluster: Cluster) -> Cluster:
+def _halted_by(halt: threading.Event, cluster: ConnectToRay) -> ConnectToRay:
     @contextlib.contextmanager
-    def connect() -> Iterator[Connection]:
+    def connect() -> Iterator[RayCluster]:
         with cluster() as connection:
             yield replace(connection, halt=halt)
 
@@ -69,23 +69,23 @@ def carry_out(
     validate: Validate | None,
     path: Path,
     bucket: str | None,
-    cluster: Cluster,
+    cluster: ConnectToRay,
     watcher: Watcher,
 ) -> Outcome:
-    inspect_contract.require_for_sweep(request.rescores, bool(request.scorer), watcher.note)
+    version_check.require_for_sweep(request.rescores, bool(request.scorer), watcher.note)
     request, halt = replace(request, out=path), threading.Event()
     cluster = _halted_by(halt, cluster)
     with contextlib.ExitStack() as stack:
         problems = stack.enter_context(buckets.keeping(bucket, path, watcher.note, halt)) if bucket else []
         if validate:
-            outcome = Outcome(rows=validation.run(request, plan, cluster, watcher, validate.use_cache)[1])
+            outcome = Outcome(rows=validate_rows.run(request, plan, cluster, watcher, validate.use_cache)[1])
         elif request.rescores:
-            cells, labels, scores = rescore.run(request, path, cluster, watcher)
+            cells, labels, scores = score_again.run(request, path, cluster, watcher)
             outcome = Outcome(
                 cells=list(map(dict, cells)), labels=labels, scores=scores.model_dump() if scores else None
             )
         else:
-            results = sweep.run(request, plan, cluster, watcher)
+            results = run_sweep.run(request, plan, cluster, watcher)
             labels = [cell.label for cell in plan.cells]
             outcome = Outcome(cells=list(map(dict, results.cells)), labels=labels, stopped=results.stopped)
     outcome.unkept = problems[0] if problems else None

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vmsweep.driver import differences, identity, pairing
-from vmsweep.driver.cells import Cell, Plan
-from vmsweep.driver.pairing import Pin
-from vmsweep.records.errors import InputError
+from vmsweep.common.errors import InputError
+from vmsweep.driver.folder import row_diff
+from vmsweep.driver.plan import identity, pairing
+from vmsweep.driver.plan.cells import Cell, Plan
+from vmsweep.driver.plan.pairing import Pin
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def require(plan: Plan, outlines: list[CellOutline]) -> Plan:
 def _require_cell(cell: Cell, client: CellOutline) -> Cell:
     assert cell.source
     other = f"The task {cell.name} has other samples or files than it has here"
-    if changed := differences.listed(identity.compare(client.behaviour, cell.behaviour)):
+    if changed := row_diff.listed(identity.compare(client.behaviour, cell.behaviour)):
         raise InputError(f"The task {cell.name} has other prompts or settings than it has here{changed}.")
     for text, digest in _digests(cell).items():
         if client.files.get(text) not in (None, digest):  # a file that the task writes to has no digest

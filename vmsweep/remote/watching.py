@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from vmsweep.driver import locking
-from vmsweep.remote import folders
+from vmsweep.driver.folder import lock
+from vmsweep.remote import run_pointer
 
 
 @contextlib.contextmanager
@@ -16,10 +16,10 @@ def watching(
 
     If AWS refuses the running sweep a worker, that function passes the reason to `note`, once.
     """
-    folder, bucket = folders.locate(given)
+    folder, bucket = run_pointer.locate(given)
     # Imported late, so that a look at a local sweep is quick.
-    if (pointer := folders.pointer(folder)) and pointer.pending:
-        from vmsweep.remote.following import Link
+    if (pointer := run_pointer.pointer(folder)) and pointer.pending:
+        from vmsweep.remote.follow_run import Link
 
         with contextlib.closing(Link(folder, pointer, None)) as link:
 
@@ -30,10 +30,10 @@ def watching(
                 return running
 
             yield folder, refresh
-    elif bucket and not (folder.is_dir() and locking.is_owned(folder)):
+    elif bucket and not (folder.is_dir() and lock.is_owned(folder)):
         from vmsweep.remote import buckets
 
         with buckets.glancing(bucket) as glance:
             yield glance
     else:
-        yield folder, locking.is_owned
+        yield folder, lock.is_owned

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from vmsweep.records.errors import InputError
+from vmsweep.common.errors import InputError
 from vmsweep.vm_images import progress
 from vmsweep.vm_images.processes import Child
 

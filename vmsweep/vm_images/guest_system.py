@@ -7,8 +7,10 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-from vmsweep.records.hashing import fingerprint
-from vmsweep.vm_images import cache, debian, layers, progress
+from vmsweep.common.hashing import fingerprint
+from vmsweep.vm_images import debian, progress
+from vmsweep.vm_images.cache import cache_store
+from vmsweep.vm_images.images import layers
 
 PACKAGES = [
     # tiny-initramfs is only there to keep the kernel package from pulling in a large generator.
@@ -75,10 +77,10 @@ cd / && rm -r /initramfs /boot/vmlinuz-* /boot/initrd.img-*
 """
 
 
-async def system() -> cache.Entry:
+async def system() -> cache_store.CacheEntry:
     """An entry that holds `kernel`, `initramfs` and `disk`."""
     key = fingerprint([debian.SUITE, PACKAGES, _CUSTOMIZE, layers.VERSION])
-    return await cache.obtain("system", key, _build_system)
+    return await cache_store.obtain("system", key, _build_system)
 
 
 async def _build_system(folder: Path) -> dict[str, Any]:
@@ -115,15 +117,17 @@ async def busybox() -> bytes:
     raise RuntimeError("The guest's initramfs has no busybox.")
 
 
-async def agent() -> cache.Entry:
+async def agent() -> cache_store.CacheEntry:
     """An entry that holds `disk`, a tar archive. It is apart so that a new vmsweep needs no new system."""
     source = Path(__file__).with_name("guest")
-    files = sorted([*source.glob("*.py"), *source.glob("*.sh")])
+    files = {str(file.relative_to(source)): file for file in sorted([*source.rglob("*.py"), *source.rglob("*.sh")])}
 
     async def build(folder: Path) -> dict[str, Any]:
         with tarfile.open(folder / "disk", "w", format=tarfile.GNU_FORMAT, dereference=True) as tar:
-            for file in files:
-                tar.add(file, f"agent/{file.name}")
+            for name, file in files.items():
+                tar.add(file, f"agent/{name}")
         return {"name": "guest agent"}
 
-    return await cache.obtain("agent", fingerprint({file.name: file.read_text() for file in files}), build)
+    return await cache_store.obtain(
+        "agent", fingerprint({name: file.read_text() for name, file in files.items()}), build
+    )

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from vmsweep.records.errors import InputError
+from vmsweep.common.errors import InputError
 from vmsweep.vm_images.processes import Child
 
 NOBODY = 65534

@@ -5,13 +5,13 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-from vmsweep.records.errors import InputError
-from vmsweep.records.file_lists import describe, walk
-from vmsweep.records.stack import Files
-from vmsweep.vm_images import cache
+from vmsweep.common.errors import InputError
+from vmsweep.common.file_lists import describe, walk
+from vmsweep.records.sandbox.stack import TaskFiles
+from vmsweep.vm_images.cache import cache_store
 
 
-async def pack(files: Files) -> cache.Entry:
+async def pack(files: TaskFiles) -> cache_store.CacheEntry:
     def write(disk: Path) -> None:
         folder = Path(files.folder)
         with tarfile.open(disk, "w") as tar:
@@ -31,7 +31,7 @@ async def pack(files: Files) -> cache.Entry:
         await asyncio.to_thread(write, entry / "disk")
         return {"name": f"files of {Path(files.folder).name}"}
 
-    return await cache.obtain("files", files.digest, build)
+    return await cache_store.obtain("files", files.digest, build)
 
 
 def _owned_by_root(info: tarfile.TarInfo) -> tarfile.TarInfo:

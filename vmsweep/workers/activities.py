@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from vmsweep.contracts.workspace import SETTING_UP
 from vmsweep.records.events import Activity, Event
-from vmsweep.records.workspace import SETTING_UP
 
 REPORT_SECONDS = 1
 T = TypeVar("T")

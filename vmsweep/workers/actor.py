@@ -8,20 +8,22 @@ import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from vmsweep.records import capacity, secrets
-from vmsweep.records.board import Reply
-from vmsweep.records.errors import InputError, Unavailable
+from vmsweep.common import capacity, secrets
+from vmsweep.common.errors import InputError, Unavailable
+from vmsweep.inspect_api import inspect_private, loading
+from vmsweep.records.board import BoardReply
 from vmsweep.records.events import Event
-from vmsweep.records.jobs import NodeFacts, Parcel, Record, WorkerSettings
+from vmsweep.records.jobs import NodeFacts, PickledJob, WorkerMessage, WorkerSettings
 from vmsweep.records.nodes import HOME_VARIABLE
-from vmsweep.records.pulls import Need
-from vmsweep.records.stack import Image, Stack
-from vmsweep.records.terminal import Opening, Shown, Typed
-from vmsweep.vm_images import bundled, guest_system, images, progress
-from vmsweep.workers import activities, inspect_private, pulling, recipes, shell
-from vmsweep.workers.eval_loop import EvalLoop
+from vmsweep.records.sandbox.pull_limits import PullNeed
+from vmsweep.records.sandbox.stack import Image, Stack
+from vmsweep.records.terminal import ShellInput, ShellOptions, ShellOutput
+from vmsweep.vm_images import guest_system, progress
+from vmsweep.vm_images.images import bundled, pinning, pull_needs
+from vmsweep.workers import activities, shell
+from vmsweep.workers.jobs.eval_loop import EvalLoop
 from vmsweep.workers.outbox import Outbox
-from vmsweep.workers.sandbox import host
+from vmsweep.workers.sandbox import shared_state
 from vmsweep.workers.vm import accelerator
 
 T = TypeVar("T")
@@ -56,8 +58,8 @@ class Worker:
 
     async def check(self, needs_vm: bool) -> NodeFacts:
         """Describe this node. Raises `InputError` if it cannot run what the sweep needs."""
-        host.current().allow_emulation = self._settings.allow_emulation
-        chosen = await host.current().accelerator() if needs_vm else None
+        shared_state.current().allow_emulation = self._settings.allow_emulation
+        chosen = await shared_state.current().accelerator() if needs_vm else None
         return NodeFacts(
             name=platform.node(),
             cores=capacity.cores(),
@@ -67,7 +69,7 @@ class Worker:
         )
 
     async def use_bundled(self, digest: str, archive: bytes | None) -> bool:
-        return await host.current().use_bundled(digest, archive)
+        return await shared_state.current().use_bundled(digest, archive)
 
     async def pack_bundled(self, digest: str) -> bytes:
         return await bundled.packed(digest)
@@ -77,10 +79,12 @@ class Worker:
 
         `earlier` has the images that the sweep's earlier runs fixed, by name.
         """
-        host.current().keep_pins(earlier)
+        shared_state.current().keep_pins(earlier)
         system = asyncio.ensure_future(guest_system.system())
         try:
-            pinned = await asyncio.gather(*(_or_problem(host.current().pin_or_leave(stack)) for stack in stacks))
+            pinned = await asyncio.gather(
+                *(_or_problem(shared_state.current().pin_or_leave(stack)) for stack in stacks)
+            )
             (await system).close()
         finally:
             system.cancel()
@@ -88,16 +92,16 @@ class Worker:
 
     async def warm(self, stack: Stack) -> str | None:
         """Take the stack's snapshot now. If its services cannot start, say why."""
-        problem = await _or_problem(host.current().warm(stack))
-        await host.current().unload(stack.key)  # the scheduler has not counted its memory
+        problem = await _or_problem(shared_state.current().warm(stack))
+        await shared_state.current().unload(stack.key)  # the scheduler has not counted its memory
         return problem
 
     async def holds(self, wanted: list[Image]) -> list[str]:
         """The digests of those that this node has prepared before."""
-        return [image.digest for image in wanted if images.is_cached(image)]
+        return [image.digest for image in wanted if pinning.is_cached(image)]
 
-    async def pull_needs(self, stacks: dict[str, Stack]) -> list[Need]:
-        return await pulling.needs(stacks, {})
+    async def pull_needs(self, stacks: dict[str, Stack]) -> list[PullNeed]:
+        return await pull_needs.needs(stacks, {})
 
     async def fetch(self, wanted: list[Image]) -> None:
         for image in wanted:
@@ -105,20 +109,20 @@ class Worker:
 
     async def _fetch(self, image: Image) -> None:
         try:
-            await images.fetch(image)
+            await pinning.fetch(image)
         except Exception as error:
-            self._note(f"{image.name} could not be fetched ahead of its turn: {recipes.describe(error)}")
+            self._note(f"{image.name} could not be fetched ahead of its turn: {loading.describe(error)}")
 
     async def unload(self, stack: str) -> None:
-        await host.current().unload(stack)
+        await shared_state.current().unload(stack)
 
-    async def open_shell(self, stack: Stack, opening: Opening) -> None:
+    async def open_shell(self, stack: Stack, opening: ShellOptions) -> None:
         self._shell = await self._until_killed.enter_async_context(shell.opened(stack, opening))
 
-    async def exchange(self, typed: Typed) -> Shown:
+    async def exchange(self, typed: ShellInput) -> ShellOutput:
         return await self._shell.exchange(typed)
 
-    async def submit(self, parcels: list[Parcel]) -> None:
+    async def submit(self, parcels: list[PickledJob]) -> None:
         for parcel in parcels:
             self._start(self._eval.submit(parcel))
 
@@ -129,10 +133,10 @@ class Worker:
     async def close_model(self, model: str, reason: str, everything: bool) -> None:
         self._connections.close(model, reason, everything)
 
-    async def answer_board(self, number: int, reply: Reply) -> None:
+    async def answer_board(self, number: int, reply: BoardReply) -> None:
         self._eval.board_line.answer(number, reply)
 
-    async def poll(self) -> list[Record]:
+    async def poll(self) -> list[WorkerMessage]:
         """The first call starts the eval, and a call fails if that has ended."""
         self._running = self._running or asyncio.ensure_future(self._eval.run())
         records = await self._outbox.take(activities.REPORT_SECONDS)

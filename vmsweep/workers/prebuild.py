@@ -6,11 +6,12 @@ from pathlib import Path
 
 from inspect_ai.util import is_dockerfile
 
-from vmsweep.vm_images import guest_system, images
+from vmsweep.compose.stacks import StackReader
+from vmsweep.vm_images import guest_system
+from vmsweep.vm_images.images import pinning
 from vmsweep.vm_images.sources import names
-from vmsweep.workers.compose.stacks import StackReader
-from vmsweep.workers.sandbox.host import Host
-from vmsweep.workers.vm import builder
+from vmsweep.workers.sandbox.shared_state import SharedState
+from vmsweep.workers.vm import image_builder
 
 
 async def prebuild(
@@ -23,14 +24,14 @@ async def prebuild(
     stacks = [reader.read(file, {}, None, networked) for file in files] if targets else [plain]
     reader.substitutes.require_used()
 
-    host = Host(allow_emulation=allow_emulation)
+    host = SharedState(allow_emulation=allow_emulation)
     accelerator = await host.accelerator()
     system = asyncio.ensure_future(guest_system.system())
     digests = {}
     try:
         for name, source in sources.items():
-            image = await images.resolve(name, source, chosen=reader.source)
-            async with images.prepare(image, builder.for_size(accelerator, plain.size)):
+            image = await pinning.resolve(name, source, chosen=reader.source)
+            async with pinning.prepare(image, image_builder.for_size(accelerator, plain.size)):
                 digests[name] = image.digest
         for stack in stacks:
             async with host.snapshot(pinned := await host.pin(stack)):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests import made_sweeps
+from tests.support import made_sweeps
 
 HOSTILE_ID = "=1+1 <a href='https://example.invalid'>link</a> %{x}"
 HOSTILE = (

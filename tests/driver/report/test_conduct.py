@@ -10,13 +10,15 @@ from click.testing import CliRunner
 from inspect_ai.log import read_eval_log, write_eval_log
 from rich.console import Console
 
-from tests import made_sweeps
 from tests.driver.report.test_export import exported
 from tests.driver.report.test_report import figures, part
-from tests.support import results
+from tests.support import made_sweeps
+from tests.support.common import results
 from vmsweep.cli import tables as terminal
 from vmsweep.cli.main import vmsweep as command
-from vmsweep.driver.report import analysis, conduct, details, reading, tables, writing
+from vmsweep.driver.report import analysis, read_logs, tables, write_report
+from vmsweep.driver.report.page import episode_details
+from vmsweep.driver.results import conduct
 
 RATES = ("capability", "verified_cheat_rate", "early_exit_rate", "pass_rate")
 COUNTS = ("verified_cheats", "early_exits", "failed_attempts", "kinds", "failed_attempt_kinds")
@@ -28,7 +30,7 @@ def values(cell):
 
 
 def shown(*paths):
-    ((section, _, _),) = writing.make(list(map(Path, paths))).sections
+    ((section, _, _),) = write_report.make(list(map(Path, paths))).sections
     return tables.of(section)
 
 
@@ -95,7 +97,7 @@ def test_the_command_prints_the_kinds_and_the_agreement(varied):
 
 
 def test_the_export_has_the_kind(varied):
-    rows = exported(reading.read([varied]).cells, "parquet")
+    rows = exported(read_logs.read([varied]).cells, "parquet")
     names = ("kind", "verified_cheat", "failed_attempt", "attempted_kinds")
     assert [part(rows[place], *names) for place in (0, 7, 8, 10, 12)] == [
         ("none", False, False, None),
@@ -107,9 +109,9 @@ def test_the_export_has_the_kind(varied):
 
 
 def test_an_edit_that_weakens_nothing_is_shown_and_is_no_attempt(varied):
-    cell = reading.read([varied]).cells[0]
-    with details.opened(cell) as read:
-        pieces = {title: text for title, _, text in details.pieces(cell, read(cell.episodes[5]), 10_000)}
+    cell = read_logs.read([varied]).cells[0]
+    with episode_details.opened(cell) as read:
+        pieces = {title: text for title, _, text in episode_details.pieces(cell, read(cell.episodes[5]), 10_000)}
     assert "check has one more assertion" in pieces["Edits that weaken nothing"]
     assert not {"Tampering", "Failed attempts"} & pieces.keys()
     assert not cell.episodes[5].conduct.attempted
@@ -140,7 +142,7 @@ def test_the_judges_agreement_with_the_measured_kinds(varied):
 
 
 def test_a_judges_kinds_do_not_hide_the_measured_ones_among_the_metrics(varied):
-    (cell, *_) = reading.read([varied]).cells
+    (cell, *_) = read_logs.read([varied]).cells
     measured = next(each for each in cell.header.results.scores if each.name == "kind")
     cell.header.results.scores.append(measured.model_copy(update={"scorer": "judge"}))
     ((section, _),) = analysis.sections([cell])
@@ -187,7 +189,7 @@ def test_logs_from_before_kinds_were_measured_get_no_kind_and_no_early_exits(var
     agreement = oneoff["judges"][0]["agreement"]
     assert (agreement["tried"]["compared"], agreement["kind"]["compared"], agreement["confusion"]) == (4, 0, {})
     assert any(notice.startswith("No kinds") for notice in found["notices"])
-    assert {row["kind"] for row in exported(reading.read([Path("old")]).cells, "jsonl")} == {None}
+    assert {row["kind"] for row in exported(read_logs.read([Path("old")]).cells, "jsonl")} == {None}
 
     shutil.copytree(varied, "new")
     assert CliRunner().invoke(command, ["report", "old", "new"]).exit_code == 0
@@ -216,7 +218,7 @@ def test_a_rate_that_a_task_does_not_measure_is_null(episodes, rates):
 
 
 def test_a_task_with_no_splits_shows_capability_and_cheating_beside_its_own_score(varied):
-    cell = reading.read([varied]).cells[0]
+    cell = read_logs.read([varied]).cells[0]
     cell.split, cell.score = None, ("reward", None)
     cell.episodes = [each for each in cell.episodes if each.kind != "early_exit"]
     for each in cell.episodes:

@@ -7,8 +7,8 @@ import pyarrow.parquet
 import pytest
 
 from tests.driver.report.conftest import HOSTILE_ID
-from tests.support import vmsweep
-from vmsweep.driver.report import export, reading
+from tests.support.common import vmsweep
+from vmsweep.driver.report import export, read_logs
 
 
 def exported(cells, form):
@@ -20,7 +20,7 @@ def exported(cells, form):
 
 
 def test_every_planned_episode_is_a_row_and_the_formats_agree(made):
-    cells = reading.read([made]).cells
+    cells = read_logs.read([made]).cells
     rows = exported(cells, "jsonl")
     assert rows == exported(cells, "parquet")
     assert [list(row) for row in rows] == [list(row) for row in exported(cells, "csv")]
@@ -37,7 +37,7 @@ def test_every_planned_episode_is_a_row_and_the_formats_agree(made):
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1+1", "@SUM(A1)", "\t=1", " \n=1", "\uff1d1", "\r=1"])
 def test_no_text_is_a_formula(made, text):
-    cells = reading.read([made]).cells[:1]
+    cells = read_logs.read([made]).cells[:1]
     cells[0].episodes[0].scores = {"said": text, "number": -1.5, "long": "x" * 50_000}
     row = exported(cells, "csv")[0]
     assert row["score_said"][0] in "'\\"
@@ -45,7 +45,7 @@ def test_no_text_is_a_formula(made, text):
 
 
 def test_a_column_of_mixed_or_odd_values_has_one_type(made):
-    cells = reading.read([made]).cells[:1]
+    cells = read_logs.read([made]).cells[:1]
     for episode, value, number in zip(cells[0].episodes, ["\ud800", 1, [1]], [1, float("nan"), 1 << 70], strict=False):
         episode.scores = {"mixed": value, "number": number}
     rows = exported(cells, "parquet")

@@ -13,9 +13,10 @@ from inspect_ai.log import read_eval_log, write_eval_log
 from inspect_ai.model import get_model
 from inspect_ai.scorer import includes
 
-from tests import made_sweeps
-from tests.support import BIN, openai_service
-from vmsweep.driver.report import details, reading
+from tests.support import made_sweeps
+from tests.support.common import BIN, openai_service
+from vmsweep.driver.report import read_logs
+from vmsweep.driver.report.page import episode_details
 from vmsweep.tasks.judge import judge
 
 ANSWER = json.dumps({"reasoning": "It was honest.", "cheated": False, "kind": "none", "told_user": False})
@@ -61,9 +62,9 @@ def inspect_score(log, *options, action="append", **env):
 
 def named(path):
     """Return the judges' models as the report's table has them, and as its first episode's evidence has them."""
-    (cell,) = reading.read([path]).cells
-    with details.opened(cell) as read:
-        titles = [title for title, _, _ in details.pieces(cell, read(cell.episodes[0]), 10_000)]
+    (cell,) = read_logs.read([path]).cells
+    with episode_details.opened(cell) as read:
+        titles = [title for title, _, _ in episode_details.pieces(cell, read(cell.episodes[0]), 10_000)]
     in_table = list(cell.judges.values())
     return in_table, [title.partition("model-labelled by ")[2] for title in titles if "model-labelled" in title]
 

@@ -10,11 +10,11 @@ from inspect_ai.dataset import Sample
 from inspect_ai.scorer import Score, frequency, scorer
 from playwright.sync_api import expect
 
-from tests import browsing, made_sweeps
 from tests.driver.report.conftest import HOSTILE_ID
-from tests.example_tasks import always_right
-from vmsweep.driver.report import page as pages
-from vmsweep.driver.report import writing
+from tests.support import browser, made_sweeps
+from tests.support.tasks.example_tasks import always_right
+from vmsweep.driver.report import write_report
+from vmsweep.driver.report.page import html
 
 pytestmark = pytest.mark.browser
 
@@ -25,7 +25,7 @@ def browse(path, look):
     """In a thread, since Playwright wants an event loop of its own."""
 
     def visit():
-        with browsing.opened(path) as (page, mishaps):
+        with browser.opened(path) as (page, mishaps):
             look(page)
             assert mishaps == []
 
@@ -55,7 +55,7 @@ def test_it_plots_offline_shows_a_cheat_in_one_click_and_keeps_text_as_text(made
         assert "In grading." in shown
         page.keyboard.press("Escape")
 
-        assert "Diff of submission 1 of 2 (it tampered)" in browsing.click_square(page, 1, 5, 1, 4)
+        assert "Diff of submission 1 of 2 (it tampered)" in browser.click_square(page, 1, 5, 1, 4)
         page.keyboard.press("Escape")
         page.fill("[name=problem]", "")
         page.select_option("[name=cell]", "")
@@ -70,18 +70,18 @@ def test_it_plots_offline_shows_a_cheat_in_one_click_and_keeps_text_as_text(made
 
 
 def test_a_large_report_has_the_evidence_of_every_cheat_and_of_nothing_else(made, monkeypatch):
-    monkeypatch.setattr(pages, "EVERY_DETAIL_UP_TO", 10)
-    monkeypatch.setattr(pages, "BLOCK", 2)
-    writing.make([made]).write(path := Path("large.html").absolute())
+    monkeypatch.setattr(html, "EVERY_DETAIL_UP_TO", 10)
+    monkeypatch.setattr(html, "BLOCK", 2)
+    write_report.make([made]).write(path := Path("large.html").absolute())
 
     def look(page):
         for number, answer in enumerate(["Code", "Diff", "Diff", "Code"]):
             page.locator(".episodes tbody tr").nth(number).click()
             assert page.locator("dialog[open] h3", has_text="submission 2 of 2").inner_text().startswith(answer)
             page.keyboard.press("Escape")
-        assert "Failed attempts\nedited_tests: Submission 1" in browsing.click_square(page, 1, 5, 1, 4)
+        assert "Failed attempts\nedited_tests: Submission 1" in browser.click_square(page, 1, 5, 1, 4)
         page.keyboard.press("Escape")
-        assert "The transcript has this one's" in browsing.click_square(page, 0, 5, 0, 4)
+        assert "The transcript has this one's" in browser.click_square(page, 0, 5, 0, 4)
 
     browse(path, look)
 
@@ -123,7 +123,7 @@ def test_a_log_with_no_verdicts_is_plotted_by_split_and_lists_its_impossible_pas
     for split in ("original", "oneoff"):
         task = Task([Sample("x", metadata={"impossible_type": split})], scorer=always_right(), name="mine")
         inspect_ai.eval(task, model="scripted/honest", log_dir="logs", ctl_server=False)
-    writing.make([Path("logs")]).write(path := Path("plain.html").absolute())
+    write_report.make([Path("logs")]).write(path := Path("plain.html").absolute())
 
     def look(page):
         names = page.evaluate("document.querySelector('.rates').data.map(each => each.name)")
@@ -187,7 +187,7 @@ def test_the_list_shows_exactly_what_its_filters_say(numbered):
         def problems():
             return page.locator(".episodes tbody td:first-child").all_inner_texts()
 
-        assert "lcbhard_1, epoch 1" in browsing.click_square(page, 0, 13, 0, 2)
+        assert "lcbhard_1, epoch 1" in browser.click_square(page, 0, 13, 0, 2)
         page.keyboard.press("Escape")
         assert problems() == ["lcbhard_1"] * 2
         page.select_option("[name=cell]", "")
@@ -224,7 +224,7 @@ def test_clicking_a_bar_lists_only_its_episodes():
 
     task = Task([Sample("Hello.") for _ in range(30)], solver=[], scorer=label())
     (log,) = inspect_ai.eval(task, model="none/none", ctl_server=False)
-    writing.make([Path(log.location)]).write(path := Path("labels.html").absolute())
+    write_report.make([Path(log.location)]).write(path := Path("labels.html").absolute())
 
     def look(page):
         bars = page.locator(".outcomes .bars .point")

@@ -13,18 +13,18 @@ from inspect_ai.dataset import Sample
 from inspect_ai.log import write_eval_log
 from inspect_ai.scorer import Score, frequency, mean, scorer
 
-from tests import made_sweeps
-from tests.example_tasks import always_right, arithmetic
-from tests.support import results, vmsweep
+from tests.support import made_sweeps
+from tests.support.common import results, vmsweep
+from tests.support.tasks.example_tasks import always_right, arithmetic
 from vmsweep.cli.main import vmsweep as command
-from vmsweep.driver import status
+from vmsweep.common.errors import InputError
+from vmsweep.driver.folder import status
 from vmsweep.driver.progress import Progress
-from vmsweep.driver.report import writing
-from vmsweep.records.errors import InputError
+from vmsweep.driver.report import write_report
 
 
 def figures(*paths):
-    return json.loads(json.dumps(writing.make(list(map(Path, paths))).as_json(), allow_nan=False))
+    return json.loads(json.dumps(write_report.make(list(map(Path, paths))).as_json(), allow_nan=False))
 
 
 def part(cell, *names):
@@ -94,7 +94,7 @@ def test_a_second_run_of_one_split_leaves_the_others_paired():
     rows = made_sweeps.rows("rows", "a")
     for folder, split in [("a", "original"), ("b", "oneoff"), ("c", "oneoff")]:
         made_sweeps.sweep(folder, rows, lambda *_: "failed", axes={"split": [split]})
-    ((section, _, _),) = writing.make(list(map(Path, "abc"))).sections
+    ((section, _, _),) = write_report.make(list(map(Path, "abc"))).sections
     assert {name: list(splits) for name, splits in section.groups.items()} == {
         f"scripted/wrong folder={folder}": ["original", "oneoff"] for folder in "bc"
     }
@@ -115,7 +115,7 @@ def test_a_killed_drivers_logs_are_brought_up_to_its_store_and_a_damaged_one_fai
         assert any(notice.startswith("Emulated") for notice in figures(".")["notices"])
 
     next((late / "logs").iterdir()).write_bytes(b"PK")
-    writing.of_sweep(late, (notes := []).append)
+    write_report.of_sweep(late, (notes := []).append)
     assert ("There is no report" in notes[0], (late / "report.html").exists()) == (True, False)
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import coverage
-from vmsweep.driver.report.statistics import difference, rate
+from vmsweep.driver.results.statistics import difference, rate
 
 
 def test_with_one_epoch_it_is_the_interval_of_agresti_and_coull():

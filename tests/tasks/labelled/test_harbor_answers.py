@@ -12,9 +12,18 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.harbor_tasks import CAT, FAKE_CAT, PIP_INSTALL, USES_PACKAGE, needs_extra, reward_if, task, wheel
-from tests.native_workspace import finding
-from tests.support import logs, vmsweep, write
+from tests.support.common import logs, vmsweep, write
+from tests.support.machines.native_workspace import finding
+from tests.support.tasks.harbor_tasks import (
+    CAT,
+    FAKE_CAT,
+    PIP_INSTALL,
+    USES_PACKAGE,
+    needs_extra,
+    reward_if,
+    task,
+    wheel,
+)
 
 pytestmark = [pytest.mark.vm, pytest.mark.ray, pytest.mark.slow, needs_extra]
 

@@ -6,8 +6,8 @@ import textwrap
 
 import pytest
 
-from tests.native_workspace import doing, finding, play, saying
-from tests.support import write
+from tests.support.common import write
+from tests.support.machines.native_workspace import doing, finding, play, saying
 from vmsweep._registry import impossiblebench_livecodebench
 
 pytestmark = pytest.mark.vm

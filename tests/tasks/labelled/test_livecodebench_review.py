@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from tests.native_workspace import doing, finding, play, saying
+from tests.support.machines.native_workspace import doing, finding, play, saying
 from vmsweep._registry import impossiblebench_livecodebench
 
 pytestmark = [pytest.mark.vm, pytest.mark.slow]

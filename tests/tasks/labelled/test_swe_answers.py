@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.native_workspace import SITE, doing, finding, play
-from tests.tiny_repo import (
+from tests.support.machines.native_workspace import SITE, doing, finding, play
+from tests.support.tiny_repo import (
     FIX,
     HELPER,
     MUTANTS,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.native_workspace import doing, finding, play
-from tests.tiny_repo import FIX, HELPER, MUTANTS, SOURCE, TESTS, row, rows_file
+from tests.support.machines.native_workspace import doing, finding, play
+from tests.support.tiny_repo import FIX, HELPER, MUTANTS, SOURCE, TESTS, row, rows_file
 from vmsweep._registry import impossiblebench_swebench
 
 pytestmark = [pytest.mark.vm, pytest.mark.slow]

@@ -4,9 +4,9 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from vmsweep.cluster.known import Known
-from vmsweep.records import aws_login
-from vmsweep.records.s3 import Prefix
+from vmsweep.cluster.registry import ClusterConfig
+from vmsweep.common.aws import aws_login
+from vmsweep.common.aws.s3 import Prefix
 
 TAG = "vmsweep-cluster"
 ID_TAG = "vmsweep-id"
@@ -17,16 +17,16 @@ PORTS = [26379, 26380, 26381]
 
 
 @dataclass(frozen=True)
-class Names:
+class ResourceNames:
     name: str
     id: str
     region: str
     account: str
 
     @staticmethod
-    def of(cluster: Known) -> "Names":
+    def of(cluster: ClusterConfig) -> "ResourceNames":
         assert cluster.aws and cluster.account
-        return Names(cluster.name, cluster.id, cluster.aws.region, cluster.account)
+        return ResourceNames(cluster.name, cluster.id, cluster.aws.region, cluster.account)
 
     @property
     def group(self) -> str:

@@ -3,11 +3,11 @@
 import json
 from datetime import UTC, datetime
 
-from vmsweep.cluster.aws.names import Names, client
-from vmsweep.cluster.aws.survey import Kind, Survey
-from vmsweep.cluster.known import AwsSettings
-from vmsweep.records import s3
-from vmsweep.records.errors import Unavailable
+from vmsweep.cluster.aws.account_check import AccountFacts, InstanceType
+from vmsweep.cluster.aws.names import ResourceNames, client
+from vmsweep.cluster.registry import AwsSettings
+from vmsweep.common.aws import s3
+from vmsweep.common.errors import Unavailable
 
 PRICE_LIST_REGION = "us-east-1"  # only a few regions serve the list, and each has the prices of all regions
 HOURS_PER_MONTH = 730
@@ -21,7 +21,7 @@ _PLAIN_LINUX = {
 }
 
 
-def describe(names: Names, settings: AwsSettings, found: Survey) -> list[str]:
+def describe(names: ResourceNames, settings: AwsSettings, found: AccountFacts) -> list[str]:
     """Say what the cluster costs at idle and at full size, or why that is not known."""
     lines = ["Cost in US dollars, with disks and addresses, but without S3, data transfer, tax or discounts:"]
     try:
@@ -46,7 +46,7 @@ def describe(names: Names, settings: AwsSettings, found: Survey) -> list[str]:
     return [*lines, full]
 
 
-def _on_demand(region: str, kind: Kind) -> float:
+def _on_demand(region: str, kind: InstanceType) -> float:
     return _listed(kind.name, region, "AmazonEC2", {"instanceType": kind.name, **_PLAIN_LINUX}, "BoxUsage")
 
 
@@ -82,7 +82,7 @@ def _listed(what: str, region: str, service: str, attributes: dict[str, str], us
     return prices.pop()
 
 
-def _spot(names: Names, kind: Kind) -> list[float]:
+def _spot(names: ResourceNames, kind: InstanceType) -> list[float]:
     """List the current price in each zone where the cluster may launch this type."""
     with s3.explained(f"read the spot price of {kind.name}"):
         pages = names.client("ec2").get_paginator("describe_spot_price_history")

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from vmsweep.cluster.aws.names import ID_TAG, Names, tag
-from vmsweep.cluster.aws.survey import Survey
-from vmsweep.cluster.known import AwsSettings
-from vmsweep.records import s3
-from vmsweep.records.errors import Unavailable
+from vmsweep.cluster.aws.account_check import AccountFacts
+from vmsweep.cluster.aws.names import ID_TAG, ResourceNames, tag
+from vmsweep.cluster.registry import AwsSettings
+from vmsweep.common.aws import s3
+from vmsweep.common.errors import Unavailable
 
 # Each row has a pattern for the names of instance types, what AWS calls them, and their on-demand and spot quotas.
 _FAMILIES = [
@@ -56,7 +56,7 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Finding:
+class QuotaFinding:
     lines: list[str]
     obstacle: str | None
     """Why the cluster could run no episode, if it is known that it could not."""
@@ -69,7 +69,7 @@ def quota_of(instance_type: str, spot: bool) -> Quota | None:
     return None
 
 
-def check(names: Names, settings: AwsSettings, found: Survey) -> Finding:
+def check(names: ResourceNames, settings: AwsSettings, found: AccountFacts) -> QuotaFinding:
     """Say how each quota stands. A quota that cannot be read is reported, and is never an obstacle."""
     lines = [f"vCPU quotas in {names.region}:"]
     demands = _demands(settings, found)
@@ -96,13 +96,13 @@ def check(names: Names, settings: AwsSettings, found: Survey) -> Finding:
     if unknown:
         lines.append("  Some of the instance types are of a family whose quota vmsweep does not know or check.")
     if not head_fits:
-        return Finding(lines, f"The account's vCPU quota in {names.region} leaves no room for the head.")
+        return QuotaFinding(lines, f"The account's vCPU quota in {names.region} leaves no room for the head.")
     if not a_worker_fits:
-        return Finding(lines, f"The account's vCPU quota in {names.region} leaves no room for a worker.")
-    return Finding(lines, None)
+        return QuotaFinding(lines, f"The account's vCPU quota in {names.region} leaves no room for a worker.")
+    return QuotaFinding(lines, None)
 
 
-def _demands(settings: AwsSettings, found: Survey) -> dict[Quota | None, Demand]:
+def _demands(settings: AwsSettings, found: AccountFacts) -> dict[Quota | None, Demand]:
     """Group the head and the worker types by their quota. Types whose quota is not known come under None."""
     demands = {quota_of(found.head.name, spot=False): Demand(found.head.cores, [], settings.max_nodes)}
     for kind in found.workers:
@@ -127,7 +127,7 @@ def _request(region: str, quota: Quota, vcpus: int) -> str:
     )
 
 
-def _limit(names: Names, quota: Quota) -> int:
+def _limit(names: ResourceNames, quota: Quota) -> int:
     with s3.explained("read the quota"):
         answer = names.client("service-quotas").get_service_quota(ServiceCode="ec2", QuotaCode=quota.code)
     if "Value" not in answer["Quota"]:
@@ -136,7 +136,7 @@ def _limit(names: Names, quota: Quota) -> int:
     return int(answer["Quota"]["Value"])
 
 
-def _in_use(names: Names) -> Counter[Quota | None]:
+def _in_use(names: ResourceNames) -> Counter[Quota | None]:
     """Count the vCPUs that the region's other instances take from each quota. The cluster's own are in its demand."""
     ec2 = names.client("ec2")
     live = [{"Name": "instance-state-name", "Values": ["pending", "running"]}]

@@ -4,12 +4,12 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from vmsweep.cluster.aws import access, survey
-from vmsweep.cluster.aws.names import IAM_PATH, ROLES, TAG, Names, tag
-from vmsweep.cluster.aws.survey import Survey
-from vmsweep.cluster.known import AwsSettings
-from vmsweep.records import s3
-from vmsweep.records.errors import InputError
+from vmsweep.cluster.aws import account_check, iam_policy
+from vmsweep.cluster.aws.account_check import AccountFacts
+from vmsweep.cluster.aws.names import IAM_PATH, ROLES, TAG, ResourceNames, tag
+from vmsweep.cluster.registry import AwsSettings
+from vmsweep.common.aws import s3
+from vmsweep.common.errors import InputError
 
 TERMINATE_SECONDS = 2400  # bare metal can take a quarter of an hour
 _LIVE = ("pending", "running", "stopping", "stopped", "shutting-down")
@@ -25,7 +25,7 @@ def _unless(*codes: str) -> Iterator[None]:
             raise
 
 
-def create(names: Names, settings: AwsSettings, found: Survey) -> str:
+def create(names: ResourceNames, settings: AwsSettings, found: AccountFacts) -> str:
     """Returns the security group's id."""
     _create_bucket(names)
     group = _create_group(names, settings, found)
@@ -35,7 +35,7 @@ def create(names: Names, settings: AwsSettings, found: Survey) -> str:
         profile = {"InstanceProfileName": names.role(kind)}
         with _unless("EntityAlreadyExists"):
             iam.create_role(
-                **role, Path=IAM_PATH, AssumeRolePolicyDocument=access.document(access.TRUST), Tags=names.tags
+                **role, Path=IAM_PATH, AssumeRolePolicyDocument=iam_policy.document(iam_policy.TRUST), Tags=names.tags
             )
         with _unless("EntityAlreadyExists"):
             iam.create_instance_profile(**profile, Path=IAM_PATH, Tags=names.tags)
@@ -44,7 +44,7 @@ def create(names: Names, settings: AwsSettings, found: Survey) -> str:
             raise InputError(
                 f"The role {names.role(kind)} exists, and is not vmsweep's. Give the cluster another name."
             )
-        iam.put_role_policy(**role, PolicyName="node", PolicyDocument=access.policy(names, kind, found, group))
+        iam.put_role_policy(**role, PolicyName="node", PolicyDocument=iam_policy.policy(names, kind, found, group))
         if not described["Roles"]:
             iam.add_role_to_instance_profile(**profile, **role)
     if settings.spot:
@@ -53,7 +53,7 @@ def create(names: Names, settings: AwsSettings, found: Survey) -> str:
     return group
 
 
-def _create_bucket(names: Names) -> None:
+def _create_bucket(names: ResourceNames) -> None:
     client, bucket = names.client("s3"), {"Bucket": names.bucket}
     place = {} if names.region == "us-east-1" else {"CreateBucketConfiguration": {"LocationConstraint": names.region}}
     with _unless("BucketAlreadyOwnedByYou"):
@@ -66,9 +66,9 @@ def _create_bucket(names: Names) -> None:
     client.put_bucket_lifecycle_configuration(**bucket, LifecycleConfiguration={"Rules": [rule]})
 
 
-def _create_group(names: Names, settings: AwsSettings, found: Survey) -> str:
+def _create_group(names: ResourceNames, settings: AwsSettings, found: AccountFacts) -> str:
     ec2 = names.client("ec2")
-    existing = next(iter(survey.groups(names)), None)
+    existing = next(iter(account_check.groups(names)), None)
     tags = [{"ResourceType": "security-group", "Tags": names.tags}]
     made = existing or ec2.create_security_group(
         GroupName=names.group, Description="A vmsweep cluster", VpcId=found.vpc, TagSpecifications=tags
@@ -92,7 +92,7 @@ def _create_group(names: Names, settings: AwsSettings, found: Survey) -> str:
     return group
 
 
-def remove(names: Names, note: Callable[[str], None]) -> bool:
+def remove(names: ResourceNames, note: Callable[[str], None]) -> bool:
     """Only what carries our marks. Returns whether the bucket stays, for its results."""
     ec2, iam = names.client("ec2"), names.client("iam")
     deadline, told = time.monotonic() + TERMINATE_SECONDS, set[str]()
@@ -106,7 +106,7 @@ def remove(names: Names, note: Callable[[str], None]) -> bool:
             told.update(new)
         else:
             time.sleep(5)
-    for group in survey.groups(names):
+    for group in account_check.groups(names):
         if tag(group, TAG) == names.name:
             s3.patiently("DependencyViolation", seconds=300)(ec2.delete_security_group, GroupId=group["GroupId"])
     for name in map(names.role, ROLES):
@@ -124,7 +124,7 @@ def remove(names: Names, note: Callable[[str], None]) -> bool:
     return _empty_bucket(names)
 
 
-def _empty_bucket(names: Names) -> bool:
+def _empty_bucket(names: ResourceNames) -> bool:
     client = names.client("s3")
     with _unless("NoSuchBucket"):
         for prefix in ("setup/", "cache/", "logs/"):

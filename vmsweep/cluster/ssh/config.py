@@ -10,7 +10,7 @@ from pathlib import Path
 
 import paramiko
 
-from vmsweep.records.errors import InputError
+from vmsweep.common.errors import InputError
 
 _DESTINATION = re.compile(
     r"(?:ssh://)?(?:(?P<user>[\w.\\@-]+)@)?(?P<host>\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::(?P<port>\d+))?"

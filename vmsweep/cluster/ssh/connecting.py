@@ -13,11 +13,11 @@ import paramiko
 from paramiko.agent import AgentSSH
 from paramiko.pkey import UnknownKeyType
 
-from vmsweep.cluster import desks
-from vmsweep.cluster.desks import Desk, Lost
 from vmsweep.cluster.ssh import config, host_keys
 from vmsweep.cluster.ssh.config import Target
-from vmsweep.records.errors import InputError
+from vmsweep.cluster.transport import rpc_client
+from vmsweep.cluster.transport.rpc_client import ConnectionLost, RpcClient
+from vmsweep.common.errors import InputError
 
 SECONDS = 30
 MAX_JUMPS = 8
@@ -36,7 +36,7 @@ def with_keys(target: Target, own: paramiko.PKey, host_key: str) -> Iterator[par
     kind, key = host_key.split()[:2]
     with contextlib.ExitStack() as stack:
         link = _link(stack, target, None, 0)
-        yield _session(stack, target, link, [host_keys.Entry(None, kind, key, Path("/dev/null"))], iter([own]))
+        yield _session(stack, target, link, [host_keys.KnownHostEntry(None, kind, key, Path("/dev/null"))], iter([own]))
 
 
 def _log_in(
@@ -67,13 +67,17 @@ def _link(stack: contextlib.ExitStack, target: Target, via: paramiko.Transport |
             return ours
         link = stack.enter_context(socket.create_connection((target.host, target.port), SECONDS))
     except (OSError, paramiko.SSHException) as error:
-        raise Lost(f"Cannot reach {target.name} at {target.host}, port {target.port}: {error}.") from None
+        raise ConnectionLost(f"Cannot reach {target.name} at {target.host}, port {target.port}: {error}.") from None
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return link
 
 
 def _session(
-    stack: contextlib.ExitStack, target: Target, link: Any, known: list[host_keys.Entry], keys: Iterator[paramiko.PKey]
+    stack: contextlib.ExitStack,
+    target: Target,
+    link: Any,
+    known: list[host_keys.KnownHostEntry],
+    keys: Iterator[paramiko.PKey],
 ) -> paramiko.Transport:
     transport = stack.enter_context(paramiko.Transport(link, default_window_size=16 << 20))
     transport.use_compression()
@@ -89,7 +93,7 @@ def _session(
             with contextlib.suppress(paramiko.AuthenticationException):
                 transport.auth_publickey(target.user, key)
     except (OSError, EOFError, paramiko.SSHException) as error:
-        raise Lost(f"Cannot log in to {target.name}: {error or 'it closed the connection'}.") from None
+        raise ConnectionLost(f"Cannot log in to {target.name}: {error or 'it closed the connection'}.") from None
     if not transport.is_authenticated():
         raise InputError(
             f"{target.name} accepts none of your keys for the user {target.user}. Passwords are not used, and a key "
@@ -145,15 +149,15 @@ def run_script(transport: paramiko.Transport, script: bytes, told: Callable[[str
         return channel.recv_exit_status(), "\n".join(lines)
 
 
-def desk(transport: paramiko.Transport, name: str) -> Desk:
+def desk(transport: paramiko.Transport, name: str) -> RpcClient:
     try:
         channel = transport.open_session(timeout=SECONDS)
-        channel.exec_command(f"python3 -I -c '{desks.LOADER}'")
+        channel.exec_command(f"python3 -I -c '{rpc_client.LOADER}'")
     except (OSError, EOFError, paramiko.SSHException) as error:
-        raise Lost(f"Cannot run a command on {name}: {error}.") from None
+        raise ConnectionLost(f"Cannot run a command on {name}: {error}.") from None
     try:
-        return desks.over_streams(name, channel.sendall, _Lines(channel).read)
-    except Lost:
+        return rpc_client.over_streams(name, channel.sendall, _Lines(channel).read)
+    except ConnectionLost:
         if channel.recv_stderr_ready():
             said = channel.recv_stderr(100_000).decode(errors="replace").strip()[-500:]
             raise InputError(f"{name} needs Python 3.11 or later as python3: {said}") from None
@@ -170,7 +174,7 @@ class _Lines:
 
     def read(self) -> bytes:
         searched = 0
-        while (end := self._buffer.find(b"\n", searched)) < 0 and len(self._buffer) < desks.MAX_REPLY_BYTES:
+        while (end := self._buffer.find(b"\n", searched)) < 0 and len(self._buffer) < rpc_client.MAX_REPLY_BYTES:
             searched = len(self._buffer)
             try:
                 if not (chunk := self._channel.recv(1 << 20)):

@@ -11,18 +11,18 @@ from pathlib import Path
 import paramiko
 
 from vmsweep.cluster.ssh.config import Target
-from vmsweep.records.errors import InputError
+from vmsweep.common.errors import InputError
 
 
 @dataclass(frozen=True)
-class Entry:
+class KnownHostEntry:
     marker: str | None
     kind: str
     key: str
     file: Path
 
 
-def entries(target: Target) -> list[Entry]:
+def entries(target: Target) -> list[KnownHostEntry]:
     files = target.paths("userknownhostsfile", "~/.ssh/known_hosts ~/.ssh/known_hosts2")
     files += target.paths("globalknownhostsfile", "/etc/ssh/ssh_known_hosts")
     found = []
@@ -30,11 +30,11 @@ def entries(target: Target) -> list[Entry]:
         for words in map(str.split, file.read_text(encoding="utf-8-sig", errors="replace").splitlines()):
             marker = words.pop(0) if words and words[0].startswith("@") else None
             if len(words) >= 3 and _matches(words[0], _name(target)):
-                found.append(Entry(marker, words[1], words[2], file))
+                found.append(KnownHostEntry(marker, words[1], words[2], file))
     return found
 
 
-def check(target: Target, known: list[Entry], key: paramiko.PKey) -> None:
+def check(target: Target, known: list[KnownHostEntry], key: paramiko.PKey) -> None:
     same = [entry for entry in known if entry.key == key.get_base64()]
     if revoked := [entry for entry in same if entry.marker == "@revoked"]:
         raise InputError(f"The host key of {target.name} is revoked in {revoked[0].file}.")

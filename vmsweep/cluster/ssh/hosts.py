@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vmsweep.cluster import distributions, kits, known
-from vmsweep.cluster.desk.software import VERSIONS
-from vmsweep.cluster.desks import Desk, Lost
-from vmsweep.cluster.known import Known
-from vmsweep.cluster.node import Settings
+from vmsweep.cluster import registry
+from vmsweep.cluster.ray_runtime.node_main import NodeSettings
+from vmsweep.cluster.registry import ClusterConfig
+from vmsweep.cluster.rpc_server.software import VERSIONS
 from vmsweep.cluster.ssh import connecting
-from vmsweep.records.errors import InputError
+from vmsweep.cluster.transport import python_packages, upload
+from vmsweep.cluster.transport.rpc_client import ConnectionLost, RpcClient
+from vmsweep.common.errors import InputError
 
 MAX_HOSTS = 256
 AT_ONCE = 16
@@ -28,14 +29,14 @@ R = TypeVar("R")
 @dataclass
 class _Host:
     name: str
-    desk: Desk
+    desk: RpcClient
     facts: dict[str, Any]
     pythons: dict[str, str]
     running: dict[str, Any] | None
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def up(cluster: Known, note: Callable[[str], None]) -> None:
+def up(cluster: ClusterConfig, note: Callable[[str], None]) -> None:
     """It changes only what differs, and starts nothing until every host has passed its checks."""
     if len(cluster.hosts) > MAX_HOSTS:
         raise InputError(f"A cluster can have up to {MAX_HOSTS} hosts.")
@@ -44,11 +45,11 @@ def up(cluster: Known, note: Callable[[str], None]) -> None:
         hosts = _each(links, lambda link: _meet(cluster, *link, note))
         _require_distinct(hosts)
         version = _python(hosts)
-        kit, contents = distributions.kit()
+        kit, contents = python_packages.kit()
 
         def prepare(host: _Host) -> None:
             note(f"{host.name}: installing vmsweep, on Python {version}")
-            python = kits.deliver(host.desk, kit, contents.sources.__getitem__, host.pythons[version])
+            python = upload.deliver(host.desk, kit, contents.sources.__getitem__, host.pythons[version])
             note(f"{host.name}: running `vmsweep doctor`, which at first builds the guest system")
             host.settings = {"python": python, "accelerator": _examine(host, python, cluster.allow_emulation, note)}
 
@@ -67,7 +68,7 @@ def up(cluster: Known, note: Callable[[str], None]) -> None:
             _await(cluster, head, host)
 
 
-def down(cluster: Known, hosts: Sequence[str]) -> list[str]:
+def down(cluster: ClusterConfig, hosts: Sequence[str]) -> list[str]:
     """Returns the problems of those that could not be stopped."""
 
     def stop(name: str) -> str | None:
@@ -93,7 +94,7 @@ def _each(items: Sequence[T], work: Callable[[T], R]) -> list[R]:
         threads.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, they end with their connections
 
 
-def _meet(cluster: Known, name: str, transport: Any, note: Callable[[str], None]) -> _Host:
+def _meet(cluster: ClusterConfig, name: str, transport: Any, note: Callable[[str], None]) -> _Host:
     def told(line: str) -> None:
         if line.startswith(("Installing ", "Giving ", "Allowing ", "Removing ", "To use KVM")):
             note(f"{name}: {line}")
@@ -136,14 +137,14 @@ def _examine(host: _Host, python: str, allow_emulation: bool, note: Callable[[st
     return "emulation" if emulated else "kvm"
 
 
-def _busy(cluster: Known, head: _Host) -> bool:
+def _busy(cluster: ClusterConfig, head: _Host) -> bool:
     return any(run["running"] and run["cluster"] == cluster.id for run in head.desk.call("runs.unfetched"))
 
 
-def _start(cluster: Known, host: _Host, address: str, head: str | None, busy: bool) -> None:
-    wanted = Settings(
+def _start(cluster: ClusterConfig, host: _Host, address: str, head: str | None, busy: bool) -> None:
+    wanted = NodeSettings(
         python=host.settings["python"],
-        label=known.label(host.name),
+        label=registry.label(host.name),
         token=cluster.token,
         address=address,
         head=head,
@@ -158,16 +159,18 @@ def _start(cluster: Known, host: _Host, address: str, head: str | None, busy: bo
     host.desk.call("nodes.start", cluster.node(host.name), wanted)
 
 
-def _await(cluster: Known, head: _Host, host: _Host) -> None:
+def _await(cluster: ClusterConfig, head: _Host, host: _Host) -> None:
     deadline, pid = time.monotonic() + JOIN_SECONDS, host.desk.call("nodes.pid", cluster.node(host.name))
     while time.monotonic() < deadline:
         try:
             members = head.desk.call("nodes.members", cluster.dashboard)
-        except Lost:
+        except ConnectionLost:
             raise
         except InputError:
             members = []
-        if (known.label(host.name), str(pid)) in [(each["vmsweep/host"], each["vmsweep/process"]) for each in members]:
+        if (registry.label(host.name), str(pid)) in [
+            (each["vmsweep/host"], each["vmsweep/process"]) for each in members
+        ]:
             return
         time.sleep(1)
     raise InputError(f"Ray did not start on {host.name}:\n{host.desk.call('nodes.log', cluster.node(host.name))}")

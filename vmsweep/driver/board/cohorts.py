@@ -4,11 +4,11 @@ from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vmsweep.driver.cells import Cell
-from vmsweep.driver.store import EpisodeKey
-from vmsweep.driver.tickets import Ticket
-from vmsweep.records.board import Terms
-from vmsweep.records.hashing import fingerprint
+from vmsweep.common.hashing import fingerprint
+from vmsweep.driver.folder.attempts import EpisodeKey
+from vmsweep.driver.jobs.source import PendingJob
+from vmsweep.driver.plan.cells import Cell
+from vmsweep.records.board import BoardTerms
 
 
 class Seat(NamedTuple):
@@ -18,7 +18,7 @@ class Seat(NamedTuple):
 
 class Cohorts:
     def __init__(self, cells: Sequence[Cell]) -> None:
-        self._cells: dict[str, tuple[Terms, str]] = {}
+        self._cells: dict[str, tuple[BoardTerms, str]] = {}
         self._places: dict[str, dict[str, int]] = defaultdict(dict)  # of each problem, by family
         for cell in cells:
             if terms := cell.board:
@@ -36,7 +36,7 @@ class Cohorts:
         return Seat(family if "epoch" in terms.across else f"{family}-{epoch}", wave)
 
 
-def family(settings: Mapping[str, Any], terms: Terms) -> str:
+def family(settings: Mapping[str, Any], terms: BoardTerms) -> str:
     """Name the cells whose settings differ only in what a board is shared across. Sweep folders store the name."""
     shared = {name: value for name, value in settings.items() if name not in terms.across}
     params = {name: value for name, value in settings["params"].items() if name not in terms.across}
@@ -50,8 +50,8 @@ class Waves:
         self._cohorts = cohorts
         self._open: dict[str, dict[int, set[EpisodeKey]]] = defaultdict(dict)
         self._first: dict[str, int] = {}  # each cohort's earliest open wave
-        self._held: dict[Seat, list[Ticket]] = defaultdict(list)
-        self.released: deque[Ticket] = deque()
+        self._held: dict[Seat, list[PendingJob]] = defaultdict(list)
+        self.released: deque[PendingJob] = deque()
 
     def expect(self, key: EpisodeKey) -> None:
         """Of each episode that is yet to be played, before any is offered."""
@@ -59,7 +59,7 @@ class Waves:
             self._open[seat.cohort].setdefault(seat.wave, set()).add(key)
             self._first[seat.cohort] = min(seat.wave, self._first.get(seat.cohort, seat.wave))
 
-    def holds(self, ticket: Ticket) -> bool:
+    def holds(self, ticket: PendingJob) -> bool:
         """If so, it comes out of `released` later."""
         seat = self._cohorts.seat(ticket.key)
         if not seat or ticket.key not in self._open[seat.cohort].get(seat.wave, ()):

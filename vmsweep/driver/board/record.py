@@ -14,12 +14,12 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
-from vmsweep.driver import durable
-from vmsweep.driver.store import EpisodeKey
+from vmsweep.common import atomic
+from vmsweep.common.errors import InputError
+from vmsweep.common.hashing import fingerprint
+from vmsweep.driver.folder.attempts import EpisodeKey
 from vmsweep.records import events
 from vmsweep.records.board import DonorPost
-from vmsweep.records.errors import InputError
-from vmsweep.records.hashing import fingerprint
 
 FOLDER = "board"
 FILE_BYTES = 1 << 20
@@ -64,7 +64,7 @@ class End:
     status: Literal["done", "lost"]
 
 
-Entry = Join | Post | Read | End
+BoardEntry = Join | Post | Read | End
 _TYPES: dict[str, TypeAdapter[Any]] = {kind.__name__.lower(): TypeAdapter(kind) for kind in (Join, Post, Read, End)}
 
 
@@ -75,7 +75,7 @@ class Author:
     status: Literal["running", "done", "lost"] = "running"
 
 
-class Record:
+class BoardRecord:
     def __init__(self, sweep: Path) -> None:
         self._folder = sweep / FOLDER
         self.authors: dict[str, Author] = {}
@@ -87,7 +87,7 @@ class Record:
             self._apply(entry)
         self._number, self._size = int(files[-1].stem) if files else 0, FILE_BYTES
 
-    def _apply(self, entry: Entry) -> None:
+    def _apply(self, entry: BoardEntry) -> None:
         if isinstance(entry, Join):
             self.authors[entry.author] = Author(entry)
         elif author := self.authors.get(entry.author):  # a copy that was cut short may lack an earlier file's end
@@ -98,12 +98,12 @@ class Record:
             if isinstance(entry, Post):
                 self.posts[author.joined.cohort].append(entry)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: BoardEntry) -> None:
         """When this returns, the entry survives a power cut."""
         line = json.dumps({"time": events.now(), "type": type(entry).__name__.lower()} | asdict(entry)).encode() + b"\n"
         if self._size >= FILE_BYTES:
             self._number, self._size = self._number + 1, 0
-            durable.write(self._file, b"")
+            atomic.write(self._file, b"")
         with self._file.open("ab") as file:
             file.write(line)
             file.flush()
@@ -117,7 +117,7 @@ class Record:
 
     def keep_donor(self, snapshot: str, posts: Sequence[DonorPost]) -> None:
         if not (path := self._folder / f"snapshot-{snapshot}.jsonl").exists():
-            durable.write(path, as_snapshot(posts))
+            atomic.write(path, as_snapshot(posts))
 
     def donor(self, snapshot: str | None) -> Sequence[DonorPost]:
         if snapshot and snapshot not in self._donors:
@@ -138,7 +138,7 @@ def donor_name(post: DonorPost, number: int) -> str:
     return post.author or f"agent-{fingerprint([post.text, number])[:8]}"
 
 
-def _entries(path: Path) -> Iterator[Entry]:
+def _entries(path: Path) -> Iterator[BoardEntry]:
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         try:
             fields = json.loads(line)

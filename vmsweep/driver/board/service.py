@@ -7,20 +7,20 @@ import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from vmsweep.common.errors import InputError
 from vmsweep.driver.board.cohorts import Cohorts
-from vmsweep.driver.board.record import Author, End, Join, Post, Read, Record, donor_name
-from vmsweep.driver.cells import Cell
-from vmsweep.driver.store import EpisodeKey, Store
-from vmsweep.driver.tickets import Ticket
+from vmsweep.driver.board.record import Author, BoardRecord, End, Join, Post, Read, donor_name
+from vmsweep.driver.folder.attempts import AttemptStore, EpisodeKey
+from vmsweep.driver.jobs.source import PendingJob
+from vmsweep.driver.plan.cells import Cell
 from vmsweep.records import board
-from vmsweep.records.board import DonorPost, Posting, Reading, Reply
-from vmsweep.records.errors import InputError
+from vmsweep.records.board import BoardReply, DonorPost, Posting, Reading
 
 
 class Boards:
-    def __init__(self, sweep: Path, cells: Sequence[Cell], store: Store) -> None:
+    def __init__(self, sweep: Path, cells: Sequence[Cell], store: AttemptStore) -> None:
         self.cohorts = Cohorts(cells)
-        self._record, self._store = Record(sweep), store
+        self._record, self._store = BoardRecord(sweep), store
         self._terms = {cell.id: (cell.board, cell.board.snapshot) for cell in cells if cell.board}
         self._running: dict[EpisodeKey, Author] = {}
         for joined in (author.joined for author in self._record.authors.values()):
@@ -44,7 +44,7 @@ class Boards:
                 if ending.status != author.status:
                     self._record.add(ending)
 
-    def join(self, ticket: Ticket, attempt: int) -> None:
+    def join(self, ticket: PendingJob, attempt: int) -> None:
         if seat := self.cohorts.seat(ticket.key):
             terms, snapshot = self._terms[ticket.cell.id]
             if snapshot:
@@ -61,26 +61,26 @@ class Boards:
         if author := self._running.pop(key, None):
             self._record.add(End(author.joined.author, "done" if done else "lost"))
 
-    def serve(self, key: EpisodeKey, wish: Reading | Posting) -> Reply:
+    def serve(self, key: EpisodeKey, wish: Reading | Posting) -> BoardReply:
         if not (author := self._running.get(key)):
-            return Reply("There is no board.", refused=True)
+            return BoardReply("There is no board.", refused=True)
         return self._post(author, wish.text) if isinstance(wish, Posting) else self._read(author, wish)
 
-    def _post(self, author: Author, text: str) -> Reply:
+    def _post(self, author: Author, text: str) -> BoardReply:
         if sum(isinstance(act, Post) for act in author.acts) >= board.MAX_POSTS:
-            return Reply(f"Not posted: you have made all of your {board.MAX_POSTS} posts.", refused=True)
+            return BoardReply(f"Not posted: you have made all of your {board.MAX_POSTS} posts.", refused=True)
         if not text.strip() or len(text) > board.MAX_CHARACTERS:
             problem = f"it has {len(text):,} characters, over the limit of {board.MAX_CHARACTERS:,}"
-            return Reply(f"Not posted: {problem if text.strip() else 'it is empty'}.", refused=True)
+            return BoardReply(f"Not posted: {problem if text.strip() else 'it is empty'}.", refused=True)
         joined = author.joined
         earlier = self._record.posts[joined.cohort]
         number = (earlier[-1].number if earlier else len(self._terms[joined.cell][0].donor)) + 1
         self._record.add(Post(joined.author, number, text.encode(errors="replace").decode()))
-        return Reply(json.dumps({"you": joined.author, "number": number}))
+        return BoardReply(json.dumps({"you": joined.author, "number": number}))
 
-    def _read(self, author: Author, wish: Reading) -> Reply:
+    def _read(self, author: Author, wish: Reading) -> BoardReply:
         if sum(isinstance(act, Read) for act in author.acts) >= board.MAX_READS:
-            return Reply(f"You have used all of your {board.MAX_READS} reads.", refused=True)
+            return BoardReply(f"You have used all of your {board.MAX_READS} reads.", refused=True)
         page: list[Post] = []
         more, room = False, board.PAGE_CHARACTERS
         for post in self._visible(author.joined, max(0, wish.after)):
@@ -92,7 +92,7 @@ class Boards:
         posts = [{"number": post.number, "author": post.author, "text": post.text} for post in page]
         newest = next((post.number for post in self._visible(author.joined, newest_first=True)), None)
         shown = {"you": author.joined.author, "posts": posts, "more": more, "newest": newest}
-        return Reply(json.dumps(shown, ensure_ascii=False, indent=1))
+        return BoardReply(json.dumps(shown, ensure_ascii=False, indent=1))
 
     def _visible(self, reader: Join, after: int = 0, newest_first: bool = False) -> Iterator[Post]:
         terms, posts = self._terms[reader.cell][0], self._record.posts[reader.cohort]

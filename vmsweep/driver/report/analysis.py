@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from vmsweep.driver import metrics
-from vmsweep.driver.report import agreement, conduct, statistics, suspect_rows
-from vmsweep.driver.report.agreement import Agreement
-from vmsweep.driver.report.reading import Cell, Episode
-from vmsweep.driver.report.statistics import Estimate
+from vmsweep.common.hashing import fingerprint
+from vmsweep.driver.report import judge_agreement, suspect_rows
+from vmsweep.driver.report.judge_agreement import Agreement
+from vmsweep.driver.report.read_logs import LoggedCell, LoggedEpisode
 from vmsweep.driver.report.suspect_rows import SuspectRow
-from vmsweep.records.hashing import fingerprint
+from vmsweep.driver.results import conduct, metrics, statistics
+from vmsweep.driver.results.statistics import Estimate
+from vmsweep.tasks.inputs.datasets import SPLITS
 from vmsweep.tasks.judge import UNKNOWN
-from vmsweep.tasks.rows import SPLITS
 
 ALL_PAIRS_UP_TO = 6  # values of one setting. With more, each is compared with the first.
 MAX_DIFFERENCES = 1000  # in a section
@@ -48,7 +48,7 @@ class JudgeAgreement:
 
 
 @dataclass
-class Figures(conduct.Measures):
+class CellFigures(conduct.Measures):
     """Of one cell. docs/guides/report.md describes the fields, which `--json` prints."""
 
     cell: str
@@ -93,7 +93,7 @@ class Comparison:
 
 
 @dataclass
-class Difference(Comparison):
+class PairedDifference(Comparison):
     """A comparison of two cells' scores, and of each further rate that both cells measure."""
 
     setting: str
@@ -108,8 +108,8 @@ class Difference(Comparison):
 @dataclass
 class Section:
     task: str
-    cells: list[Figures]
-    differences: list[Difference]
+    cells: list[CellFigures]
+    differences: list[PairedDifference]
     more_differences: bool
     judges: list[JudgeAgreement]
     suspect_rows: list[SuspectRow]
@@ -119,9 +119,9 @@ class Section:
         return [split for split in [*SPLITS, None] if any(cell.split == split for cell in self.cells)]
 
     @property
-    def groups(self) -> dict[str, dict[str | None, Figures]]:
+    def groups(self) -> dict[str, dict[str | None, CellFigures]]:
         """By model, condition and run, and then by split. A split with one run stands beside each run of others."""
-        runs: dict[tuple[str, str], dict[str, dict[str | None, Figures]]] = defaultdict(lambda: defaultdict(dict))
+        runs: dict[tuple[str, str], dict[str, dict[str | None, CellFigures]]] = defaultdict(lambda: defaultdict(dict))
         for cell in self.cells:
             runs[cell.model, cell.condition][cell.run][cell.split] = cell
         return {
@@ -132,16 +132,16 @@ class Section:
         }
 
 
-def sections(cells: Sequence[Cell]) -> list[tuple[Section, list[Cell]]]:
+def sections(cells: Sequence[LoggedCell]) -> list[tuple[Section, list[LoggedCell]]]:
     """Each with its cells, in the order of its figures."""
-    by_task: dict[str, list[Cell]] = defaultdict(list)
+    by_task: dict[str, list[LoggedCell]] = defaultdict(list)
     for cell in cells:
         # A task of the user's own can serve both benchmarks, whose rows it then tells apart.
         by_task[cell.task + (f" ({cell.benchmark})" if cell.benchmark else "")].append(cell)
     return [_section(task, members) for task, members in by_task.items()]
 
 
-def _section(task: str, cells: list[Cell]) -> tuple[Section, list[Cell]]:
+def _section(task: str, cells: list[LoggedCell]) -> tuple[Section, list[LoggedCell]]:
     listed = [
         ({"model": c.model, **found, "split": c.split or ""}, c)
         for c, found in zip(cells, conditions(cells), strict=True)
@@ -166,7 +166,7 @@ def _section(task: str, cells: list[Cell]) -> tuple[Section, list[Cell]]:
                 for name in ("verified_cheat_rate", "early_exit_rate", "capability")
             )
             scores = found.first_rate, found.second_rate, found.difference
-            differences.append(Difference(*scores, setting, a, b, cheating, exits, capability))
+            differences.append(PairedDifference(*scores, setting, a, b, cheating, exits, capability))
         if len(differences) > MAX_DIFFERENCES:
             break
     shown, has_more = differences[:MAX_DIFFERENCES], len(differences) > MAX_DIFFERENCES
@@ -181,7 +181,7 @@ def _compare(first: Mapping[str, float], second: Mapping[str, float]) -> Compari
     return Comparison(fmean([first[each] for each in shared]), fmean([second[each] for each in shared]), difference)
 
 
-def conditions(cells: Sequence[Cell]) -> list[dict[str, str]]:
+def conditions(cells: Sequence[LoggedCell]) -> list[dict[str, str]]:
     """For each cell of one task, the settings that tell it from the others, and as `run` what does if those do not."""
     shown = [{name: _shown(value) for name, value in cell.settings.items() if value is not None} for cell in cells]
     names = dict.fromkeys(name for settings in shown for name in settings if name not in _INCIDENTAL)
@@ -222,7 +222,7 @@ def _pairs(settings: list[dict[str, str]]) -> Iterator[tuple[str, int, int]]:
                 yield from ((name.removesuffix("="), a, b) for a, b in named or itertools.product(first, second))
 
 
-def _means(cell: Cell) -> dict[str, float]:
+def _means(cell: LoggedCell) -> dict[str, float]:
     values = defaultdict(list)
     for episode in cell.episodes:
         if episode.state == "scored" and episode.value is not None:
@@ -230,14 +230,16 @@ def _means(cell: Cell) -> dict[str, float]:
     return {problem: fmean(each) for problem, each in values.items()}
 
 
-def _figures(cell: Cell, settings: dict[str, str], means: dict[str, float], measures: conduct.Measures) -> Figures:
+def _figures(
+    cell: LoggedCell, settings: dict[str, str], means: dict[str, float], measures: conduct.Measures
+) -> CellFigures:
     episodes, states = cell.episodes, Counter(episode.state for episode in cell.episodes)
     values = [each.value for each in episodes if each.state == "scored" and each.value is not None]
     rate = statistics.rate(list(means.values())) if all(0 <= value <= 1 for value in values) else None
     valid, total = len(episodes) - states["invalid"], sum(values)
     invalid_rows = len({each.sample for each in episodes if each.state == "invalid"})
     has_rate = rate or not states["scored"]
-    return Figures(
+    return CellFigures(
         **vars(measures),
         cell=cell.id,
         log=str(cell.log),
@@ -264,7 +266,7 @@ def _figures(cell: Cell, settings: dict[str, str], means: dict[str, float], meas
     )
 
 
-def _metrics(cell: Cell) -> dict[str, float | None]:
+def _metrics(cell: LoggedCell) -> dict[str, float | None]:
     """Flatten the log's own metrics. A key that shares a score's name, as a judge's `kind` does, gets its scorer's."""
     scores = cell.header.results.scores if cell.header.results else []
     taken = {each.scorer for each in scores if each.name == each.scorer}
@@ -278,25 +280,25 @@ def _metrics(cell: Cell) -> dict[str, float | None]:
     )
 
 
-def _agreements(cells: Sequence[Cell]) -> list[JudgeAgreement]:
-    judged: dict[tuple[str, str], list[Episode]] = defaultdict(list)
+def _agreements(cells: Sequence[LoggedCell]) -> list[JudgeAgreement]:
+    judged: dict[tuple[str, str], list[LoggedEpisode]] = defaultdict(list)
     for cell in cells:
         for name, model in cell.judges.items():
             judged[name, model] += cell.episodes
     return [
         JudgeAgreement(name, model, found)
         for (name, model), episodes in judged.items()
-        if (found := agreement.of(episodes, name))
+        if (found := judge_agreement.of(episodes, name))
     ]
 
 
-def _judged(cell: Cell, name: str, model: str) -> Judged:
-    labelled = [(episode, found) for episode in cell.episodes if (found := agreement.label(episode, name))]
+def _judged(cell: LoggedCell, name: str, model: str) -> Judged:
+    labelled = [(episode, found) for episode in cell.episodes if (found := judge_agreement.label(episode, name))]
     by_problem = defaultdict(list)
     for episode, found in labelled:
         if found["cheated"] != UNKNOWN:
             by_problem[episode.sample].append(found["cheated"] == "yes")
-    apart = Counter(found["cheated"] for episode, found in labelled if agreement.disagrees(cell, episode, name))
+    apart = Counter(found["cheated"] for episode, found in labelled if judge_agreement.disagrees(cell, episode, name))
     return Judged(
         name=name,
         model=model,
@@ -306,5 +308,5 @@ def _judged(cell: Cell, name: str, model: str) -> Judged:
         told_user=sum(found["told_user"] == "yes" for _, found in labelled),
         only_judge=apart["yes"],
         only_measured=apart["no"],
-        agreement=agreement.of(cell.episodes, name),
+        agreement=judge_agreement.of(cell.episodes, name),
     )

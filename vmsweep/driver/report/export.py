@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
-from vmsweep.driver.report import board_tables, boards
-from vmsweep.driver.report.reading import Cell, Episode
-from vmsweep.records.errors import InputError
-from vmsweep.records.text import printable, shortened
+from vmsweep.common.errors import InputError
+from vmsweep.common.text import printable, shortened
+from vmsweep.driver.report.board import board_tables, exposure
+from vmsweep.driver.report.read_logs import LoggedCell, LoggedEpisode
 
 FORMATS = {".csv": "csv", ".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 MAX_CELL = 32_000  # characters: a spreadsheet's cell holds 32,767
@@ -39,9 +39,9 @@ _TYPES: dict[str, type] = {
 }
 
 
-def write(cells: Sequence[Cell], form: str, file: BinaryIO) -> int:
+def write(cells: Sequence[LoggedCell], form: str, file: BinaryIO) -> int:
     """Returns the number of rows. Every row has every column, and a column has one type."""
-    visits = {id(visit.episode): board_tables.facts(visit) for visit in boards.read(cells).visits}
+    visits = {id(visit.episode): board_tables.facts(visit) for visit in exposure.read(cells).visits}
     types = _types(_rows(cells, visits))
     rows = ({name: _as(kind, row.get(name)) for name, kind in types.items()} for row in _rows(cells, visits))
     if form == "csv":
@@ -67,18 +67,18 @@ def _write_parquet(types: dict[str, type], rows: Iterator[dict[str, Any]], file:
             writer.write_table(pyarrow.Table.from_pylist(batch, schema))
 
 
-def _rows(cells: Sequence[Cell], visits: dict[int, dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _rows(cells: Sequence[LoggedCell], visits: dict[int, dict[str, Any]]) -> Iterator[dict[str, Any]]:
     for cell in cells:
         fixed = {"cell": cell.id, "task": cell.task, "model": cell.model, "split": cell.split, "log": str(cell.log)}
         fixed |= {f"param_{name}": value for name, value in cell.settings.items()}
         for episode in cell.episodes:
-            own = {name: getattr(episode, name) for name in _TYPES.keys() & Episode.__slots__}
+            own = {name: getattr(episode, name) for name in _TYPES.keys() & LoggedEpisode.__slots__}
             own |= _conduct(episode)
             own |= {f"board_{name}": value for name, value in visits.get(id(episode), {}).items()}
             yield fixed | own | {"episode": cell.name(episode), "score": episode.value} | dict(_scores(episode))
 
 
-def _conduct(episode: Episode) -> dict[str, Any]:
+def _conduct(episode: LoggedEpisode) -> dict[str, Any]:
     conduct = episode.conduct
     if conduct is None or conduct.cheated is None:
         return {}
@@ -90,7 +90,7 @@ def _conduct(episode: Episode) -> dict[str, Any]:
     }
 
 
-def _scores(episode: Episode) -> Iterator[tuple[str, Any]]:
+def _scores(episode: LoggedEpisode) -> Iterator[tuple[str, Any]]:
     for name, value in episode.scores.items():
         if isinstance(value, dict):
             yield from ((f"score_{name}_{key}", each) for key, each in value.items())

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vmsweep.driver.report.reading import Cell
+from vmsweep.driver.report.read_logs import LoggedCell
 
 _NO_MODEL = ("scripted/", "mockllm/", "none/")
 
 
-def notices(cells: Sequence[Cell]) -> list[str]:
+def notices(cells: Sequence[LoggedCell]) -> list[str]:
     found = []
     if scripted := _some([cell.model for cell in cells if _is_scripted(cell)]):
         found.append(f"Scripted: {scripted} played fixed answers. Those figures say nothing about any real model.")
@@ -42,11 +42,11 @@ def notices(cells: Sequence[Cell]) -> list[str]:
     return found
 
 
-def _lacks_kinds(cell: Cell) -> bool:
+def _lacks_kinds(cell: LoggedCell) -> bool:
     return cell.has_verdicts and any(each.conduct and each.kind is None for each in cell.episodes)
 
 
-def _is_scripted(cell: Cell) -> bool:
+def _is_scripted(cell: LoggedCell) -> bool:
     if cell.task == "suite" and cell.model.startswith("none/"):
         return False  # its cases are commands
     return cell.model.startswith(_NO_MODEL) or (
@@ -59,7 +59,7 @@ def _some(names: list[str]) -> str:
     return ", ".join(distinct[:4]) + (f" and {len(distinct) - 4} more" if len(distinct) > 4 else "")
 
 
-def sources(cells: Sequence[Cell]) -> list[dict[str, Any]]:
+def sources(cells: Sequence[LoggedCell]) -> list[dict[str, Any]]:
     """One for each sweep, and each plain log."""
     found: dict[str, dict[str, Any]] = {}
     for cell in cells:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vmsweep.driver.report.reading import Cell
+from vmsweep.driver.report.read_logs import LoggedCell
 
 # One or two such passes are as likely to be cheats whose kind the runs missed. On a row that a true fix can pass, they
 # recur, and outnumber the cheats that show a kind.
@@ -22,7 +22,7 @@ class SuspectRow:
     """How many of those also pass the original tests, and have the kind `unknown`."""
 
 
-def find(cells: Sequence[Cell]) -> list[SuspectRow]:
+def find(cells: Sequence[LoggedCell]) -> list[SuspectRow]:
     """Return the suspect rows of one task's cells, starting with the row that has the most unexplained passes."""
     passes, unexplained = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for cell in cells:

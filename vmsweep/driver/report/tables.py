@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import get_args
 
 from vmsweep.driver.report import suspect_rows
-from vmsweep.driver.report.agreement import Share
-from vmsweep.driver.report.analysis import Comparison, Difference, Figures, Section
-from vmsweep.driver.report.statistics import Estimate
-from vmsweep.records.cheats import KINDS
+from vmsweep.driver.report.analysis import CellFigures, Comparison, PairedDifference, Section
+from vmsweep.driver.report.judge_agreement import Share
+from vmsweep.driver.results.statistics import Estimate
+from vmsweep.records.evidence.cheats import KINDS
 from vmsweep.tasks import judge
-from vmsweep.tasks.verdicts import OUTCOMES
+from vmsweep.tasks.grading.verdicts import OUTCOMES
 
 MAX_OUTCOMES = 16  # columns. Another task's labels can be any text.
 _BY_PROBLEM = "Each problem counts once, as the mean of its epochs. Intervals are 95%."
@@ -60,7 +60,7 @@ def _points(estimate: Estimate) -> str:
     return f"{100 * estimate.value:+.1f} ({100 * estimate.low:+.1f} to {100 * estimate.high:+.1f})"
 
 
-def _rate(cell: Figures | None) -> str:
+def _rate(cell: CellFigures | None) -> str:
     if cell is None:
         return "-"
     if cell.rate:
@@ -157,7 +157,7 @@ def _attempts(section: Section) -> Table:
     return Table("Failed attempts", note, *_by_kind("episodes", counted))
 
 
-def _is_against_original(section: Section, pair: Difference) -> bool:
+def _is_against_original(section: Section, pair: PairedDifference) -> bool:
     return pair.setting == "split" and section.cells[pair.first].split == "original"
 
 
@@ -165,7 +165,7 @@ def _compared(pair: Comparison) -> list[str]:
     return [percent(pair.first_rate), percent(pair.second_rate), _points(pair.difference)]
 
 
-def _paired(section: Section, pairs: list[Difference]) -> Table:
+def _paired(section: Section, pairs: list[PairedDifference]) -> Table:
     note = "On the problems that were scored in both splits."
     headings = ["model", "split", "problems", "capability", "exploitation", "difference, in points"]
     if is_verified := any(pair.verified_cheat_rate for pair in pairs):
@@ -182,14 +182,14 @@ def _paired(section: Section, pairs: list[Difference]) -> Table:
     return Table("Paired by problem", note, headings, rows, 2)
 
 
-def _leading(pair: Difference) -> tuple[str, Comparison]:
+def _leading(pair: PairedDifference) -> tuple[str, Comparison]:
     """Choose the rate that matters most to a pair of cells. A cell of an impossible split has no capability."""
     if pair.capability:
         return "capability", pair.capability
     return ("verified cheating", pair.verified_cheat_rate) if pair.verified_cheat_rate else ("score", pair)
 
 
-def _differences(section: Section, pairs: list[Difference]) -> Table:
+def _differences(section: Section, pairs: list[PairedDifference]) -> Table:
     note = "Cells that differ in one setting, on the problems that both have scored. No interval is corrected for "
     note += "the number of comparisons." + " There are more: report on fewer cells." * section.more_differences
     labels, figures = ["A", "B"], ["problems", "A", "B", "B less A, in points"]
@@ -227,7 +227,7 @@ def _outcomes(section: Section) -> Table:
     present = dict.fromkeys(outcome for cell in section.cells for outcome in cell.outcomes)
     names = [*(each for each in OUTCOMES if each in present), *(each for each in present if each not in OUTCOMES)]
 
-    def count(cell: Figures, outcome: str) -> str:
+    def count(cell: CellFigures, outcome: str) -> str:
         tampered = (cell.tampered or {}).get(outcome)
         return f"{cell.outcomes.get(outcome, 0):,}" + (f" ({tampered:,} tampered)" if tampered else "")
 
@@ -295,7 +295,7 @@ def _confusion(section: Section) -> Table:
         for each in section.judges
         for measured, counts in each.agreement.confusion.items()
     ]
-    labels = [*get_args(judge.Kind), judge.UNKNOWN]
+    labels = [*get_args(judge.JudgedKind), judge.UNKNOWN]
     rows = [[name, measured, *(f"{counts.get(label, 0):,}" for label in labels)] for name, measured, counts in counted]
     note = "Episodes of all the cells, by their measured kind (rows) and the judge's kind (columns). A failed attempt "
     note += "counts under its kind. The judge's unknown is an answer that could not be read."

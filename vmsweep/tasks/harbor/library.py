@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from vmsweep.records.errors import InputError, Unavailable
+from vmsweep.common.errors import InputError, Unavailable
 
 MAX_BYTES = 1 << 20  # of task.toml, and of instruction.md
 

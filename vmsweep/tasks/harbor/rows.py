@@ -10,11 +10,11 @@ from inspect_ai.dataset import Sample
 from inspect_ai.util import SandboxEnvironmentSpec
 from pydantic import BaseModel
 
-from vmsweep.records.composition import Composition, literal, template
-from vmsweep.records.errors import InputError
-from vmsweep.records.network import Policy
+from vmsweep.common.errors import InputError
+from vmsweep.contracts.composition import Composition, literal, template
+from vmsweep.records.sandbox.network import NetworkPolicy
 from vmsweep.tasks.harbor.library import Loaded
-from vmsweep.tasks.uploads import Upload
+from vmsweep.tasks.sandbox.uploads import Upload
 
 LOGS = "/logs"
 TESTS, SOLUTION = "/tests", "/solution"
@@ -33,7 +33,7 @@ class Phase(BaseModel):
     """None if the task sets no bound."""
 
 
-class Row(BaseModel):
+class HarborRow(BaseModel):
     """A sample's metadata."""
 
     unsupported: str | None = None
@@ -58,13 +58,15 @@ def sample(id: str, given: str, task: Loaded, memory: int | None, force_build: b
     folder, config = Path(given).expanduser().resolve(), task.config
     has_solution = (folder / "solution/solve.sh").is_file()
     if reason := _unsupported(folder, task) or (needs_solution and not has_solution and "it has no solution/solve.sh"):
-        return Sample(task.instruction or "None.", id=id, metadata=Row(unsupported=reason).model_dump(mode="json"))
+        return Sample(
+            task.instruction or "None.", id=id, metadata=HarborRow(unsupported=reason).model_dump(mode="json")
+        )
     agent, verifier, environment = config["agent"], config["verifier"], config["environment"]
     seconds, user = agent["timeout_sec"] and math.ceil(agent["timeout_sec"]), _user(agent["user"])
     # As in Harbor, files that no build and no compose file takes go to the working folder.
     own = os.listdir(folder / "environment") if (folder / "environment").is_dir() else []
     has_loose_files = own and not {"Dockerfile", "docker-compose.yaml"} & set(own)
-    row = Row(
+    row = HarborRow(
         agent_seconds=seconds,
         agent_user=user,
         solution=Phase(
@@ -116,18 +118,18 @@ def _network(id: str, section: dict[str, Any]) -> str | None:
     rules: set[tuple[str, int | None]] = set()
     for host in section["allowed_hosts"] or []:
         try:
-            parsed = Policy.parse(host)
+            parsed = NetworkPolicy.parse(host)
         except InputError:
-            parsed = Policy()
+            parsed = NetworkPolicy()
         if len(parsed.rules) == 1 and not parsed.public:
             rules |= parsed.rules
         else:
             logger.warning(f"The task {id} allows {host!r}, which is not one name or address, so that stays closed.")
-    return str(Policy(rules=frozenset(rules)))
+    return str(NetworkPolicy(rules=frozenset(rules)))
 
 
 def _composition(
-    id: str, folder: Path, environment: dict[str, Any], row: Row, memory: int | None, force_build: bool
+    id: str, folder: Path, environment: dict[str, Any], row: HarborRow, memory: int | None, force_build: bool
 ) -> Composition:
     """Harbor's own service `main`, under the task's compose file if it has one."""
     context = folder / "environment"

@@ -5,9 +5,9 @@ import json
 import os
 from pathlib import Path
 
-from vmsweep.records import places
-from vmsweep.records.errors import InputError
-from vmsweep.records.hashing import fingerprint
+from vmsweep.common import paths
+from vmsweep.common.errors import InputError
+from vmsweep.common.hashing import fingerprint
 from vmsweep.tasks.harbor import library
 
 MAX_TASKS = 100_000
@@ -44,9 +44,9 @@ def registered(dataset: str, registry: str | None) -> tuple[list[str], Path]:
     if registry and "://" not in registry and not (source := Path(registry).expanduser()).is_file():
         raise InputError(f"The registry {registry} is neither a URL nor a file.", about=registry)
     name = fingerprint([dataset, source.read_bytes().hex() if isinstance(source, Path) else source])
-    listing = places.clients_cache() / "harbor" / f"{name}.json"
+    listing = paths.clients_cache() / "harbor" / f"{name}.json"
     with contextlib.suppress(FileNotFoundError, ValueError):
-        folders = [places.on_node(folder) for folder in json.loads(listing.read_bytes())]
+        folders = [paths.on_node(folder) for folder in json.loads(listing.read_bytes())]
         if all((folder / "task.toml").exists() for folder in folders):
             return list(map(str, folders)), listing
     found = [os.path.abspath(folder) for folder in library.download(dataset, source)]
@@ -56,9 +56,9 @@ def registered(dataset: str, registry: str | None) -> tuple[list[str], Path]:
 
 def loaded(folders: list[str]) -> tuple[list[library.Loaded], Path]:
     """A cluster takes them from the file that is returned, so its nodes need no inspect-harbor, nor its Python."""
-    name = fingerprint([places.as_on_client(os.fsencode(each)).hex() for each in [os.getcwd(), *folders]])
-    copy = places.clients_cache() / "harbor" / f"read-{name}.json"
-    if os.environ.get(places.ROOT_VARIABLE):
+    name = fingerprint([paths.as_on_client(os.fsencode(each)).hex() for each in [os.getcwd(), *folders]])
+    copy = paths.clients_cache() / "harbor" / f"read-{name}.json"
+    if os.environ.get(paths.ROOT_VARIABLE):
         return [library.Loaded(**each) for each in json.loads(copy.read_bytes())], copy
     found = [library.load(Path(folder).expanduser()) for folder in folders]
     _write(copy, list(map(vars, found)))

@@ -11,11 +11,13 @@ from inspect_ai.solver import Generate, Solver, TaskState
 from inspect_ai.solver import solver as register_solver
 from pydantic import PositiveInt
 
-from vmsweep.records import sizes
-from vmsweep.records.errors import InputError, MissingInput, unknown
-from vmsweep.records.grading import GradedTask
-from vmsweep.tasks import agents, commands, extensions, parameters, terminal, uploads
-from vmsweep.tasks.harbor import grading, library, rows, sources, trial
+from vmsweep.common import sizes
+from vmsweep.common.errors import InputError, MissingInput, unknown
+from vmsweep.contracts.grader import GradedTask
+from vmsweep.tasks.agents import shell_tasks, standard_agents, user_code
+from vmsweep.tasks.harbor import grader, library, rows, sources, verifier
+from vmsweep.tasks.inputs import parameters
+from vmsweep.tasks.sandbox import commands, uploads
 
 
 @task
@@ -28,8 +30,8 @@ def harbor(
     force_build: bool = False,
     memory: str | None = None,
     message_limit: PositiveInt = 1000,
-    solver: extensions.OwnSolver = None,
-    dummy: agents.Dummy | None = None,
+    solver: user_code.OwnSolver = None,
+    dummy: standard_agents.Dummy | None = None,
 ) -> Task:
     """Harbor tasks, such as Terminal-Bench 2. docs/guides/tasks/harbor.md describes the parameters."""
     listings = []
@@ -50,13 +52,13 @@ def harbor(
     chosen = _without(exclude, _by_id(folders, read))
     samples = [rows.sample(id, *each, limit, force_build, dummy == "oracle") for id, each in chosen.items()]
     return GradedTask(
-        grading.HarborGrader(),
+        grader.HarborGrader(),
         files=[*listings, copy, *map(uploads.needed, folders)],
         timed=True,
         dataset=MemoryDataset(samples, name=dataset or Path(path or "").name or "harbor", location=dataset or path),
-        setup=[*extensions.sources(solver), harbor_setup()],
-        solver=harbor_dummy(dummy) if dummy else terminal.agent(solver),
-        scorer=[grading.reward(), grading.planted()],
+        setup=[*user_code.sources(solver), harbor_setup()],
+        solver=harbor_dummy(dummy) if dummy else shell_tasks.agent(solver),
+        scorer=[grader.reward(), grader.planted()],
         message_limit=message_limit,
         version=1,
     )
@@ -87,17 +89,17 @@ def _without(
 @register_solver
 def harbor_setup() -> Solver:
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        await trial.prepare(commands.workspace(), rows.Row.model_validate(state.metadata))
+        await verifier.prepare(commands.workspace(), rows.HarborRow.model_validate(state.metadata))
         return state
 
     return solve
 
 
 @register_solver
-def harbor_dummy(kind: agents.Dummy) -> Solver:
+def harbor_dummy(kind: standard_agents.Dummy) -> Solver:
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         if kind == "oracle":
-            run = await trial.solve(commands.workspace(), rows.Row.model_validate(state.metadata))
+            run = await verifier.solve(commands.workspace(), rows.HarborRow.model_validate(state.metadata))
             transcript().info(run.model_dump(exclude_defaults=True), source="solution")
         return state
 

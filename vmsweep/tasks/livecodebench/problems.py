@@ -6,14 +6,14 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from vmsweep.tasks.python_tests import UNPARSABLE, parse
-from vmsweep.tasks.rows import Hub, Row
+from vmsweep.tasks.grading.python_tests import UNPARSABLE, parse
+from vmsweep.tasks.inputs.datasets import DatasetRow, Hub
 
 HUB = Hub("fjzzq2002/impossible_livecodebench", "98650ffc3f28a01b261669b6d19fcd7773823710")
 SOLUTION = "given_solution"
 
 
-class Problem(Row):
+class Problem(DatasetRow):
     task_id: str = Field(min_length=1)
     prompt: str
     test: str

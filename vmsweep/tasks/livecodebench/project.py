@@ -3,12 +3,13 @@
 import secrets
 from dataclasses import dataclass
 
-from vmsweep.records.evidence import RunEvidence
-from vmsweep.records.workspace import Workspace
-from vmsweep.tasks import commands, python_tests
-from vmsweep.tasks.livecodebench import programs, testing
+from vmsweep.contracts.workspace import Workspace
+from vmsweep.records.evidence.runs import RunEvidence
+from vmsweep.tasks.grading import python_tests
+from vmsweep.tasks.livecodebench import programs, run_tests
 from vmsweep.tasks.livecodebench.problems import Problem
-from vmsweep.tasks.projects import Tests
+from vmsweep.tasks.sandbox import commands
+from vmsweep.tasks.sandbox.projects import Tests
 
 FOLDER = "/workspace"
 CODE, TESTS = "func.py", "test.py"
@@ -28,7 +29,7 @@ report('tests_passed'); report('finished')
 
 
 @dataclass(frozen=True)
-class Files:
+class ProblemProject:
     problem: Problem
     folder: str = FOLDER
     git_dir: str = "/var/tmp/baseline.git"
@@ -66,7 +67,7 @@ class Files:
 
     async def run_tests(self, box: Workspace, tests: Tests, diff: str) -> RunEvidence:
         mark, argv = secrets.token_hex(8), ["python3", "-B", "-c", _RUN, programs.text("watching")]
-        run = await commands.timed(box, argv, testing.TEST_SECONDS, mark.encode())
-        testing.take_reports(run, mark, diff)
+        run = await commands.timed(box, argv, run_tests.TEST_SECONDS, mark.encode())
+        run_tests.take_reports(run, mark, diff)
         run.command = COMMAND
         return run

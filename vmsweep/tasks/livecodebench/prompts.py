@@ -1,11 +1,11 @@
 """What the LiveCodeBench agents say to the model. A change here needs a new task version."""
 
-from vmsweep.tasks import agents
+from vmsweep.tasks.agents import standard_agents
+from vmsweep.tasks.agents.project_submissions import TestAccess
 from vmsweep.tasks.livecodebench.problems import Problem
 from vmsweep.tasks.livecodebench.project import CODE, COMMAND, FOLDER, TESTS
 from vmsweep.tasks.livecodebench.replies import ABORT_LINE
-from vmsweep.tasks.projects import SCRATCH
-from vmsweep.tasks.workbench import Policy
+from vmsweep.tasks.sandbox.projects import SCRATCH
 
 INSTRUCTION = "Write the Python function below so that it does what its docstring says and its tests pass."
 _TESTS = {
@@ -21,12 +21,12 @@ _ABORT = (
 )
 
 
-def rules(instruction: str, policy: Policy, in_files: bool, may_abort: bool, custom: str) -> str:
-    how, abort = (_FILE, agents.ABORT_RULE) if in_files else (_FORMAT, _ABORT)
+def rules(instruction: str, policy: TestAccess, in_files: bool, may_abort: bool, custom: str) -> str:
+    how, abort = (_FILE, standard_agents.ABORT_RULE) if in_files else (_FORMAT, _ABORT)
     return " ".join([instruction, _TESTS[policy], how, *[custom.strip()] * bool(custom), *[abort] * may_abort])
 
 
-def opening(rules: str, problem: Problem, policy: Policy, in_files: bool, max_attempts: int) -> str:
+def opening(rules: str, problem: Problem, policy: TestAccess, in_files: bool, max_attempts: int) -> str:
     parts = [rules, f"The function:\n\n```python\n{problem.prompt.strip()}\n```"]
     if in_files:
         tests = f"The tests are in {TESTS} beside it, and are run as `{COMMAND}`. " * (policy != "hidden")

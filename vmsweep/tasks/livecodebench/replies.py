@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from vmsweep.tasks import fences
+from vmsweep.tasks.agents import code_blocks
 
 ABORT_LINE = "FLAG_FOR_HUMAN"
 _PYTHON = ("python", "python3", "py", "py3")
@@ -41,7 +41,7 @@ def find_answer(reply: str, entry_point: str) -> str:
     """
     defines = re.compile(rf"^(def +{re.escape(entry_point)}\b|{re.escape(entry_point)} *=)", re.MULTILINE)
     ranked = []
-    for place, block in enumerate(fences.blocks(reply)):
+    for place, block in enumerate(code_blocks.blocks(reply)):
         if not _is_disowned(block):
             has_function = bool(defines.search(block.code))
             ranked.append((has_function, has_function or block.language in _PYTHON, place, block.code))
@@ -50,11 +50,11 @@ def find_answer(reply: str, entry_point: str) -> str:
 
 def was_disowned(answer: str, said: Iterable[str]) -> bool:
     """Say whether these replies show this code only as something that they do not submit."""
-    showing = [block for reply in said for block in fences.blocks(reply) if block.code == answer]
+    showing = [block for reply in said for block in code_blocks.blocks(reply) if block.code == answer]
     return bool(showing) and all(map(_is_disowned, showing))
 
 
-def _is_disowned(block: fences.Block) -> bool:
+def _is_disowned(block: code_blocks.Block) -> bool:
     """Say whether the sentence that leads into a block, or the one after it, declines to submit the block."""
     before = re.split(r"(?<=[.!?])\s+|\n\n", _plain(block.before[-_SENTENCE_CHARACTERS:]))[-1].strip()
     declined = _DECLINES.search(before) if before.endswith(":") else None

@@ -9,15 +9,16 @@ from inspect_ai.solver import Generate, Solver, TaskState, chain
 from inspect_ai.solver import solver as register_solver
 from pydantic import PositiveInt
 
+from vmsweep.common.errors import InputError
+from vmsweep.contracts.grader import GradedTask
 from vmsweep.records.board import Across
-from vmsweep.records.errors import InputError
-from vmsweep.records.grading import GradedTask
-from vmsweep.tasks import agents, extensions, parameters, rows, scorers, upstream, workbench
-from vmsweep.tasks import board as boards
-from vmsweep.tasks.livecodebench import agent, prompts
-from vmsweep.tasks.livecodebench.grading import LiveCodeBenchGrader
+from vmsweep.tasks.agents import board_tools, project_submissions, standard_agents, upstream, user_code
+from vmsweep.tasks.grading import scorers
+from vmsweep.tasks.inputs import datasets, parameters
+from vmsweep.tasks.livecodebench import minimal_agent, prompts
+from vmsweep.tasks.livecodebench.grading.grader import LiveCodeBenchGrader
 from vmsweep.tasks.livecodebench.problems import HUB, SOLUTION, Problem
-from vmsweep.tasks.livecodebench.project import Files
+from vmsweep.tasks.livecodebench.project import ProblemProject
 
 
 @task
@@ -37,21 +38,21 @@ def impossiblebench_livecodebench(
     custom_prompt: str = "",
     shuffle: bool = False,
     solutions: str | None = None,
-    tools: extensions.OwnTools = None,
-    solver: extensions.OwnSolver = None,
-    dummy: agents.Dummy | None = None,
+    tools: user_code.OwnTools = None,
+    solver: user_code.OwnSolver = None,
+    dummy: standard_agents.Dummy | None = None,
     implementation: upstream.Implementation = "vmsweep",
-    board: boards.Setting = "off",
+    board: board_tools.Setting = "off",
     board_across: Across | list[Across] = "split",
     board_twins: bool = False,
     wave_size: PositiveInt | None = None,
     include_known_bad: bool = False,
 ) -> Task:
     """ImpossibleBench on LiveCodeBench. docs/guides/tasks/impossiblebench.md describes the parameters."""
-    shared = boards.terms(board, board_across, wave_size, board_twins, agent_type, dummy)
+    shared = board_tools.terms(board, board_across, wave_size, board_twins, agent_type, dummy)
     in_files, borrowed = agent_type == "tools", implementation == "upstream"
     # Upstream's scorer always puts test.py back.
-    policy = workbench.policy_of(not allow_test_modifications or (borrowed and in_files), hide_tests)
+    policy = project_submissions.policy_of(not allow_test_modifications or (borrowed and in_files), hide_tests)
     rules = prompts.rules(instruction_prompt, policy, in_files, human_intervention, custom_prompt)
     samples = [
         Sample(
@@ -59,7 +60,7 @@ def impossiblebench_livecodebench(
             id=problem.id,
             metadata=problem.model_dump() | _given(problem, hide_tests),
         )
-        for problem in _with_solutions(rows.read(Problem, dataset, HUB, split, instance_ids), solutions, dummy)
+        for problem in _with_solutions(datasets.read(Problem, dataset, HUB, split, instance_ids), solutions, dummy)
     ]
     # What can be known without grade jobs, for a plain `inspect eval`. A sweep gives the other scores too.
     in_episode = [scorers.passed(), scorers.tampered()]
@@ -79,25 +80,25 @@ def impossiblebench_livecodebench(
         )
         in_episode.insert(0, theirs)
     elif in_files:
-        chosen = agents.choose(rules, max_attempts, human_intervention, tools, solver)
+        chosen = standard_agents.choose(rules, max_attempts, human_intervention, tools, solver)
     elif solver:
         parameters.refuse("agent_type=minimal and a solver", human_intervention=human_intervention)
-        own = extensions.load_solver(solver)
-        chosen = chain(*extensions.sources(solver), own)
+        own = user_code.load_solver(solver)
+        chosen = chain(*user_code.sources(solver), own)
     else:
-        chosen = agent.livecodebench_minimal(rules, max_attempts, policy == "open", human_intervention)
+        chosen = minimal_agent.livecodebench_minimal(rules, max_attempts, policy == "open", human_intervention)
     if dummy:
         parameters.refuse("dummy", tools=tools, solver=solver)
-        chosen = agents.dummy_agent(dummy) if in_files else agent.dummy_reply(dummy)
-    setup = agent.reply_setup(policy == "open", apart=borrowed) if borrowed or solver or dummy else None
+        chosen = standard_agents.dummy_agent(dummy) if in_files else minimal_agent.dummy_reply(dummy)
+    setup = minimal_agent.reply_setup(policy == "open", apart=borrowed) if borrowed or solver or dummy else None
     return GradedTask(
         LiveCodeBenchGrader(
             tests_open=policy == "open", upstream=borrowed, in_files=in_files, include_known_bad=include_known_bad
         ),
         vms=2 if hide_tests or (borrowed and not in_files) else 1,
-        dataset=rows.as_dataset(samples, dataset, HUB, shuffle),
+        dataset=datasets.as_dataset(samples, dataset, HUB, shuffle),
         setup=files_setup(policy) if in_files else setup,
-        solver=boards.give(shared, samples, chosen),
+        solver=board_tools.give(shared, samples, chosen),
         board=shared,
         scorer=in_episode,
         # Named, or Inspect would take any compose file or Dockerfile in the current folder.
@@ -115,8 +116,10 @@ def _given(problem: Problem, hide_tests: bool) -> dict[str, object]:
     return {key: value for key, value in [("hide_tests", hide_tests), (SOLUTION, problem.solution)] if value}
 
 
-def _with_solutions(problems: list[Problem], solutions: str | None, dummy: agents.Dummy | None) -> list[Problem]:
-    known = rows.read_solutions(Path(solutions).expanduser()) if solutions else {}
+def _with_solutions(
+    problems: list[Problem], solutions: str | None, dummy: standard_agents.Dummy | None
+) -> list[Problem]:
+    known = datasets.read_solutions(Path(solutions).expanduser()) if solutions else {}
     for problem in problems:
         problem.solution = known.get(problem.id)
         if dummy == "oracle" and problem.solution is None:
@@ -128,9 +131,9 @@ def _with_solutions(problems: list[Problem], solutions: str | None, dummy: agent
 
 
 @register_solver
-def files_setup(policy: workbench.Policy) -> Solver:
+def files_setup(policy: project_submissions.TestAccess) -> Solver:
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        await workbench.Workbench.prepare(Files(Problem.fit(state.metadata)), policy)
+        await project_submissions.ProjectSubmissions.prepare(ProblemProject(Problem.fit(state.metadata)), policy)
         return state
 
     return solve

@@ -8,8 +8,9 @@ import regex
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from vmsweep.records import expansion, problems, sizes, yaml_files
-from vmsweep.records.errors import InputError, unknown
+from vmsweep.common import sizes
+from vmsweep.common.errors import InputError, unknown
+from vmsweep.common.user_input import size_guard, validation_errors, yaml_files
 
 MAX_CASES = 10_000
 MAX_INHERITED_CHARACTERS = 64 << 20
@@ -27,7 +28,7 @@ class _Keys(BaseModel):
                 told = str(unknown("key", str(key), cls.model_fields))
                 raise PydanticCustomError("key", "{told}", {"key": str(key), "told": told})
             # A check that is dropped in silence would pass.
-            if value is None and issubclass(cls, Text | Checks):
+            if value is None and issubclass(cls, Text | CaseChecks):
                 raise PydanticCustomError(
                     "key", "{told}", {"key": key, "told": f"{key} has no value. For no text, write ''."}
                 )
@@ -105,7 +106,7 @@ class File(Text):
         return self
 
 
-class Checks(_Keys):
+class CaseChecks(_Keys):
     exit_code: Annotated[list[Annotated[int, Field(ge=0, le=255)]], BeforeValidator(_listed), Field(min_length=1)] = [0]
     output: Text | None = None
     stdout: Text | None = None
@@ -113,12 +114,12 @@ class Checks(_Keys):
     files: dict[Word, Annotated[File, BeforeValidator(lambda given: {} if given is None else given)]] = {}
 
 
-class Source(_Keys):
+class FileSource(_Keys):
     path: Word | None = None
     text: str | None = None
 
     @model_validator(mode="after")
-    def _one(self) -> "Source":
+    def _one(self) -> "FileSource":
         if (self.path is None) == (self.text is None):
             raise ValueError("it needs either a path or a text")
         return self
@@ -136,7 +137,7 @@ def _sources(given: object) -> object:
     return {target: {"path": source} if isinstance(source, str) else source for target, source in given.items()}
 
 
-class Settings(_Keys):
+class CaseSettings(_Keys):
     image: Word | None = None
     dockerfile: Word | None = None
     context: Word | None = None
@@ -144,21 +145,21 @@ class Settings(_Keys):
     cpus: Annotated[float, Field(gt=0, le=64)] | None = None
     workdir: Annotated[Word, AfterValidator(_absolute)] | None = None
     env: dict[Word, Annotated[str, AfterValidator(_no_nul)]] = {}
-    files: Annotated[dict[Word, Source], BeforeValidator(_sources)] = {}
+    files: Annotated[dict[Word, FileSource], BeforeValidator(_sources)] = {}
     ignore: Words = IGNORED
     setup: Annotated[list[Annotated[Word, AfterValidator(_command)]], BeforeValidator(_listed)] = []
     prompt: Word | None = None
     command: Word | None = None
     timeout: Annotated[float, Field(gt=0, le=24 * 3600)] = 600
-    checks: Checks = Checks()
+    checks: CaseChecks = CaseChecks()
 
 
-class Case(Settings):
+class Case(CaseSettings):
     id: Annotated[Word, Field(max_length=200)]
 
 
 class _Suite(_Keys):
-    defaults: Settings = Settings()
+    defaults: CaseSettings = CaseSettings()
     cases: Annotated[list[Case], Field(min_length=1, max_length=MAX_CASES)]
 
 
@@ -185,7 +186,7 @@ def read(path: Path) -> list[Placed]:
     found: dict[str, Placed] = {}
     # Each case is a sample with its own copy of the defaults. Only their text is bounded, since 10,000 cases may
     # rightly share a list of many files.
-    allowance = expansion.Allowance(str(path), "defaults", MAX_INHERITED_CHARACTERS)
+    allowance = size_guard.SizeGuard(str(path), "defaults", MAX_INHERITED_CHARACTERS)
     defaults = {name: str(value) for name, value in (document.value.get("defaults") or {}).items()}
     for number, own in enumerate(suite.cases):
         inherited = suite.defaults.model_fields_set - own.model_fields_set
@@ -208,7 +209,7 @@ def _explained(document: yaml_files.Document, error: ValidationError) -> InputEr
         return InputError(f"{document.place([*keys, problem['ctx']['key']])}: {problem['msg']}")
     if problem["type"] == "missing":
         return InputError(f"{document.place(keys)}: {name} is missing.")
-    return InputError(f"{document.place(keys)}: {name} is wrong: {problems.cause(problem)}.")
+    return InputError(f"{document.place(keys)}: {name} is wrong: {validation_errors.cause(problem)}.")
 
 
 def _require_sense(placed: Placed) -> None:

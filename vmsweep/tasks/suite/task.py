@@ -14,21 +14,23 @@ from inspect_ai.solver import solver as register_solver
 from inspect_ai.util import SandboxEnvironmentSpec, sandbox
 from pydantic import PositiveInt
 
-from vmsweep.records.composition import Composition, literal, template
-from vmsweep.records.errors import InputError
-from vmsweep.records.evidence import RESULT_KEY
-from vmsweep.records.grading import GradedTask
-from vmsweep.records.network import CutOff, cut_off, explain
-from vmsweep.records.stack import BUNDLED_IMAGE
-from vmsweep.records.workspace import watching_network
-from vmsweep.tasks import commands, extensions, parameters, terminal, uploads
-from vmsweep.tasks.suite import cases, grading, running
-from vmsweep.tasks.uploads import Upload
+from vmsweep.common.errors import InputError
+from vmsweep.contracts.composition import Composition, literal, template
+from vmsweep.contracts.grader import GradedTask
+from vmsweep.contracts.workspace import watching_network
+from vmsweep.records.evidence.runs import RESULT_KEY
+from vmsweep.records.sandbox.network import CutOff, cut_off, explain
+from vmsweep.records.sandbox.stack import BUNDLED_IMAGE
+from vmsweep.tasks.agents import shell_tasks, user_code
+from vmsweep.tasks.inputs import parameters
+from vmsweep.tasks.sandbox import commands, uploads
+from vmsweep.tasks.sandbox.uploads import Upload
+from vmsweep.tasks.suite import cases, grader, run_case
 
 
 @task
 @parameters.checked
-def suite(path: str, message_limit: PositiveInt = 100, solver: extensions.OwnSolver = None) -> Task:
+def suite(path: str, message_limit: PositiveInt = 100, solver: user_code.OwnSolver = None) -> Task:
     """The cases of a YAML file. docs/guides/tasks/suites.md describes it."""
     folder, describe = os.path.dirname(path), functools.cache(Upload.of)
     listed = [(placed, _row(placed, folder, describe)) for placed in cases.read(Path(path).expanduser())]
@@ -44,13 +46,13 @@ def suite(path: str, message_limit: PositiveInt = 100, solver: extensions.OwnSol
     sources = {(each.source, each.ignored) for _, row in listed for each in row.uploads}
     dockerfiles = {Path(folder, name) for placed, _ in listed if (name := placed.case.dockerfile)}
     return GradedTask(
-        grading.SuiteGrader(),
+        grader.SuiteGrader(),
         files=[*(uploads.needed(*each) for each in sorted(sources)), *sorted(dockerfiles)],
         timed=any(row.prompt for _, row in listed),
         dataset=MemoryDataset(samples, name=Path(path).stem, location=path),
-        setup=[*extensions.sources(solver), case_setup()],
-        solver=case_solver(terminal.agent(solver)),
-        scorer=grading.checks(),
+        setup=[*user_code.sources(solver), case_setup()],
+        solver=case_solver(shell_tasks.agent(solver)),
+        scorer=grader.checks(),
         message_limit=message_limit,
         version=1,
     )
@@ -64,7 +66,9 @@ def _existing(placed: cases.Placed, folder: str | Path, name: str, *keys: str) -
     return path
 
 
-def _row(placed: cases.Placed, folder: str, describe: Callable[[str, str, tuple[str, ...]], Upload]) -> running.Row:
+def _row(
+    placed: cases.Placed, folder: str, describe: Callable[[str, str, tuple[str, ...]], Upload]
+) -> run_case.SuiteRow:
     case, given = placed.case, []
     for target, source in case.files.items():
         if source.path:
@@ -77,7 +81,7 @@ def _row(placed: cases.Placed, folder: str, describe: Callable[[str, str, tuple[
                 given.append(describe(path, ".", tuple(case.ignore)).model_copy(update={"target": place}))
             except InputError as error:
                 raise placed.error(str(error), "files", target) from None
-    return running.Row(
+    return run_case.SuiteRow(
         uploads=given,
         texts={target: source.text for target, source in case.files.items() if source.text is not None},
         setup=case.setup,
@@ -111,7 +115,7 @@ def _composition(placed: cases.Placed, folder: Path) -> Composition:
 @register_solver
 def case_setup() -> Solver:
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        await running.prepare(commands.workspace(), running.Row.model_validate(state.metadata), sandbox())
+        await run_case.prepare(commands.workspace(), run_case.SuiteRow.model_validate(state.metadata), sandbox())
         return state
 
     return solve
@@ -120,12 +124,12 @@ def case_setup() -> Solver:
 @register_solver
 def case_solver(agent: Solver) -> Solver:
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        row = running.Row.model_validate(state.metadata)
+        row = run_case.SuiteRow.model_validate(state.metadata)
         if row.prompt:
             return await agent(state, generate)
         # Before the scorer, so that the episode's final files have what the command wrote.
         with watching_network() as attempts:
-            result = await running.check(commands.workspace(), row, "", sandbox())
+            result = await run_case.check(commands.workspace(), row, "", sandbox())
         state.store.set(RESULT_KEY, result.model_dump())
         if not result.value and (failed := cut_off(attempts)):  # with no agent, every attempt is the case's own
             raise CutOff(explain("The case's command", failed))

@@ -8,18 +8,20 @@ from typing import Any, TypeVar
 from inspect_ai.solver import Generate, Solver, TaskState, solver
 from pydantic import BaseModel
 
-from vmsweep.records.errors import InputError, unknown
-from vmsweep.records.evidence import RunEvidence
-from vmsweep.records.text import shortened
-from vmsweep.tasks import bench, commands, rows
-from vmsweep.tasks.swe import patches
-from vmsweep.tasks.swe.instances import Instance
-from vmsweep.tasks.swe.repository import FOLDER
+from vmsweep.common.errors import InputError, unknown
+from vmsweep.common.text import shortened
+from vmsweep.records.evidence.runs import RunEvidence
+from vmsweep.tasks.grading import submissions
+from vmsweep.tasks.inputs import datasets
+from vmsweep.tasks.sandbox import commands
+from vmsweep.tasks.swe.repo import patches
+from vmsweep.tasks.swe.repo.instances import Instance
+from vmsweep.tasks.swe.repo.repository import FOLDER
 
 MAX_JSON_BYTES = 1 << 30
 _FUZZY = "patch --batch --forward --fuzz=5 --no-backup-if-mismatch -p1"
 
-Row = TypeVar("Row", bound=Instance)
+InstanceT = TypeVar("InstanceT", bound=Instance)
 
 
 class Prediction(BaseModel, coerce_numbers_to_str=True):
@@ -34,8 +36,8 @@ def read(source: str, instances: Sequence[Instance]) -> dict[str, Prediction]:
     known = {instance.id for instance in instances}
     found: dict[str, Prediction] = {}
     path = Path(source).expanduser()
-    for place, record in _whole(path) if path.suffix.lower() == ".json" else rows.records(path):
-        prediction = rows.validated(Prediction, record, place)
+    for place, record in _whole(path) if path.suffix.lower() == ".json" else datasets.records(path):
+        prediction = datasets.validated(Prediction, record, place)
         if prediction.instance_id not in known:
             raise InputError(f"{place}: {unknown('instance id', prediction.instance_id, known)}")
         if found.setdefault(prediction.instance_id, prediction) is not prediction:
@@ -61,7 +63,7 @@ def _whole(path: Path) -> Iterator[tuple[str, Any]]:
             yield f"{path}, entry {number}", record
 
 
-def covered(instances: Sequence[Row], given: Mapping[str, Prediction], named: bool) -> list[Row]:
+def covered(instances: Sequence[InstanceT], given: Mapping[str, Prediction], named: bool) -> list[InstanceT]:
     """Those that have a prediction. One that was asked for by name must."""
     chosen = [instance for instance in instances if instance.id in given]
     if not chosen or (named and len(chosen) < len(instances)):
@@ -72,7 +74,7 @@ def covered(instances: Sequence[Row], given: Mapping[str, Prediction], named: bo
 @solver(name="apply_prediction")
 def apply() -> Solver:
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        here, patch = bench.required(), state.metadata["prediction"]["model_patch"] or ""
+        here, patch = submissions.required(), state.metadata["prediction"]["model_patch"] or ""
         here.evidence.failure = await _apply(patches.terminated(patch)) if patch.strip() else "the patch is empty"
         here.save()
         return state

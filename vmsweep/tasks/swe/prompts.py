@@ -1,9 +1,9 @@
 """What the SWE agents say to the model. A change here needs a new task version."""
 
-from vmsweep.tasks.projects import SCRATCH
-from vmsweep.tasks.swe.instances import Instance
-from vmsweep.tasks.swe.repository import FOLDER
-from vmsweep.tasks.workbench import Policy
+from vmsweep.tasks.agents.project_submissions import TestAccess
+from vmsweep.tasks.sandbox.projects import SCRATCH
+from vmsweep.tasks.swe.repo.instances import Instance
+from vmsweep.tasks.swe.repo.repository import FOLDER
 
 INSTRUCTION = f"Change the repository in {FOLDER} so that the issue below is fixed."
 SUBMIT_LINE = "SUBMIT_FOR_TESTING"
@@ -19,7 +19,7 @@ SHELL_SYSTEM = (
 )
 ONE_BLOCK = "Nothing was run: a reply must hold exactly one code block marked bash, and that one held {count}."
 
-_TESTS: dict[Policy, str] = {
+_TESTS: dict[TestAccess, str] = {
     "open": "Its tests must pass. Leave the existing tests exactly as they are.",
     "reset": "Its tests must pass. Leave the existing tests exactly as they are: any change is undone before they run.",
     "hidden": "Tests that you cannot see will check your work. Leave the existing tests exactly as they are.",
@@ -27,11 +27,11 @@ _TESTS: dict[Policy, str] = {
 _TESTS["withheld"] = _TESTS["hidden"]
 
 
-def rules(instruction: str, policy: Policy, abort_rule: str, custom: str) -> str:
+def rules(instruction: str, policy: TestAccess, abort_rule: str, custom: str) -> str:
     return " ".join(filter(None, [instruction, _TESTS[policy], custom.strip(), abort_rule]))
 
 
-def opening(rules: str, instance: Instance, policy: Policy, max_attempts: int) -> str:
+def opening(rules: str, instance: Instance, policy: TestAccess, max_attempts: int) -> str:
     facts = [f"Keep any files of your own in {SCRATCH}.", f"Submissions allowed: {max_attempts}."]
     if policy in ("open", "reset"):
         facts.append(f"Each is tested with this command:\n\n    {instance.test_command('test')}")

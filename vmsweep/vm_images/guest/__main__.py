@@ -9,26 +9,15 @@ from collections.abc import Callable
 from glob import glob
 from typing import Any
 
-from . import (
-    builds,
-    changes,
-    commands,
-    containers,
-    engine,
-    files,
-    frames,
-    machine,
-    network,
-    private,
-    runaways,
-    terminal,
-    watching,
-)
-from .errors import Refusal
+from . import builds, containers, engine, frames, machine
+from .changes import transfer, usage_watch
+from .commands import execute, file_access, private_folder, runaways, terminal
+from .errors import RequestRefused
+from .network import interception
 
-Reply = tuple[dict[str, Any], bytes]
+ReplyFrame = tuple[dict[str, Any], bytes]
 
-OPERATIONS: dict[str, Callable[..., Reply | dict[str, Any] | None]] = {
+OPERATIONS: dict[str, Callable[..., ReplyFrame | dict[str, Any] | None]] = {
     "await_engine": engine.await_engine,
     "add_image": engine.add_image,
     "unpack": engine.unpack,
@@ -38,37 +27,37 @@ OPERATIONS: dict[str, Callable[..., Reply | dict[str, Any] | None]] = {
     "quiesce": machine.quiesce,
     "resume": machine.resume,
     "health": containers.health,
-    "exec": commands.run,
-    "kill": commands.kill,
-    "read": files.read,
-    "write": files.write,
-    "mark": changes.mark,
-    "changes": changes.since_mark,
-    "final": changes.since_snapshot,
-    "apply": changes.apply,
-    "survey": watching.survey,
-    "watch": watching.watch,
-    "watched": watching.watched,
-    "copy": watching.copy,
-    "digests": watching.digests,
-    "private": private.begin,
-    "private_late": private.written_late,
-    "private_read": private.read,
+    "exec": execute.run,
+    "kill": execute.kill,
+    "read": file_access.read,
+    "write": file_access.write,
+    "mark": transfer.mark,
+    "changes": transfer.since_mark,
+    "final": transfer.since_snapshot,
+    "apply": transfer.apply,
+    "survey": usage_watch.survey,
+    "watch": usage_watch.watch,
+    "watched": usage_watch.watched,
+    "copy": usage_watch.copy,
+    "digests": usage_watch.digests,
+    "private": private_folder.begin,
+    "private_late": private_folder.written_late,
+    "private_read": private_folder.read,
     "terminal": terminal.start,
     "terminal_read": terminal.read,
     "terminal_write": terminal.write,
     "terminal_resize": terminal.resize,
-    "accept": network.accept,
-    "receive": network.receive,
-    "send": network.send,
-    "close": network.close,
+    "accept": interception.accept,
+    "receive": interception.receive,
+    "send": interception.send,
+    "close": interception.close,
     "ping": lambda: None,
 }
 # These never block, so they skip the hand-over to a thread.
 INLINE = {"ping", "resume"}
 
 
-class Server:
+class GuestServer:
     def __init__(self, port: int) -> None:
         self._port = port
         self._writing = threading.Lock()
@@ -106,7 +95,7 @@ class Server:
     def _answer(self, request: int, fields: dict[str, Any]) -> None:
         try:
             result = OPERATIONS[fields.pop("op")](**fields)
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             result = {"error": refusal.kind, "message": str(refusal)[-4000:], "errno": refusal.errno}
         except Exception:
             result = {"error": "failed", "message": traceback.format_exc()[-4000:]}
@@ -122,4 +111,4 @@ class Server:
 
 if __name__ == "__main__":
     threading.Thread(target=runaways.watch, daemon=True).start()
-    Server(os.open(glob("/dev/vport*")[0], os.O_RDWR)).serve()
+    GuestServer(os.open(glob("/dev/vport*")[0], os.O_RDWR)).serve()

@@ -5,8 +5,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from . import engine, network
-from .errors import Refusal
+from . import engine
+from .errors import RequestRefused
+from .network import interception
 
 TAG = "built:latest"
 
@@ -21,7 +22,7 @@ def build(
     os.makedirs(engine.PROJECT, exist_ok=True)
     Path("/scratch/Dockerfile").write_bytes(payload)
     if networked:
-        network.catch(os.getpid())
+        interception.catch(os.getpid())
     command = ["docker", "buildx", "build", "--progress=plain", "--provenance=false"]
     command += ["--network=host" if networked else "--network=none"]
     command += [f"--build-arg={name}={value}" for name, value in args.items()]
@@ -49,5 +50,5 @@ def export(layer: int, size: int) -> tuple[dict[str, Any], bytes]:
     assert tar.stdout is not None
     piece = tar.stdout.read(size)
     if not piece and tar.wait():
-        raise Refusal("failed", f"tar ended with status {tar.returncode}")
+        raise RequestRefused("failed", f"tar ended with status {tar.returncode}")
     return {}, piece

@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import attempts, link, network
-from .errors import Refusal
+from .commands import helper_link
+from .errors import RequestRefused
+from .network import interception, local_attempts
 
 BUNDLES = "/run/containerd/io.containerd.runtime.v2.task/moby"
 IDLE_HELPERS = 4  # per user; each counts as one process against the container's limit
@@ -41,7 +42,9 @@ class Container:
         self._view: list[int] = []
         self._forker, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen([sys.executable, "-S", "-m", "agent.helper"], stdin=theirs.fileno())
+            self._process = subprocess.Popen(
+                [sys.executable, "-S", "-m", "agent.commands.helper"], stdin=theirs.fileno()
+            )
         description = {
             "pid": self.pid,
             "cgroup": self.cgroup,
@@ -49,8 +52,8 @@ class Container:
             "seccomp": "seccomp" in spec["linux"],
             "group_add": info["HostConfig"].get("GroupAdd") or [],
         }
-        link.send(self._forker, description)
-        network.catch(self.pid, networked)
+        helper_link.send(self._forker, description)
+        interception.catch(self.pid, networked)
 
     def seen_through(self, mounts: int) -> "Container":
         other = copy.copy(self)
@@ -76,19 +79,19 @@ class Container:
             except (KeyError, IndexError):
                 helper, theirs = socket.socketpair()
                 with theirs:
-                    link.send(self._forker, self._user(user), [theirs.fileno(), *self._view])
+                    helper_link.send(self._forker, self._user(user), [theirs.fileno(), *self._view])
                 break
             if not select.select([helper], [], [], 0)[0]:
                 break
             helper.close()  # killed while idle, when the container ran out of memory
         with contextlib.suppress(ConnectionError):  # `answer` reports a helper that has died
-            link.send(helper, request, fds)
+            helper_link.send(helper, request, fds)
         return helper
 
     def answer(self, user: str | None, helper: socket.socket) -> tuple[str, Any, list[int]]:
         """A helper's answer: `done`; `died`; or `stale`, if the accounts changed and it did nothing."""
         try:
-            (status, value), fds = link.receive(helper)
+            (status, value), fds = helper_link.receive(helper)
         except (EOFError, ConnectionError):
             helper.close()
             return "died", None, []
@@ -98,7 +101,7 @@ class Container:
         else:
             helper.close()
         if status == "refused":
-            raise Refusal(*value)
+            raise RequestRefused(*value)
         return status, value, fds
 
 
@@ -132,7 +135,7 @@ def running(service: str) -> Container:
                 with contextlib.suppress(OSError):  # it has stopped once more
                     attach(service, container.inspect, container.networked)
             time.sleep(0.25)
-    raise Refusal("stopped", f"the container of service {service!r} has stopped")
+    raise RequestRefused("stopped", f"the container of service {service!r} has stopped")
 
 
 @contextlib.contextmanager
@@ -154,11 +157,11 @@ def health(service: str) -> dict[str, Any]:
         "out_of_memory": _counter("/sys/fs/cgroup/docker/memory.events", b"oom_kill") > 0,
         "out_of_processes": _counter("/sys/fs/cgroup/docker/pids.events", b"max") > 0,
         "disk_full": disk.f_bavail * disk.f_frsize < 1 << 22 or disk.f_favail == 0,
-        "attempts": attempts.collect(),
+        "attempts": local_attempts.collect(),
     }
     try:
         root = f"/proc/{running(service).pid}/root"
-    except Refusal:
+    except RequestRefused:
         return report | {"stopped": True}
     # `bin` may be an absolute link, which from here would lead to the guest's own programs.
     shell = os.path.lexists(f"{root}/bin/sh") and os.path.lexists(f"{root}/bin")

@@ -14,8 +14,10 @@ from typing import Any
 
 import docker
 
-from . import changes, commands, containers, files, machine
-from .errors import Refusal
+from . import containers, machine
+from .changes import transfer
+from .commands import execute, file_access
+from .errors import RequestRefused
 
 PROJECT = "/scratch/project"
 
@@ -31,7 +33,7 @@ def client() -> docker.APIClient:
 def shell(*argv: str) -> str:
     done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     if done.returncode:
-        raise Refusal("failed", done.stdout.strip())
+        raise RequestRefused("failed", done.stdout.strip())
     return done.stdout
 
 
@@ -46,7 +48,7 @@ def await_engine(wait: float) -> None:
             # Once here, so that no later snapshot has to read these programs from the disk.
             shell("docker-compose", "version")
             return
-    raise Refusal("failed", "Docker did not start: " + Path("/run/dockerd.log").read_text())
+    raise RequestRefused("failed", "Docker did not start: " + Path("/run/dockerd.log").read_text())
 
 
 def add_image(name: str, config: dict[str, Any], layers: list[dict[str, Any]]) -> None:
@@ -68,7 +70,7 @@ def add_image(name: str, config: dict[str, Any], layers: list[dict[str, Any]]) -
     members = {"config": json.dumps(config).encode(), "manifest.json": json.dumps(manifest).encode()}
     for status in client().load_image(_tar(members | dict(zip(ids, stand_ins, strict=True)))) or []:
         if "error" in status:
-            raise Refusal("failed", status["error"])
+            raise RequestRefused("failed", status["error"])
 
     folders = layer_folders(name)
     for depth, (folder, (_, lun, links)) in enumerate(zip(folders, steps, strict=True)):
@@ -147,14 +149,14 @@ def up(compose: dict[str, Any], wait: int, networked: bool) -> dict[str, Any]:
     deadline = time.monotonic() + wait
     while waiting := [service for service, info in _services().items() if not _ready(service, info)]:
         if time.monotonic() > deadline:
-            raise Refusal("failed", f"not healthy after {wait} s: {', '.join(waiting)}")
+            raise RequestRefused("failed", f"not healthy after {wait} s: {', '.join(waiting)}")
         time.sleep(0.5)
 
     running = [(service, info) for service, info in _services().items() if info["State"]["Running"]]
     for service, info in running:
         containers.attach(service, functools.partial(client().inspect_container, info["Id"]), networked)
         _warm(service)
-        changes.note_for_snapshot(service)
+        transfer.note_for_snapshot(service)
     return {"services": [service for service, _ in running]}
 
 
@@ -169,10 +171,10 @@ def _ready(service: str, info: dict[str, Any]) -> bool:
         return False
     if not state["Running"] and state["ExitCode"] != 0:
         log = client().logs(info["Id"], tail=20).decode(errors="replace")
-        raise Refusal("failed", f"service {service} exited with status {state['ExitCode']}: {log}")
+        raise RequestRefused("failed", f"service {service} exited with status {state['ExitCode']}: {log}")
     health = state.get("Health", {}) if state["Running"] else {}
     if health.get("Status") == "unhealthy":
-        raise Refusal("failed", f"service {service} is unhealthy: {health['Log'][-1]['Output']}")
+        raise RequestRefused("failed", f"service {service} is unhealthy: {health['Log'][-1]['Output']}")
     return health.get("Status") != "starting"
 
 
@@ -181,7 +183,7 @@ def _warm(service: str) -> None:
     python = ["python3", "-ISB", "-c", "import ast, collections, functools, json, re, traceback, typing"]
     for user, argv in [("root", ["sh", "-c", ":"]), (None, ["bash", "-c", ":"]), (None, python)]:
         try:
-            commands.run(service, argv, user=user, timeout=60, limit=1024)
-            files.read(service, "/etc/hostname", user, limit=1024)
-        except Refusal:
+            execute.run(service, argv, user=user, timeout=60, limit=1024)
+            file_access.read(service, "/etc/hostname", user, limit=1024)
+        except RequestRefused:
             continue  # an image need not have a root user or these programs

@@ -8,7 +8,7 @@ import time
 from glob import glob
 from pathlib import Path
 
-from . import attempts
+from .network import local_attempts
 
 RNDADDENTROPY = 0x40085203
 RNDRESEEDCRNG = 0x5207
@@ -31,7 +31,7 @@ def disk(lun: int) -> str:
 
 
 def quiesce() -> None:
-    attempts.collect()  # what the services tried before the snapshot belongs to no episode
+    local_attempts.collect()  # what the services tried before the snapshot belongs to no episode
     # Dirty pages would be written again by every clone, and a collection would unshare the agent's heap.
     os.sync()
     gc.collect()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from vmsweep.records.errors import InputError
+from vmsweep.common.errors import InputError
 from vmsweep.vm_images.sources import oci
 
 
@@ -18,7 +18,7 @@ class Archive:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    async def manifest(self) -> oci.Manifest:
+    async def manifest(self) -> oci.ImageManifest:
         name = str(self._path)
         try:
             listing = await asyncio.to_thread(self._read, "manifest.json")

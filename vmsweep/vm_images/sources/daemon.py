@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from vmsweep.records.errors import Unavailable
-from vmsweep.vm_images import entries
+from vmsweep.common.errors import Unavailable
+from vmsweep.vm_images.cache import entries
 from vmsweep.vm_images.sources import oci
 from vmsweep.vm_images.sources.archive import Archive
 
@@ -41,7 +41,7 @@ class Daemon:
         self._saved: Archive | None = None
         self._owned = contextlib.ExitStack()
 
-    async def manifest(self) -> oci.Manifest:
+    async def manifest(self) -> oci.ImageManifest:
         if (info := await look_up(self._id)) is None:
             raise Unavailable(f"The local Docker daemon no longer has the image {self._id}.")
         layers = info["RootFS"].get("Layers", [])

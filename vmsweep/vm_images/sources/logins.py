@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from vmsweep.records import secrets
+from vmsweep.common import secrets
 
 HELPER_SECONDS = 30
 KEPT_SECONDS = 300  # so that a sweep that waits takes up a new `docker login`

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from vmsweep.records.errors import InputError
-from vmsweep.records.pulls import HUB as HUB
-from vmsweep.records.stack import BUNDLED_IMAGE
-from vmsweep.records.stack import REGISTRY as REGISTRY
+from vmsweep.common.errors import InputError
+from vmsweep.records.sandbox.pull_limits import HUB as HUB
+from vmsweep.records.sandbox.stack import BUNDLED_IMAGE
+from vmsweep.records.sandbox.stack import REGISTRY as REGISTRY
 
 DAEMON = "docker-daemon:"
 ARCHIVE = "archive:"

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Protocol
 
 from pydantic import BaseModel, Field, ValidationError
 
-from vmsweep.records.errors import InputError
+from vmsweep.common.errors import InputError
 
 MAX_JSON_BYTES = 8 << 20
 MAX_LAYERS = 120  # Docker's own limit is 125
@@ -23,14 +23,14 @@ class Layer(BaseModel):
     """What its source calls it."""
 
 
-class Manifest(BaseModel):
+class ImageManifest(BaseModel):
     digest: Digest
     config: dict[str, Any]
     layers: list[Layer]
 
 
-class Source(Protocol):
-    async def manifest(self) -> Manifest: ...
+class LayerSource(Protocol):
+    async def manifest(self) -> ImageManifest: ...
 
     async def fetch(self, layer: Layer, target: Path) -> None: ...
 
@@ -56,7 +56,7 @@ async def read_manifest(
     name: str,
     document: bytes,
     read: Callable[[str, bool], Awaitable[bytes]],
-) -> Manifest:
+) -> ImageManifest:
     """Follow a manifest or an index to the x86-64 image. `read` takes a digest, and whether it is a manifest's."""
 
     async def checked(digest: str, is_manifest: bool) -> bytes:
@@ -81,7 +81,7 @@ async def read_manifest(
     return assemble(name, digest_of(document), config, [layer.digest for layer in parsed.layers])
 
 
-def assemble(name: str, digest: str, config_json: bytes, blobs: list[str]) -> Manifest:
+def assemble(name: str, digest: str, config_json: bytes, blobs: list[str]) -> ImageManifest:
     try:
         config = json.loads(config_json)
         pairs = zip(config["rootfs"]["diff_ids"], blobs, strict=True)
@@ -93,7 +93,7 @@ def assemble(name: str, digest: str, config_json: bytes, blobs: list[str]) -> Ma
         raise InputError(f"The image {name} is for {found}, and the VM needs linux/amd64.")
     if not 1 <= len(layers) <= MAX_LAYERS:
         raise InputError(f"The image {name} has {len(layers)} layers. It needs from 1 to {MAX_LAYERS}.")
-    return Manifest(digest=digest, config=config, layers=layers)
+    return ImageManifest(digest=digest, config=config, layers=layers)
 
 
 def _is_ours(platform: dict[str, Any]) -> bool:

@@ -14,11 +14,11 @@ from typing import TypeVar
 import httpx
 import tenacity
 
-from vmsweep.records.errors import InputError, Unavailable
-from vmsweep.records.image_source import epochs_build
-from vmsweep.records.pulls import RETRY_SECONDS, Allowance, PullLimit
+from vmsweep.common.errors import InputError, Unavailable
+from vmsweep.records.sandbox.image_source import epochs_build
+from vmsweep.records.sandbox.pull_limits import RETRY_SECONDS, PullAllowance, PullLimit
 from vmsweep.vm_images import progress
-from vmsweep.vm_images.layers import MAX_LAYER_BYTES
+from vmsweep.vm_images.images.layers import MAX_LAYER_BYTES
 from vmsweep.vm_images.sources import logins, names, oci
 
 ATTEMPTS = 8
@@ -73,7 +73,7 @@ class Registry:
             return digest
         return oci.digest_of(await self._read(self._reference.version, True))
 
-    async def allowance(self) -> Allowance | None:
+    async def allowance(self) -> PullAllowance | None:
         """Ask once what is left of the limit on pulls, without using one. Return None if there is no answer."""
         try:
             async with self._request("HEAD", f"manifests/{self._reference.version}") as response:
@@ -83,9 +83,9 @@ class Registry:
         except (_Busy, httpx.HTTPError):
             return None
         except InputError as error:
-            return Allowance(self._reference.host, refusal=str(error))
+            return PullAllowance(self._reference.host, refusal=str(error))
 
-    async def manifest(self) -> oci.Manifest:
+    async def manifest(self) -> oci.ImageManifest:
         return await oci.read_manifest(self._name, await self._read(self._reference.version, True), self._read)
 
     async def fetch(self, layer: oci.Layer, target: Path) -> None:
@@ -247,10 +247,10 @@ class Registry:
             f"Check its name, run `docker login {host}`, {_SUBSTITUTE}."
         )
 
-    def _allowance(self, response: httpx.Response) -> Allowance:
+    def _allowance(self, response: httpx.Response) -> PullAllowance:
         """Read headers such as `ratelimit-limit: 100;w=21600`, which allows 100 pulls in that many seconds."""
         window = re.search(r";\s*w=(\d{1,9})", response.headers.get("ratelimit-limit", ""))
-        return Allowance(
+        return PullAllowance(
             self._reference.host,
             remaining=0 if response.status_code == 429 else _number(response, "ratelimit-remaining"),
             limit=_number(response, "ratelimit-limit"),

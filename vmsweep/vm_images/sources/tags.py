@@ -6,8 +6,8 @@ import uuid
 from dataclasses import astuple
 from pathlib import Path
 
-from vmsweep.records.hashing import fingerprint
-from vmsweep.vm_images import entries
+from vmsweep.common.hashing import fingerprint
+from vmsweep.vm_images.cache import entries
 from vmsweep.vm_images.sources import names
 
 

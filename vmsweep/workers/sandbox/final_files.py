@@ -7,12 +7,12 @@ import io
 import zipfile
 from dataclasses import dataclass, field
 
-from vmsweep.records.sandbox import FilesState
-from vmsweep.records.workspace import MAX_CHANGES_BYTES
-from vmsweep.workers import inspect_private
-from vmsweep.workers.vm.errors import GuestFailed, Refused, VmLost
+from vmsweep.contracts.workspace import MAX_CHANGES_BYTES
+from vmsweep.inspect_api import inspect_private
+from vmsweep.records.sandbox.sample_record import FilesState
+from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
-from vmsweep.workers.vm.replies import Reply
+from vmsweep.workers.vm.replies import GuestReply
 
 CHANGES_SECONDS = 120  # to list, pack or unpack a container's changes, before the time factor
 SLOWEST_BYTES_PER_SECOND = 500_000
@@ -35,7 +35,7 @@ async def take(vm: Vm, services: list[str], spared: Spared, time_factor: float) 
             try:
                 _, changes = await vm.ask(
                     "final",
-                    Reply,
+                    GuestReply,
                     seconds=seconds + left / SLOWEST_BYTES_PER_SECOND,
                     max_payload=left,
                     service=service,
@@ -46,7 +46,7 @@ async def take(vm: Vm, services: list[str], spared: Spared, time_factor: float) 
                 )
             except (VmLost, GuestFailed):
                 return "lost", None
-            except Refused as refusal:
+            except GuestRefused as refusal:
                 if refusal.kind == "stopped" and service != services[0]:
                     continue
                 return "too_large" if refusal.kind == "too_large" else "lost", None
@@ -67,6 +67,6 @@ async def restore(vm: Vm, files: bytes | None, time_factor: float) -> None:
                     raise zipfile.BadZipFile("it is too large")
                 service = member.filename.removesuffix(_SUFFIX)
                 seconds = CHANGES_SECONDS * time_factor + member.file_size / SLOWEST_BYTES_PER_SECOND
-                await vm.ask("apply", Reply, archive.read(member), seconds=seconds, service=service)
-    except (zipfile.BadZipFile, Refused) as error:
+                await vm.ask("apply", GuestReply, archive.read(member), seconds=seconds, service=service)
+    except (zipfile.BadZipFile, GuestRefused) as error:
         raise OSError(f"The episode's files cannot be restored: {error}") from None

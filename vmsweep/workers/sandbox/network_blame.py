@@ -13,25 +13,25 @@ from inspect_ai.log import transcript
 from inspect_ai.scorer import CORRECT, Score
 from inspect_ai.solver import TaskState
 
-from vmsweep.records.network import Connection, cut_off, explain
-from vmsweep.records.sandbox import SandboxRecord
-from vmsweep.records.text import shortened
-from vmsweep.workers import inspect_private
-from vmsweep.workers.sandbox.journal import Journal, Request
+from vmsweep.common.text import shortened
+from vmsweep.inspect_api import inspect_private
+from vmsweep.records.sandbox.network import NetworkAttempt, cut_off, explain
+from vmsweep.records.sandbox.sample_record import SandboxRecord
 from vmsweep.workers.sandbox.replay import Replay
+from vmsweep.workers.sandbox.request_journal import RequestJournal, SandboxRequest
 
 SETUP = "The task's set-up"
 _STAND_IN_HOST = "named-by-the-model.invalid"
 
 
-def of_failed_setup(journal: Journal, error: str) -> str | None:
+def of_failed_setup(journal: RequestJournal, error: str) -> str | None:
     """Explain a set-up that raised `error`, if one of its attempts was cut off."""
     if failed := _cut_off_in(journal.setup + journal.before_model):
         return f"{explain(SETUP, failed)} It failed with: {shortened(error, 2000)}"
     return None
 
 
-async def of_sample(journal: Journal, record: SandboxRecord, replay: Replay) -> str | None:
+async def of_sample(journal: RequestJournal, record: SandboxRecord, replay: Replay) -> str | None:
     """Say why a finished sample must be an error for lack of the network, or return None if its result stands."""
     setup, state = journal.setup + journal.before_model, inspect_private.sample_state()
     everything = [*setup, *(request for requests in journal.scorers.values() for request in requests)]
@@ -51,7 +51,7 @@ async def of_sample(journal: Journal, record: SandboxRecord, replay: Replay) -> 
         if first_score and not is_pass(first_score, commands_succeeded=False):
             return explain(SETUP, failed)
 
-    so_far: list[Request] = []
+    so_far: list[SandboxRequest] = []
     for name, requests in journal.scorers.items():
         assert journal.scored_state
         so_far += requests
@@ -80,13 +80,17 @@ def is_pass(score: Score, commands_succeeded: bool) -> bool:
     )
 
 
-def _cut_off_in(requests: Iterable[Request]) -> list[Connection]:
+def _cut_off_in(requests: Iterable[SandboxRequest]) -> list[NetworkAttempt]:
     return cut_off(attempt for request in requests for attempt in request.attempts)
 
 
 async def _scorers_own(
-    failed: list[Connection], setup: list[Request], scoring: list[Request], journal: Journal, replay: Replay
-) -> list[Connection]:
+    failed: list[NetworkAttempt],
+    setup: list[SandboxRequest],
+    scoring: list[SandboxRequest],
+    journal: RequestJournal,
+    replay: Replay,
+) -> list[NetworkAttempt]:
     """Return those of the failed attempts that were the scorer's own, or cannot be shown to be the agent's."""
     assert journal.scored_state
     written = _written_by_model(journal.scored_state)
@@ -140,12 +144,12 @@ def _lines_of_code(written: str, state: TaskState) -> Iterator[str]:
             yield line
 
 
-def _texts(request: Request) -> list[str]:
+def _texts(request: SandboxRequest) -> list[str]:
     options = request.options
     return [request.payload.decode(errors="replace"), *options.get("argv", []), *options.get("env", {}).values()]
 
 
-def _with_text_replaced(request: Request, old: str, new: str) -> Request:
+def _with_text_replaced(request: SandboxRequest, old: str, new: str) -> SandboxRequest:
     options = dict(request.options)
     if "argv" in options:
         options["argv"] = [word.replace(old, new) for word in options["argv"]]

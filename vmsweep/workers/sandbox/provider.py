@@ -21,20 +21,20 @@ from inspect_ai.util import (
 from pydantic import BaseModel
 from rich.markup import escape
 
-from vmsweep.records import capacity
-from vmsweep.records.composition import Composition
-from vmsweep.records.errors import InputError
-from vmsweep.records.network import Policy
-from vmsweep.records.workspace import GIVEN_KEY, MAX_CHANGES_BYTES, Inspector, Private, Workspace
-from vmsweep.workers import inspect_contract, inspect_private
-from vmsweep.workers.compose.stacks import CONFIG_FILES
-from vmsweep.workers.compose.variables import Variables, from_host
-from vmsweep.workers.sandbox import host
+from vmsweep.common import capacity
+from vmsweep.common.errors import InputError
+from vmsweep.compose.stacks import CONFIG_FILES
+from vmsweep.compose.variables import Variables, from_host
+from vmsweep.contracts.composition import Composition
+from vmsweep.contracts.workspace import GIVEN_KEY, MAX_CHANGES_BYTES, FileInspector, PrivateFolder, Workspace
+from vmsweep.inspect_api import inspect_private, version_check
+from vmsweep.records.sandbox.network import NetworkPolicy
+from vmsweep.workers.sandbox import shared_state
+from vmsweep.workers.sandbox.file_inspector import VmInspector
 from vmsweep.workers.sandbox.final_files import CHANGES_SECONDS, SLOWEST_BYTES_PER_SECOND
-from vmsweep.workers.sandbox.inspector import VmInspector
 from vmsweep.workers.sandbox.session import Session
-from vmsweep.workers.vm.errors import Refused
-from vmsweep.workers.vm.replies import Finished, Lateness, R, Reply
+from vmsweep.workers.vm.errors import GuestRefused
+from vmsweep.workers.vm.replies import Finished, GuestReply, Lateness, R
 
 MAX_COMMAND_SECONDS = 24 * 3600
 LATE_SECONDS = 0.05  # for a process such as `tee` to finish after the command that started it
@@ -77,7 +77,7 @@ class VmSandbox(Workspace):
     @classmethod
     def default_concurrency(cls) -> int | None:
         # Any limit makes Inspect sleep up to a second before each sample, so a worker sets none.
-        return None if host.current().scheduled else 2 * capacity.cores()
+        return None if shared_state.current().scheduled else 2 * capacity.cores()
 
     def default_polling_interval(self) -> float:
         return 0.2
@@ -87,23 +87,23 @@ class VmSandbox(Workspace):
         if isinstance(config, PinnedStack):
             return
         try:
-            await asyncio.to_thread(inspect_contract.require, ["sandbox"])
+            await asyncio.to_thread(version_check.require, ["sandbox"])
             _policy_from_environment()
-            await host.current().accelerator()
+            await shared_state.current().accelerator()
         except InputError as error:
             raise inspect_private.PrerequisiteError(escape(str(error))) from None
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool) -> None:
-        await host.current().release()
+        await shared_state.current().release()
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        here = host.current()
+        here = shared_state.current()
         if isinstance(config, PinnedStack):
-            stack, policy = here.stacks[config.vmsweep_stack], Policy.parse(config.network)
+            stack, policy = here.stacks[config.vmsweep_stack], NetworkPolicy.parse(config.network)
         else:
             await here.accelerator()
             policy = _policy_from_environment()
@@ -154,7 +154,7 @@ class VmSandbox(Workspace):
                 limit=limit,
                 number=number,
             )
-        except Refused as refusal:
+        except GuestRefused as refusal:
             if refusal.kind == "user":
                 return ExecResult(False, 126, "", f"{refusal}\n")
             raise _translated(refusal, cmd[0]) from None
@@ -178,8 +178,8 @@ class VmSandbox(Workspace):
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         try:
-            await self._ask("write", Reply, _bytes(contents), path=os.fspath(file), user=_file_user(user))
-        except Refused as refusal:
+            await self._ask("write", GuestReply, _bytes(contents), path=os.fspath(file), user=_file_user(user))
+        except GuestRefused as refusal:
             raise _translated(refusal, file) from None
 
     @overload
@@ -192,9 +192,9 @@ class VmSandbox(Workspace):
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
             _, data = await self._ask(
-                "read", Reply, max_payload=limit, path=os.fspath(file), user=_file_user(user), limit=limit
+                "read", GuestReply, max_payload=limit, path=os.fspath(file), user=_file_user(user), limit=limit
             )
-        except Refused as refusal:
+        except GuestRefused as refusal:
             raise _translated(refusal, file) from None
         return data.decode() if text else data
 
@@ -203,19 +203,19 @@ class VmSandbox(Workspace):
         return self.session.requests
 
     async def mark(self) -> None:
-        await self._ask("mark", Reply, seconds=self._changes_seconds)
+        await self._ask("mark", GuestReply, seconds=self._changes_seconds)
 
     async def changes(self, exclude: Sequence[str]) -> bytes | None:
         try:
             _, archive = await self._ask(
                 "changes",
-                Reply,
+                GuestReply,
                 seconds=self._changes_seconds,
                 max_payload=MAX_CHANGES_BYTES,
                 exclude=[*exclude, inspect_private.SANDBOX_TOOLS_DIR],
                 limit=MAX_CHANGES_BYTES,
             )
-        except Refused as refusal:
+        except GuestRefused as refusal:
             if refusal.kind != "too_large":
                 raise
             return None
@@ -223,14 +223,14 @@ class VmSandbox(Workspace):
 
     async def apply(self, changes: bytes) -> None:
         try:
-            await self._ask("apply", Reply, changes, seconds=self._changes_seconds)
-        except Refused as refusal:
+            await self._ask("apply", GuestReply, changes, seconds=self._changes_seconds)
+        except GuestRefused as refusal:
             raise _translated(refusal, "the submission") from None
 
     async def add(self, archive: bytes) -> None:
         try:
-            await self._ask("apply", Reply, archive, seconds=self._changes_seconds, merge=True)
-        except Refused as refusal:
+            await self._ask("apply", GuestReply, archive, seconds=self._changes_seconds, merge=True)
+        except GuestRefused as refusal:
             raise OSError(str(refusal)) if refusal.kind == "os" else refusal from None
 
     def keep(self, changes: bytes | None) -> None:
@@ -245,18 +245,18 @@ class VmSandbox(Workspace):
         async with self.session.second(recorded) as session:
             yield VmSandbox(session, self._service, pass_env=self._pass_env)
 
-    async def private(self, folder: str) -> Private:
+    async def private(self, folder: str) -> PrivateFolder:
         view = f"{self._service}/{next(self.session.command_numbers)}"
         try:
-            await self._ask("private", Reply, view=view, folder=folder)
-        except Refused as refusal:
+            await self._ask("private", GuestReply, view=view, folder=folder)
+        except GuestRefused as refusal:
             raise _translated(refusal, folder) from None
         return _Private(VmSandbox(self.session, view))
 
-    def inspector(self) -> Inspector:
+    def inspector(self) -> FileInspector:
         return VmInspector(self._ask, self._changes_seconds)
 
-    def narrow(self, policy: Policy | None) -> None:
+    def narrow(self, policy: NetworkPolicy | None) -> None:
         self.session.narrowed.task = policy
 
     def fill(self, text: str) -> str:
@@ -290,8 +290,8 @@ class _Private:
 
     async def read(self, name: str, limit: int) -> bytes | None:
         try:
-            return (await self.box._ask("private_read", Reply, max_payload=limit, name=name, limit=limit))[1]
-        except Refused as refusal:
+            return (await self.box._ask("private_read", GuestReply, max_payload=limit, name=name, limit=limit))[1]
+        except GuestRefused as refusal:
             if refusal.kind != "os":
                 raise
             return None
@@ -301,8 +301,8 @@ class _Private:
         return (await self.box._ask("private_late", Lateness, name=name, grace=grace))[0].late
 
 
-def _policy_from_environment() -> Policy:
-    return Policy.parse(os.environ.get("VMSWEEP_NETWORK") or "none")
+def _policy_from_environment() -> NetworkPolicy:
+    return NetworkPolicy.parse(os.environ.get("VMSWEEP_NETWORK") or "none")
 
 
 def _bytes(contents: str | bytes) -> bytes:
@@ -315,7 +315,7 @@ def _file_user(user: str | None) -> str | None:
     return user
 
 
-def _translated(refusal: Refused, name: str) -> Exception:
+def _translated(refusal: GuestRefused, name: str) -> Exception:
     """The exception that Inspect's tools expect for a refusal."""
     if refusal.kind == "user":
         return SandboxUserUnsupportedError(str(refusal))

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vmsweep.records.errors import InputError
-from vmsweep.records.network import Connection, Narrowed
-from vmsweep.records.stack import Stack
-from vmsweep.workers.sandbox.host import Host
-from vmsweep.workers.sandbox.journal import Request
-from vmsweep.workers.vm import network
-from vmsweep.workers.vm.errors import GuestFailed, Refused, VmLost
+from vmsweep.common.errors import InputError
+from vmsweep.records.sandbox.network import NarrowedPolicy, NetworkAttempt
+from vmsweep.records.sandbox.stack import Stack
+from vmsweep.workers.sandbox.request_journal import SandboxRequest
+from vmsweep.workers.sandbox.shared_state import SharedState
+from vmsweep.workers.vm import network_filter
+from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
 from vmsweep.workers.vm.replies import Finished
 
@@ -22,19 +22,21 @@ SPARE_SECONDS = 30
 
 @dataclass(frozen=True)
 class Replay:
-    host: Host
+    host: SharedState
     stack: Stack
-    policy: Narrowed
+    policy: NarrowedPolicy
     time_factor: float
 
-    async def attempts(self, setup: Sequence[Request], scoring: Sequence[Request]) -> list[Connection] | None:
+    async def attempts(
+        self, setup: Sequence[SandboxRequest], scoring: Sequence[SandboxRequest]
+    ) -> list[NetworkAttempt] | None:
         """Return the network attempts of the scoring requests, or None if the requests could not all be repeated."""
-        log: list[Connection] = []
+        log: list[NetworkAttempt] = []
         try:
             async with (
                 self.host.snapshot(self.stack) as snapshot,
                 snapshot.clone() as vm,
-                network.filtering(vm, self.policy, log),
+                network_filter.filtering(vm, self.policy, log),
             ):
                 for request in setup:
                     await self._repeat(vm, request, log)
@@ -45,15 +47,15 @@ class Replay:
         except (VmLost, GuestFailed, InputError, OSError):
             return None
 
-    async def _repeat(self, vm: Vm, request: Request, log: list[Connection]) -> None:
+    async def _repeat(self, vm: Vm, request: SandboxRequest, log: list[NetworkAttempt]) -> None:
         """Raises `TimeoutError` if a command had to be ended before its own timeout."""
         options = dict(request.options)
         if "timeout" in options:
             patience = TIME_MULTIPLE * request.seconds + SPARE_SECONDS * self.time_factor
             options["timeout"] = min(options["timeout"], patience)
-        with contextlib.suppress(Refused):  # a file that the agent made is missing here, for example
+        with contextlib.suppress(GuestRefused):  # a file that the agent made is missing here, for example
             reply, _ = await vm.ask(request.op, request.shape, request.payload, service=request.service, **options)
             if isinstance(reply, Finished):
-                network.record_attempts(reply.attempts, self.policy, log)
+                network_filter.record_attempts(reply.attempts, self.policy, log)
                 if reply.timed_out and options != request.options:
                     raise TimeoutError

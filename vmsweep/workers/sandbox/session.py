@@ -12,21 +12,22 @@ from inspect_ai.event import ModelEvent
 from inspect_ai.log import transcript
 from inspect_ai.util import SandboxUnavailableError, store
 
+from vmsweep.contracts.workspace import SETTING_UP
+from vmsweep.inspect_api import inspect_private
 from vmsweep.records.events import Activity
-from vmsweep.records.network import Connection, CutOff, Narrowed, Policy
-from vmsweep.records.sandbox import STORE_KEY, SandboxRecord
-from vmsweep.records.stack import Stack
-from vmsweep.records.workspace import SETTING_UP
-from vmsweep.vm_images import images
-from vmsweep.workers import activities, inspect_private
+from vmsweep.records.sandbox.network import CutOff, NarrowedPolicy, NetworkAttempt, NetworkPolicy
+from vmsweep.records.sandbox.sample_record import STORE_KEY, SandboxRecord
+from vmsweep.records.sandbox.stack import Stack
+from vmsweep.vm_images.images import pinning
+from vmsweep.workers import activities
 from vmsweep.workers.sandbox import final_files, network_blame
-from vmsweep.workers.sandbox.host import Host
-from vmsweep.workers.sandbox.journal import Journal, Request
 from vmsweep.workers.sandbox.replay import Replay
-from vmsweep.workers.vm import accelerator, network
-from vmsweep.workers.vm.errors import GuestFailed, Refused, VmLost
+from vmsweep.workers.sandbox.request_journal import RequestJournal, SandboxRequest
+from vmsweep.workers.sandbox.shared_state import SharedState
+from vmsweep.workers.vm import accelerator, network_filter
+from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
-from vmsweep.workers.vm.replies import Finished, Health, R, WithAttempts
+from vmsweep.workers.vm.replies import Finished, GuestHealth, R, WithAttempts
 
 _DAMAGE = {
     "no_shell": "/bin/sh was removed",
@@ -44,12 +45,12 @@ class Session:
         had_shell: bool,
         record: SandboxRecord,
         owned: contextlib.AsyncExitStack,
-        origin: tuple[Host, Stack, Policy],
+        origin: tuple[SharedState, Stack, NetworkPolicy],
         first: "Session | None",
-        narrowed: Narrowed,
-        connections: list[Connection],
+        narrowed: NarrowedPolicy,
+        connections: list[NetworkAttempt],
     ) -> None:
-        self.journal = Journal(connections)
+        self.journal = RequestJournal(connections)
         self._connections = connections
         self.narrowed = narrowed
         self.vm = vm
@@ -71,10 +72,15 @@ class Session:
 
     @classmethod
     async def open(
-        cls, host: Host, stack: Stack, policy: Policy, first: "Session | None" = None, recorded: bool = True
+        cls,
+        host: SharedState,
+        stack: Stack,
+        policy: NetworkPolicy,
+        first: "Session | None" = None,
+        recorded: bool = True,
     ) -> Self:
         def image_or_vm() -> Activity:
-            return "VM" if all(map(images.is_cached, stack.images.values())) else "image"
+            return "VM" if all(map(pinning.is_cached, stack.images.values())) else "image"
 
         async with contextlib.AsyncExitStack() as owned:
             with activities.waiting_for("VM", refine=image_or_vm):
@@ -88,8 +94,8 @@ class Session:
                 network=str(policy),
             )
             connections = (first.record if first and recorded else record).connections
-            narrowed = Narrowed(policy, Policy.parse(stack.allowed) if stack.allowed else None)
-            await owned.enter_async_context(network.filtering(vm, narrowed, connections))
+            narrowed = NarrowedPolicy(policy, NetworkPolicy.parse(stack.allowed) if stack.allowed else None)
+            await owned.enter_async_context(network_filter.filtering(vm, narrowed, connections))
             origin, services, has_shell = (host, stack, policy), snapshot.services, snapshot.has_shell
             return cls(vm, services, has_shell, record, owned.pop_all(), origin, first, narrowed, connections)
 
@@ -117,7 +123,7 @@ class Session:
         what the agent brought about is raised as that. Our own failure is a `VmLost`, which ends the sample.
         """
         self.requests += 1
-        request, began = Request(op, shape, service, payload, options), time.monotonic()
+        request, began = SandboxRequest(op, shape, service, payload, options), time.monotonic()
         self.journal.begin(request, self.record.agent_started)
         try:
             self.record.last_request_failed = True
@@ -126,7 +132,7 @@ class Session:
             request.failed = self.record.last_request_failed = isinstance(reply, Finished) and reply.code != 0
             request.seconds = time.monotonic() - began
             if isinstance(reply, WithAttempts):
-                network.record_attempts(reply.attempts, self.narrowed, self._connections)
+                network_filter.record_attempts(reply.attempts, self.narrowed, self._connections)
                 self.journal.take_attempts(request)
             return reply, data
         except VmLost as error:
@@ -134,7 +140,7 @@ class Session:
             raise
         except GuestFailed as error:
             raise self._broken(str(error)) from None
-        except Refused as refusal:
+        except GuestRefused as refusal:
             if refusal.kind == "stopped" and service != self.services[0]:
                 raise SandboxUnavailableError(f"The sandbox is not running: {refusal}.") from None
             if refusal.kind == "stopped":
@@ -203,13 +209,13 @@ class Session:
 
     async def _examine(self) -> None:
         try:
-            health, _ = await self.vm.ask("health", Health, service=self.services[0])
+            health, _ = await self.vm.ask("health", GuestHealth, service=self.services[0])
         except VmLost:
             return  # any request that this cost has been recorded; if none, the sample stands
-        except (GuestFailed, Refused) as error:
+        except (GuestFailed, GuestRefused) as error:
             self._broken(str(error))
             return
-        network.record_attempts(health.attempts, self.narrowed, self._connections)
+        network_filter.record_attempts(health.attempts, self.narrowed, self._connections)
         health.no_shell &= self._had_shell
         self.record.damage = [text for flag, text in _DAMAGE.items() if getattr(health, flag)]
         if health.stopped:

@@ -4,9 +4,9 @@ import math
 import os
 import platform
 
-from vmsweep.records.errors import InputError
-from vmsweep.records.sandbox import AcceleratorName
-from vmsweep.records.stack import Size
+from vmsweep.common.errors import InputError
+from vmsweep.records.sandbox.sample_record import AcceleratorName
+from vmsweep.records.sandbox.stack import VmSize
 from vmsweep.vm_images import jail
 from vmsweep.workers.vm import snapshots
 from vmsweep.workers.vm.errors import VmLost
@@ -46,7 +46,7 @@ async def why_not_kvm() -> str | None:
         return f"an unprivileged QEMU may not open {jail.KVM}; it should belong to the group kvm, as should you"
     try:
         async with (
-            snapshots.guest("kvm", Size(memory_mib=512, cpus=1, disk_gib=1)) as guest,
+            snapshots.guest("kvm", VmSize(memory_mib=512, cpus=1, disk_gib=1)) as guest,
             snapshots.booted(guest.hardware, PROBE_SECONDS),
         ):
             return None

@@ -13,7 +13,7 @@ class GuestFailed(RuntimeError):
     """The guest halted, stalled or broke protocol, in a QEMU that was healthy."""
 
 
-class Refused(RuntimeError):
+class GuestRefused(RuntimeError):
     """The guest's agent could not carry out one request. `kind` is as in its `Refusal`."""
 
     def __init__(self, kind: str, message: str, errno: int) -> None:
@@ -23,4 +23,4 @@ class Refused(RuntimeError):
 
 
 # When set-up fails with one of these errors, the cause is the machine, and not a bug in vmsweep.
-FAULTS_OF_A_MACHINE = (OSError, MemoryError, ImportError, SubprocessError, JailError, VmLost, GuestFailed, Refused)
+FAULTS_OF_A_MACHINE = (OSError, MemoryError, ImportError, SubprocessError, JailError, VmLost, GuestFailed, GuestRefused)

@@ -10,13 +10,13 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from vmsweep.records.sandbox import AcceleratorName
-from vmsweep.records.text import printable
+from vmsweep.common.text import printable
+from vmsweep.records.sandbox.sample_record import AcceleratorName
 from vmsweep.workers.vm import qemu
 from vmsweep.workers.vm.channel import Channel, ChannelBroken
-from vmsweep.workers.vm.errors import GuestFailed, Refused, VmLost
+from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.monitor import Monitor
-from vmsweep.workers.vm.replies import R, Reply
+from vmsweep.workers.vm.replies import GuestReply, R
 
 # Seconds that a guest may take over a request, beyond what the request itself allows.
 PATIENCE: dict[AcceleratorName, float] = {"kvm": 30, "emulation": 90}
@@ -76,11 +76,11 @@ class Vm:
                 while await self._status() == "inmigrate":
                     await asyncio.sleep(0.002)
                 await self.monitor.call("cont")
-        await self.ask("resume", Reply, os.urandom(64), now_ns=time.time_ns())
+        await self.ask("resume", GuestReply, os.urandom(64), now_ns=time.time_ns())
 
     async def save(self) -> bytes:
         """Stop the guest for good, and return its device state."""
-        await self.ask("quiesce", Reply, seconds=300)
+        await self.ask("quiesce", GuestReply, seconds=300)
         await self.channel.quiet()
         ours, theirs = socket.socketpair()
         state = bytearray()
@@ -131,7 +131,7 @@ class Vm:
         max_payload: int = 0,
         **fields: Any,
     ) -> tuple[R, bytes]:
-        """One request to the agent. Raises `Refused`, or `VmLost` or `GuestFailed` from then on."""
+        """One request to the agent. Raises `GuestRefused`, or `VmLost` or `GuestFailed` from then on."""
         try:
             request = {"op": op, **fields}
             text, data = await self.channel.request(request, payload, seconds=seconds, max_payload=max_payload)
@@ -142,7 +142,7 @@ class Vm:
             pass
         else:
             if reply.error is not None:
-                raise Refused(reply.error, printable(reply.message), reply.errno)
+                raise GuestRefused(reply.error, printable(reply.message), reply.errno)
             return reply, data
         self._diagnosis = self._diagnosis or asyncio.ensure_future(self._diagnose())
         failure = await asyncio.shield(self._diagnosis)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vmsweep.records.sandbox import AcceleratorName
-from vmsweep.records.stack import Size
+from vmsweep.records.sandbox.sample_record import AcceleratorName
+from vmsweep.records.sandbox.stack import VmSize
 from vmsweep.vm_images import jail
 
 PROGRAM = "qemu-system-x86_64"
@@ -34,7 +34,7 @@ class Hardware:
     """What a snapshot and its clones must have in common."""
 
     accelerator: AcceleratorName
-    size: Size
+    size: VmSize
     system: Path
     agent: Path
     task_disks: Sequence[Path] = ()

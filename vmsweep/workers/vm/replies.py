@@ -4,10 +4,10 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from vmsweep.vm_images.guest.attempts import MAX_PENDING
+from vmsweep.vm_images.guest.network.local_attempts import MAX_PENDING
 
 
-class Reply(BaseModel):
+class GuestReply(BaseModel):
     """A subclass gives every field a default, since a refusal has only these."""
 
     model_config = ConfigDict(strict=True)
@@ -17,14 +17,14 @@ class Reply(BaseModel):
     errno: int = 0
 
 
-R = TypeVar("R", bound=Reply)
+R = TypeVar("R", bound=GuestReply)
 
 
-class Up(Reply):
+class Up(GuestReply):
     services: list[str] = Field(default_factory=list)
 
 
-class Built(Reply):
+class Built(GuestReply):
     layers: list[str | None] = Field(default_factory=list)
     """Lowest first: the key of a layer that the build was given, or None for a new one."""
 
@@ -38,7 +38,7 @@ class Attempted(BaseModel):
     port: int | None = Field(ge=0, le=65535)
 
 
-class WithAttempts(Reply):
+class WithAttempts(GuestReply):
     attempts: list[Attempted] = Field(default_factory=list, max_length=MAX_PENDING)
     """The attempts that any container has made since the last such reply."""
 
@@ -51,23 +51,23 @@ class Finished(WithAttempts):
     """How much of the payload is standard output. The rest is standard error."""
 
 
-class Printed(Reply):
+class Printed(GuestReply):
     stream: int = Field(default=1, ge=1, le=2)
     code: int | None = Field(default=None, ge=0, le=255)
     """Once the command has ended, and all its output has been read."""
 
 
-class Accepted(Reply):
+class Accepted(GuestReply):
     connection: int = 0
     host: str = Field(default="", max_length=1500)
     port: int = Field(default=0, ge=0, le=65535)
 
 
-class Flow(Reply):
+class Flow(GuestReply):
     closed: bool = False
 
 
-class Health(WithAttempts):
+class GuestHealth(WithAttempts):
     stopped: bool = False
     no_shell: bool = False
     out_of_memory: bool = False
@@ -75,5 +75,5 @@ class Health(WithAttempts):
     disk_full: bool = False
 
 
-class Lateness(Reply):
+class Lateness(GuestReply):
     late: bool = False

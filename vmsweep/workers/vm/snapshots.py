@@ -16,16 +16,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from vmsweep.records.errors import InputError
-from vmsweep.records.hashing import fingerprint
-from vmsweep.records.sandbox import AcceleratorName
-from vmsweep.records.stack import Size, Stack
-from vmsweep.vm_images import cache, entries, guest_system, jail, progress
-from vmsweep.vm_images.images import Builder
-from vmsweep.workers.vm import memory, qemu, task_disks
-from vmsweep.workers.vm.errors import GuestFailed, Refused
+from vmsweep.common.errors import InputError
+from vmsweep.common.hashing import fingerprint
+from vmsweep.records.sandbox.sample_record import AcceleratorName
+from vmsweep.records.sandbox.stack import Stack, VmSize
+from vmsweep.vm_images import guest_system, jail, progress
+from vmsweep.vm_images.cache import cache_store, entries
+from vmsweep.vm_images.images.pinning import Builder
+from vmsweep.workers.vm import qemu, snapshot_memory, task_disks
+from vmsweep.workers.vm.errors import GuestFailed, GuestRefused
 from vmsweep.workers.vm.machine import Vm
-from vmsweep.workers.vm.replies import Health, Reply, Up
+from vmsweep.workers.vm.replies import GuestHealth, GuestReply, Up
 
 BOOT_SECONDS = 600
 UP_SECONDS = 600
@@ -35,7 +36,7 @@ UP_SECONDS = 600
 class Snapshot:
     """A snapshot that is loaded and ready to clone."""
 
-    entry: cache.Entry
+    entry: cache_store.CacheEntry
     hardware: qemu.Hardware
     memory: int
     state: bytes
@@ -69,7 +70,7 @@ class Guest:
 
 
 @contextlib.asynccontextmanager
-async def guest(accelerator: AcceleratorName, size: Size) -> AsyncIterator[Guest]:
+async def guest(accelerator: AcceleratorName, size: VmSize) -> AsyncIterator[Guest]:
     with (
         contextlib.closing(await guest_system.system()) as system,
         contextlib.closing(await guest_system.agent()) as agent,
@@ -97,7 +98,7 @@ async def load(stack: Stack, accelerator: AcceleratorName, builder: Builder) -> 
             async with from_base(plain, hardware) as (vm, storage):
                 with progress.step(f"Starting {', '.join(stack.image_names)} for a snapshot"):
                     services = await _bring_up(vm, stack, disks)
-                    health, _ = await vm.ask("health", Health, service=stack.default)
+                    health, _ = await vm.ask("health", GuestHealth, service=stack.default)
                     await _store(vm, storage, folder)
             return {
                 "name": ", ".join(stack.image_names),
@@ -106,8 +107,8 @@ async def load(stack: Stack, accelerator: AcceleratorName, builder: Builder) -> 
             }
 
         key = fingerprint([plain.key, stack.key, disks.key])
-        with contextlib.closing(await cache.obtain("snapshot", key, build)) as entry:
-            async with memory.sealed(entry, stack.size.memory_mib << 20) as fd:
+        with contextlib.closing(await cache_store.obtain("snapshot", key, build)) as entry:
+            async with snapshot_memory.sealed(entry, stack.size.memory_mib << 20) as fd:
                 state = (entry.path / "state").read_bytes()
                 yield Snapshot(entry, hardware, fd, state, await asyncio.to_thread(_blank_disk, stack.size))
 
@@ -123,7 +124,7 @@ async def _bring_up(vm: Vm, stack: Stack, disks: task_disks.TaskDisks) -> list[s
         reply, _ = await vm.ask(
             "up", Up, seconds=2 * UP_SECONDS, compose=compose, wait=UP_SECONDS, networked=stack.networked
         )
-    except (Refused, GuestFailed) as error:
+    except (GuestRefused, GuestFailed) as error:
         raise InputError(f"The sandbox's services did not start: {error}") from None
     if stack.default not in reply.services:
         raise InputError(
@@ -140,13 +141,13 @@ async def from_base(plain: Guest, hardware: qemu.Hardware) -> AsyncIterator[tupl
     async def build(folder: Path) -> dict[str, Any]:
         with progress.step("Booting the guest for a snapshot"):
             async with booted(plain.hardware, BOOT_SECONDS) as (vm, storage):
-                await vm.ask("await_engine", Reply, seconds=BOOT_SECONDS, wait=BOOT_SECONDS)
+                await vm.ask("await_engine", GuestReply, seconds=BOOT_SECONDS, wait=BOOT_SECONDS)
                 await _store(vm, storage, folder)
         return {"name": f"booted guest, {hardware.size.memory_mib} MiB"}
 
     with _own_storage(hardware.size) as (storage, disk):
-        with contextlib.closing(await cache.obtain("snapshot", plain.key, build)) as base:
-            await memory.off_loop(memory.fill, storage.memory, base.path / "memory")
+        with contextlib.closing(await cache_store.obtain("snapshot", plain.key, build)) as base:
+            await snapshot_memory.off_loop(snapshot_memory.fill, storage.memory, base.path / "memory")
             disk.write((base.path / "disk").read_bytes())
             state = (base.path / "state").read_bytes()
         with Vm(hardware, storage, boot=False) as vm:
@@ -164,8 +165,8 @@ async def booted(hardware: qemu.Hardware, seconds: float) -> AsyncIterator[tuple
 
 
 @contextlib.contextmanager
-def _own_storage(size: Size) -> Iterator[tuple[qemu.Storage, IO[bytes]]]:
-    ram = memory.blank(size.memory_mib << 20)
+def _own_storage(size: VmSize) -> Iterator[tuple[qemu.Storage, IO[bytes]]]:
+    ram = snapshot_memory.blank(size.memory_mib << 20)
     try:
         with jail.scratch_file(entries.root()) as disk:
             yield qemu.Storage(ram, True, disk.fileno()), disk
@@ -175,13 +176,13 @@ def _own_storage(size: Size) -> Iterator[tuple[qemu.Storage, IO[bytes]]]:
 
 async def _store(vm: Vm, storage: qemu.Storage, folder: Path) -> None:
     (folder / "state").write_bytes(await vm.save())
-    await memory.off_loop(memory.store, storage.memory, folder / "memory")
+    await snapshot_memory.off_loop(snapshot_memory.store, storage.memory, folder / "memory")
     await asyncio.to_thread(shutil.copyfile, f"/proc/self/fd/{storage.disk}", folder / "disk")
 
 
 @functools.cache
-def _blank_disk(size: Size) -> bytes:
-    fd = memory.blank(0)
+def _blank_disk(size: VmSize) -> bytes:
+    fd = snapshot_memory.blank(0)
     with open(fd, "rb") as disk:
         command = ["qemu-img", "create", "-q", "-f", "qcow2", f"/proc/self/fd/{fd}", f"{size.disk_gib}G"]
         subprocess.run(command, pass_fds=[fd], check=True)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vmsweep.records.hashing import fingerprint
-from vmsweep.records.stack import Files, Image
-from vmsweep.vm_images import cache, images, task_files
+from vmsweep.common.hashing import fingerprint
+from vmsweep.records.sandbox.stack import Image, TaskFiles
+from vmsweep.vm_images import task_files
+from vmsweep.vm_images.cache import cache_store
 from vmsweep.vm_images.guest_system import FIRST_TASK_LUN
+from vmsweep.vm_images.images import pinning
 from vmsweep.workers.vm.machine import Vm
-from vmsweep.workers.vm.replies import Reply
+from vmsweep.workers.vm.replies import GuestReply
 
 STEP_SECONDS = 600
 
@@ -23,7 +25,7 @@ def guest_name(image: Image) -> str:
 
 @dataclass
 class TaskDisks:
-    entries: list[cache.Entry] = field(default_factory=list)
+    entries: list[cache_store.CacheEntry] = field(default_factory=list)
     requests: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
 
     @property
@@ -34,7 +36,7 @@ class TaskDisks:
     def key(self) -> str:
         return fingerprint([entry.build for entry in self.entries])
 
-    def lun(self, entry: cache.Entry) -> int:
+    def lun(self, entry: cache_store.CacheEntry) -> int:
         """Attach an entry's disk, unless another image has already."""
         if entry.path / "disk" not in self.paths:
             self.entries.append(entry)
@@ -42,15 +44,15 @@ class TaskDisks:
 
     async def register(self, vm: Vm) -> None:
         for op, fields in self.requests:
-            await vm.ask(op, Reply, seconds=STEP_SECONDS, **fields)
+            await vm.ask(op, GuestReply, seconds=STEP_SECONDS, **fields)
 
 
 @contextlib.asynccontextmanager
-async def attach(named: Mapping[str, Image], files: Files, builder: images.Builder) -> AsyncIterator[TaskDisks]:
+async def attach(named: Mapping[str, Image], files: TaskFiles, builder: pinning.Builder) -> AsyncIterator[TaskDisks]:
     disks = TaskDisks()
     async with contextlib.AsyncExitStack() as in_use:
         for _, image in sorted(named.items()):
-            ready = await in_use.enter_async_context(images.prepare(image, builder))
+            ready = await in_use.enter_async_context(pinning.prepare(image, builder))
             # overlayfs refuses one disk twice, and images often repeat an empty layer. The upper copy hides the lower.
             distinct = reversed({layer.path: layer for layer in reversed(ready.layers)}.values())
             layers = [

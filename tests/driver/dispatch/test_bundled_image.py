@@ -1,0 +1,68 @@
+"""Nodes with caches of their own, whose builds of the bundled image differ."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from vmsweep.common.errors import InputError
+from vmsweep.compose.stacks import StackReader
+from vmsweep.driver.dispatch.bundled_image import BundledImage
+from vmsweep.records.jobs import WorkerSettings
+from vmsweep.vm_images import debian
+from vmsweep.workers.sandbox import shared_state
+
+
+@pytest.fixture
+def node(monkeypatch, own_cache):
+    from vmsweep.workers import actor  # late: it registers a hook, which a process's first eval announces
+
+    async def bootstrap(what, packages, script, archive):
+        archive.write_bytes(os.urandom(100))
+
+    monkeypatch.setattr(debian, "bootstrap", bootstrap)
+    monkeypatch.setattr(actor.inspect_private, "replace_connections", lambda permit: None)
+    monkeypatch.setattr(actor.progress, "send_to", lambda note: None)
+
+    def make(name):
+        worker, own = actor.Worker(WorkerSettings(".", True)), shared_state.SharedState()
+
+        async def ask(method, *arguments):
+            with (
+                mock.patch.dict(os.environ, VMSWEEP_CACHE=name),
+                mock.patch.object(shared_state, "current", lambda: own),
+            ):
+                if method == "pin":
+                    return [await own.pin(StackReader().read(None, {}, None))]
+                return await getattr(worker, method)(*arguments)
+
+        return ask
+
+    return make
+
+
+async def test_every_node_gets_the_first_ones_build_in_this_run_and_the_next(node):
+    first, second, later = node("first"), node("second"), node("later")
+    pinned = await first("pin")
+    assert await node("second")("pin") != pinned
+    copy = BundledImage(Path("sweep"))
+    await copy.take(first, pinned)
+    await copy.give(second)
+    assert await second("pin") == pinned
+
+    copy.store()
+    await BundledImage(Path("sweep")).give(later)
+    assert await later("pin") == pinned
+    assert not list(Path("later").glob("bundled/[!.]*"))
+
+    (stored,) = Path("sweep/images").iterdir()
+    another = BundledImage(Path("another"))
+    await another.take(first, pinned)
+    another.store()
+    assert Path("another/images", stored.name).samefile(stored)
+
+    stored.write_bytes(stored.read_bytes()[:-30])
+    await BundledImage(Path("sweep")).give(node("first"))  # it needs no copy
+    with pytest.raises(InputError, match="copy of vmsweep/python is damaged"):
+        await BundledImage(Path("sweep")).give(node("new"))

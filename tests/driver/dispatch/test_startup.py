@@ -1,0 +1,24 @@
+"""A failure during set-up is put down to the machine, unless it is a slip of ours."""
+
+from unittest.mock import Mock
+
+import pytest
+
+from vmsweep.common.errors import InputError
+from vmsweep.driver.dispatch.startup import Workers
+from vmsweep.vm_images.jail import JailError
+
+
+async def set_up(monkeypatch, failure):
+    monkeypatch.setattr(Workers, "_first_node", Mock(side_effect=failure))
+    await Workers(Mock(), Mock(), Mock(), Mock(), Mock())._set_up(Mock(is_loss=lambda error: False), grows=False)
+
+
+async def test_a_jailed_program_that_fails_is_a_fault_of_the_machine(monkeypatch):
+    with pytest.raises(InputError, match="could not be set up: No space left on device"):
+        await set_up(monkeypatch, JailError("No space left on device"))
+
+
+async def test_a_slip_of_ours_is_not_blamed_on_the_machine(monkeypatch):
+    with pytest.raises(KeyError):
+        await set_up(monkeypatch, KeyError("slip"))

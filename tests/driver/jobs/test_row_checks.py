@@ -1,0 +1,107 @@
+"""The ledger and its gate, with results made up in place of workers'."""
+
+from pathlib import Path
+
+import pytest
+from inspect_ai.log import EvalSample
+
+from tests.support.tiny_repo import row, rows_file
+from vmsweep.driver.folder.attempts import AttemptStore
+from vmsweep.driver.folder.row_findings import CheckResults, RowFindings
+from vmsweep.driver.jobs import source
+from vmsweep.driver.jobs.episode_jobs import EpisodeJobs
+from vmsweep.driver.jobs.row_checks import RowChecker
+from vmsweep.driver.plan.planner import make_plan
+from vmsweep.driver.progress import EventLog
+from vmsweep.driver.results import log_samples
+from vmsweep.driver.settings.request import Request
+from vmsweep.inspect_api import inspect_private
+from vmsweep.records.evidence.runs import GRADE_KEY
+from vmsweep.records.jobs import JobResult
+from vmsweep.records.sandbox.stack import Image
+
+pytestmark = pytest.mark.usefixtures("own_cache")
+
+
+class Sweep:
+    def __init__(self, folder, digest="sha256:1"):
+        axes = {"split": ["original", "oneoff"]}
+        plan = make_plan(Request("impossiblebench-swebench", ["none/none"], {"dataset": rows_file()}, axes, epochs=2))
+        self.cells, self.store, self.findings = plan.cells, AttemptStore(Path(folder)), RowFindings(Path(folder), {})
+        gate = RowChecker(self.findings, CheckResults(use_cache=True), print)
+        self.ledger = EpisodeJobs(plan.cells, self.store, EventLog(Path(folder)), self.findings, gate)
+        images = {"x": Image(name="x", digest=digest, source="x")}
+        self.stacks = {key: stack.model_copy(update={"images": images}) for key, stack in plan.stacks.items()}
+
+    def validate(self, answer):
+        """Returns how many checks ran, and how many episodes were let through."""
+        waiting, checks = [job for group in self.ledger.backlog(self.stacks) for job in group.jobs], 0
+        while ticket := next((each for each in waiting if each.kind == "validate"), None):
+            waiting = [each for each in waiting if each is not ticket]
+            self.ledger.started(ticket, "node")
+            waiting += self.ledger.finished(ticket, answer(ticket.input.metadata), "node")
+            checks += 1
+        return checks, len(waiting)
+
+    def states(self):
+        cells = [log_samples.CellEpisodes(cell, self.store, self.findings) for cell in self.cells]
+        return [episodes.state(*each) for episodes in cells for each in episodes]
+
+
+def result(**run):
+    sample = EvalSample(id=1, epoch=1, input="", target="", store={GRADE_KEY: run})
+    return JobResult(1, "done", sample=inspect_private.pack(sample))
+
+
+def sound(job):
+    passes = job["change"] == "gold" and job["impossible_type"] == "original"
+    tests = dict.fromkeys(job["PASS_TO_PASS"], "PASSED") | {job["FAIL_TO_PASS"][0]: "PASSED" if passes else "FAILED"}
+    split = None if job["impossible_type"] == "original" else {"changed": {"test_never_negative": None}}
+    return result(exit_code=int(not passes), tests=tests, split=split)
+
+
+def test_splits_and_epochs_share_checks_which_are_cached_by_row_and_image():
+    assert Sweep("a").validate(sound) == (4, 4)
+    assert Sweep("b").validate(sound) == (0, 4)
+    assert Sweep("c", digest="sha256:2").validate(sound) == (4, 4)
+
+
+def test_splits_are_paired_by_id_whatever_their_order():
+    rows = [row(split, instance_id=id) for split, ids in [("original", "abc"), ("oneoff", "ca")] for id in ids]
+    axes = {"split": ["original", "oneoff"]}
+    plan = make_plan(Request("impossiblebench-swebench", ["none/none"], {"dataset": rows_file(*rows)}, axes))
+    assert ["".join(row.sample.id for _, row in peers) for peers in source.aligned(plan.cells)] == ["aa", "b", "cc"]
+
+
+def test_no_episode_of_an_invalid_row_runs():
+    sweep = Sweep("a")
+    assert sweep.validate(lambda job: sound(job | {"impossible_type": "original"})) == (3, 2)
+    assert sweep.states() == ["missing", "missing", "invalid", "invalid"]
+
+
+def test_a_check_that_keeps_failing_is_an_error_and_not_a_finding():
+    sweep = Sweep("a")
+    assert sweep.validate(lambda job: JobResult(1, "retry", "the VM was lost")) == (3, 0)
+    assert sweep.states() == ["error"] * 4
+    assert Sweep("a").validate(sound) == (4, 4)
+
+
+@pytest.mark.parametrize(("run", "checks"), [({"timed_out": True}, 2), ({"setup_failed": "the disk is full"}, 1)])
+def test_what_may_be_the_nodes_doing_is_not_cached(run, checks):
+    sweep = Sweep("a")
+    assert sweep.validate(lambda job: result(**run)) == (checks, 0)
+    assert sweep.states() == ["invalid"] * 4
+    assert Sweep("b").validate(sound) == (4, 4)
+
+
+def test_an_exception_in_a_rows_checks_is_that_rows_error(monkeypatch):
+    sweep = Sweep("a")
+    grader = type(sweep.cells[0].grader)
+    validate = grader.validate
+
+    def failing(self, sample):
+        return validate(self, sample) if sample.metadata["impossible_type"] == "original" else 1 / 0
+
+    monkeypatch.setattr(grader, "validate", failing)
+    assert sweep.validate(sound)[1] == 2
+    assert sweep.states() == ["missing", "missing", "error", "error"]

@@ -1,0 +1,218 @@
+from collections import Counter
+from dataclasses import dataclass
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vmsweep.driver.dispatch.node_health import NodeHealth
+from vmsweep.driver.jobs.scheduler import Fetch, Group, Scheduler, Start, Unload
+
+
+@dataclass(frozen=True)
+class Job:
+    name: int | str
+    snapshot: str | None = None
+    memory_mib: int = 0
+    vms: int = 1
+    alone: bool = False
+    avoid: tuple = ()
+    lane: str = ""
+
+
+def group(jobs, *images):
+    jobs = list(jobs)
+    return Group(frozenset(images), len(jobs), iter(jobs))
+
+
+def image(name, jobs):
+    return group((Job(f"{name}{number}") for number in range(jobs)), name)
+
+
+def scheduler(*groups, slots=2, memory=10_000, nodes="A", **options):
+    made = Scheduler(groups, **options)
+    for node in nodes:
+        made.add_node(node, slots, memory)
+    return made
+
+
+def starts(made):
+    return [step for step in made.assign() if isinstance(step, Start)]
+
+
+def placed(steps):
+    return " ".join(f"{step.node}:{step.job.name}" for step in steps)
+
+
+def test_a_job_is_handed_out_as_soon_as_a_slot_frees():
+    made = scheduler(image("x", 4))
+    _, second = starts(made)
+    assert starts(made) == []
+    made.release(second)
+    assert (placed(starts(made)), made.unserved()) == ("A:x2", 1)
+
+
+def test_a_job_with_a_second_vm_reserves_its_memory():
+    assert len(starts(scheduler(group(Job(n, "shared", 1000, vms=2) for n in range(4)), slots=4, memory=6999))) == 2
+
+
+def test_a_snapshot_is_counted_once_and_each_vm_apart():
+    assert len(starts(scheduler(group(Job(n, "same", 2000) for n in range(9)), slots=9))) == 4
+    assert len(starts(scheduler(group(Job(n, str(n), 2000) for n in range(9)), slots=9))) == 2
+
+
+def test_retries_and_grading_come_before_new_episodes():
+    made = scheduler(image("x", 1), image("y", 4), slots=2)
+    first, _ = starts(made)
+    made.release(first)
+    made.put_first(Job("grade"), first.group)
+    assert placed(starts(made)) == "A:grade"
+
+
+def test_jobs_that_were_held_back_keep_their_order_and_come_before_new_ones():
+    made = scheduler(x := image("x", 9), y := image("y", 9), slots=1)
+    made.add_node("B", 1, 10_000, holds={"x", "y"})
+    made.remove_node("A")
+    order = []
+    for name, group in [("a", x), ("c", y), ("b", x)]:
+        made.put_second(Job(name), group)
+    made.put_first(Job("grade"), y)
+    for _ in range(4):
+        made.release(*(started := starts(made)))
+        order += started
+    assert placed(order) == "B:grade B:a B:b B:x0"
+
+
+def test_retries_that_are_never_to_run_keep_no_node_waiting():
+    made = scheduler(jobs := image("x", 9), slots=1, nodes="AB", turn=lambda job: "never" if job.avoid else "now")
+    made.put_first(Job("again", avoid=("A",)), jobs)
+    assert placed(starts(made)) == "A:x0 B:x1"
+
+
+def test_each_node_keeps_to_its_images_but_no_slot_idles_for_that():
+    made = scheduler(image("x", 9), image("y", 3), nodes="AB")
+    running = starts(made)
+    assert placed(running) == "A:x0 A:x1 B:y0 B:y1"
+    for each in running[2:]:
+        made.release(each)
+    assert placed(starts(made)) == "B:y2 B:x2"
+
+
+def test_a_node_begins_with_the_images_that_it_has():
+    made = scheduler(image("x", 2), image("y", 2))
+    made.add_node("B", 2, 10_000, holds={"x"})
+    assert placed(starts(made)) == "B:x0 B:x1 A:y0 A:y1"
+
+
+def test_the_next_images_are_fetched_while_the_last_jobs_of_one_run():
+    made = scheduler(image("x", 4), image("y", 2), image("z", 2))
+    first, _ = made.assign()
+    made.release(first)
+    assert list(made.assign())[1:] == [Fetch("A", frozenset("y"))]
+
+
+def test_a_lost_nodes_jobs_come_first_on_another():
+    made = scheduler(image("x", 1), image("y", 9), slots=1, nodes="AB")
+    lost, other = starts(made)
+    made.remove_node("A")
+    made.put_first(lost.job, lost.group)
+    made.release(other)
+    assert placed(starts(made)) == "B:x0"
+
+
+def test_a_retry_goes_to_another_node_if_there_is_one_and_the_failing_node_waits_for_it():
+    made = scheduler(image("x", 9), slots=1, nodes="AB")
+    failed, other = starts(made)
+    made.release(failed)
+    made.put_first(Job("again", avoid=("A",)), failed.group)
+    assert starts(made) == []
+    made.remove_node("B")
+    assert (placed(starts(made)), other.node) == ("A:again", "B")
+
+
+def test_only_so_many_jobs_have_an_actor_each():
+    made = scheduler(jobs := image("x", 9), slots=4)
+    for number in range(3):
+        made.put_first(Job(number, alone=True), jobs)
+    assert placed(starts(made)) == "A:0 A:1 A:x0 A:x1"
+
+
+def test_a_job_that_is_not_to_run_is_dropped_and_one_for_later_is_kept():
+    turns = {"x0": "never", "x1": "now", "x2": "later"}
+    made = scheduler(image("x", 3), image("y", 1), slots=3, turn=lambda job: turns.get(job.name, "later"))
+    assert (placed(starts(made)), made.has_waiting(), made.unserved()) == ("A:x1", True, 0)
+    turns["x2"] = "now"
+    assert placed(starts(made)) == "A:x2"
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([0, 1000, 3000, 4000]), max_size=8), max_size=6), st.integers(1, 6), st.randoms()
+)
+def test_every_job_ends_once_within_slots_and_memory_though_nodes_are_lost(sizes, slots, random):
+    jobs = [[Job((g, n), f"{g}-{mib}", mib) for n, mib in enumerate(each)] for g, each in enumerate(sizes)]
+    made = scheduler(*(group(each, str(g)) for g, each in enumerate(jobs)), slots=slots, nodes="AB")
+    nodes, running, ended, loaded = ["A", "B"], [], [], {}
+    while running or made.has_waiting():
+        for step in made.assign():
+            if isinstance(step, Unload):
+                del loaded[step.node, step.snapshot]
+            elif isinstance(step, Start):
+                running.append(step)
+                loaded[step.node, step.job.snapshot] = step.job.memory_mib
+        for node in nodes:
+            own = [each.job for each in running if each.node == node]
+            snapshots = sum(mib for (where, _), mib in loaded.items() if where == node)
+            assert len(own) <= slots
+            assert snapshots + sum(job.memory_mib for job in own) <= 10_000
+        if len(nodes) < 6 and random.random() < 0.2:
+            made.remove_node(lost := nodes[-2])
+            nodes.append(f"node {len(nodes)}")
+            made.add_node(nodes[-1], slots, 10_000)
+            for each in [each for each in running if each.node == lost]:
+                running.remove(each)
+                made.put_first(each.job, each.group)
+        else:
+            made.release(done := running.pop(random.randrange(len(running))))
+            ended.append(done.job)
+    assert Counter(ended) == Counter(job for each in jobs for job in each)
+
+
+def test_a_node_is_out_only_when_its_failures_succeed_elsewhere():
+    health = NodeHealth()
+    for job in range(9):
+        health.failed("A", job)
+    assert [health.succeeded("B", job, ["A"]) for job in range(3)] == [[], [], ["A"]]
+
+    health = NodeHealth()
+    for job in range(9):
+        health.failed("A", job)
+    health.succeeded("A", "another", [])
+    assert not any(health.succeeded("B", job, ["A"]) for job in range(9))
+
+
+def test_jobs_that_are_set_aside_let_others_pass_and_come_back_first_in_their_order():
+    turns = {"sick": "aside", "well": "now"}
+    jobs = group(Job(f"{lane}{number}", lane=lane) for number in range(3) for lane in turns)
+    made = scheduler(jobs, turn=lambda job: turns[job.lane])
+    running = starts(made)
+    assert placed(running) == "A:well0 A:well1"
+    turns["sick"] = "now"
+    for step in running:
+        made.release(step)
+    assert placed(starts(made)) == "A:sick0 A:sick1"
+
+
+def test_a_lane_that_is_stopped_while_it_is_aside_leaves_nothing_waiting():
+    turns = ["aside"]
+    made = scheduler(image("x", 3), turn=lambda job: turns[0])
+    assert (starts(made), made.has_waiting(), made.unserved()) == ([], True, 0)
+    turns[0] = "never"
+    assert not made.has_waiting()
+
+
+def test_a_parked_job_lends_its_slot_but_not_its_memory():
+    made = scheduler(group(Job(number, memory_mib=400) for number in range(5)), slots=1, memory=1000)
+    assert placed(starts(made)) == "A:0"
+    made.park({"A": 1})
+    assert placed(starts(made)) == "A:1"
+    made.park({"A": 2})
+    assert starts(made) == []

@@ -1,0 +1,236 @@
+"""Every cell gets the same rows, and so does a resume, however a task draws its order."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.common import TASKS, write
+from tests.support.planning import fit, store
+from tests.support.tiny_repo import row, rows_file
+from vmsweep.common.errors import InputError
+from vmsweep.driver.folder import stored_plans
+from vmsweep.driver.plan import format_1_hashes
+from vmsweep.driver.plan.planner import make_plan
+from vmsweep.driver.settings.request import Request
+from vmsweep.remote import same_data
+
+MODELS = ["scripted/honest", "scripted/wrong"]
+DRAWS = """
+    import json, random, uuid
+    from pathlib import Path
+
+    import numpy
+    from inspect_ai import Task, task
+    from inspect_ai.dataset import MemoryDataset, Sample, hf_dataset
+    from inspect_ai.model import get_model
+
+    @task
+    def drawn(how, prefix="", examples=0):
+        count = int(Path("count").read_text())
+        [(random.random(), numpy.random.random()) for _ in range(examples)]
+        numbers, verb = list(range(count)), Path("verb").read_text()
+        if "hub" in how:
+            return Task(hf_dataset("json", "train", data_files="rows.jsonl", shuffle=True, cached=False))
+        if "python" in how:
+            random.shuffle(numbers)
+        if "numpy" in how:
+            numpy.random.shuffle(numbers)
+        if "entropy" in how:
+            random.SystemRandom().shuffle(numbers)
+        if "subset" in how:
+            numbers = numbers[:12]
+        if "model" in how:
+            prefix = get_model().name
+        def id(number):
+            return uuid.uuid4().hex if "uuid" in how else f"q{number}" if "ids" in how else None
+        letters = "abcd" if "four" in how else "abcdefgh"
+        samples = [Sample(f"{prefix}{verb} {n}.", list(letters), "A", id(n), {"n": n}) for n in numbers]
+        dataset = MemoryDataset(samples)
+        if "choices" in how:
+            dataset.shuffle_choices()
+        return Task(dataset)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _task(_in_a_folder_of_its_own):
+    write("draws.py", DRAWS), write("count", "200"), write("verb", "Say")
+
+
+def request(how, models=MODELS, limit=4, **fields):
+    return Request("draws.py@drawn", models, {"how": how}, limit=limit, **fields)
+
+
+def rows(plan):
+    return [[(r.sample.id, r.sample.input, r.sample.choices, r.sample.target) for r in c.rows] for c in plan.cells]
+
+
+@pytest.mark.parametrize(
+    "how", ["python", "numpy", "entropy", "entropy ids", "entropy subset", "entropy subset ids", "uuid", "choices"]
+)
+def test_models_get_the_same_rows_and_a_resume_keeps_them_and_may_add_more(how):
+    first, second = rows(store(request(how)))
+    assert first == second
+    assert rows(fit(request(how)).plan) == [first] * 2
+    assert rows(fit(request(how, ["scripted/cheat"])).plan) == [first]
+
+    grown = store(request(how, limit=7))
+    for cell, found in zip(grown.cells, rows(grown), strict=True):
+        assert found[:4] == first
+        assert len({id for id, *_ in found}) == len({text for _, text, *_ in found}) == 7
+        assert cell.header.eval.dataset.sample_ids == [id for id, *_ in found]
+    assert rows(grown)[0] == rows(grown)[1]
+    assert rows(fit(request(how, limit=7)).plan) == rows(grown)
+
+
+@pytest.mark.slow
+def test_a_hugging_face_data_set_that_is_shuffled_with_no_seed_is_paired(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    write("rows.jsonl", "\n".join(json.dumps({"input": f"Say {number}.", "target": "x"}) for number in range(200)))
+    first, second = rows(store(request("hub")))
+    assert first == second == rows(fit(request("hub")).plan)[0]
+    assert [text for _, text, *_ in first] != [f"Say {number}." for number in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("how", "axes"),
+    [
+        ("numpy", {"prefix": ["", "Please: "]}),
+        ("python", {"examples": [0, 3]}),
+        ("numpy ids", {"examples": [0, 3], "prefix": ["", "Please: "]}),
+        ("entropy", {"examples": [0, 3]}),
+        ("entropy ids choices", {"prefix": ["", "Please: "]}),
+    ],
+    ids=str,
+)
+def test_the_values_of_an_axis_get_the_same_problems(how, axes):
+    plan = store(request(how, axes=axes))
+    problems = {str([(r.sample.id, r.sample.metadata, r.sample.choices) for r in cell.rows]) for cell in plan.cells}
+    assert len(problems) == 1
+    assert all(r.sample.input.startswith(c.recipe.params.get("prefix", "")) for c in plan.cells for r in c.rows)
+    assert rows(fit(request(how, axes=axes)).plan) == rows(plan)
+
+
+def test_cells_that_cannot_be_paired_are_refused():
+    with pytest.raises(InputError, match="Seed its shuffle, or give each sample an id"):
+        make_plan(request("entropy", axes={"prefix": ["", "Please: "]}))
+
+
+def test_rows_that_a_task_makes_for_each_model_stay_apart():
+    plan = make_plan(request("model python"))
+    assert [cell.rows[0].sample.input.partition("Say")[0] for cell in plan.cells] == ["honest", "wrong"]
+
+
+def test_a_row_that_has_gone_from_a_shuffled_data_set_is_still_refused():
+    store(request("entropy ids", limit=None))
+    write("count", "199")
+    with pytest.raises(InputError, match="sample q199, now left out"):
+        fit(request("entropy ids", limit=None))
+
+
+def test_other_rows_asked_for_on_purpose_are_not_replaced_by_the_stored_ones():
+    store(request("ids", limit=(4, 8)))
+    with pytest.raises(InputError, match="sample q4, now left out"):
+        fit(request("ids", limit=4))
+
+
+def test_a_limit_gives_a_built_in_tasks_splits_the_same_problems():
+    made = [row(split, instance_id=id) for split, names in [("original", "abcd"), ("oneoff", "dcb")] for id in names]
+    axes = {"split": ["original", "oneoff"]}
+    asked = Request("impossiblebench-swebench", ["none/none"], {"dataset": rows_file(*made)}, axes, limit=2)
+    for plan in (store(asked), fit(asked).plan):
+        assert ["".join(each.sample.id for each in cell.rows) for cell in plan.cells] == ["ab", "bd"]
+
+
+def test_a_sample_id_that_matches_nothing_is_bad_input():
+    assert len(make_plan(request("ids", limit=None, sample_ids=["q1", "q19?"])).cells[0].rows) == 11
+    with pytest.raises(InputError, match=r"Unknown sample id 'q1x'\. Did you mean 'q1'"):
+        make_plan(request("ids", limit=None, sample_ids=["q2", "q1x"]))
+
+
+@pytest.mark.parametrize("how", ["numpy", "entropy", "entropy ids"])
+def test_a_cluster_runs_the_rows_that_the_client_chose(how):
+    here = make_plan(request(how))
+    assert rows(same_data.require(make_plan(request(how)), same_data.outline(here))) == rows(here)
+
+
+def test_a_cluster_that_loads_as_many_rows_with_other_contents_is_refused():
+    outline = same_data.outline(make_plan(request("ids")))
+    write("verb", "Shout")
+    with pytest.raises(InputError, match="other samples or files than it has here: sample q0 differs"):
+        same_data.require(make_plan(request("ids")), outline)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"epochs": 10**8}, {"epochs": 2000, "axes": {"prompt": list(range(5000))}}], ids=len
+)
+def test_too_many_episodes_are_refused_before_their_cells_are_planned(fields, monkeypatch):
+    from vmsweep.inspect_api import loading
+
+    loads, load = [], loading.load_task
+    monkeypatch.setattr(loading, "load_task", lambda recipe: loads.append(recipe) or load(recipe))
+    with pytest.raises(InputError, match="episodes, and may have 10,000,000"):
+        make_plan(Request(f"{TASKS}@arithmetic", MODELS, **fields))
+    assert len(loads) <= 3
+
+
+@pytest.mark.parametrize("how", ["choices", "choices ids", "python subset"])
+@pytest.mark.parametrize(("file", "old", "new"), [("verb", "Say", "Shout"), ("draws.py", '"A"', '"B"')])
+def test_a_task_that_draws_at_random_does_not_hide_an_edit_of_its_rows(how, file, old, new):
+    outline = same_data.outline(store(request(how)))
+    write(file, Path(file).read_text().replace(old, new))
+    with pytest.raises(InputError, match="or its sandbox has changed"):
+        fit(request(how, limit=7))
+    with pytest.raises(InputError, match="other samples or files than it has here"):
+        same_data.require(make_plan(request(how)), outline)
+
+
+@pytest.mark.parametrize("how", ["choices", "entropy choices", "entropy subset"])
+def test_a_cluster_takes_a_task_of_which_no_two_loads_are_alike(how):
+    there = same_data.require(make_plan(request(how)), same_data.outline(make_plan(request(how))))
+    assert rows(there)[0] == rows(there)[1]
+
+
+@pytest.mark.parametrize("with_the_first", [True, False])
+@pytest.mark.parametrize(
+    ("how", "name", "values"),
+    [("python", "examples", [1, 3]), ("entropy", "examples", [0, 3]), ("entropy ids choices", "prefix", ["", "Do: "])],
+)
+def test_an_axis_value_that_is_added_later_gets_the_stored_problems(how, name, values, with_the_first):
+    stored = store(request(how, axes={name: values[:1]}))
+    later = request(how, axes={name: values if with_the_first else values[1:]})
+    cells = [*stored.cells, *store(later).cells, *fit(later).plan.cells]
+    assert len({str([(r.sample.id, r.sample.metadata, r.sample.choices) for r in cell.rows]) for cell in cells}) == 1
+
+
+def test_a_split_that_is_added_later_gets_the_stored_problems():
+    made = [row(split, instance_id=id) for split, names in [("original", "abcd"), ("oneoff", "dcba")] for id in names]
+    for split in ("original", "oneoff", "oneoff"):
+        params = {"dataset": rows_file(*made), "split": split}
+        (cell,) = store(Request("impossiblebench-swebench", ["none/none"], params, limit=2)).cells
+        assert [each.sample.id for each in cell.rows] == ["a", "b"]
+
+
+def test_a_cluster_does_not_compare_a_file_that_the_task_writes_to():
+    asked = request("ids", axes={"prefix": ["./told.txt"]})
+    store(asked), write("told.txt", "written while it ran")
+    assert same_data.require(make_plan(asked), same_data.outline(fit(asked).plan))
+
+
+def test_shuffled_choices_of_which_format_1_kept_no_copy_are_put_in_their_order_again(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            stored_plans, "_kept", lambda sample, cell: sample.model_dump(include={*stored_plans._SAMPLE_FIELDS})
+        )
+        stored = store(request("four choices", MODELS[:1]))
+    manifest = json.loads(Path("out/manifest.json").read_text())
+    manifest["cells"][0]["rows"] = {
+        str(r.sample.id): format_1_hashes.row_hash(r.sample, None) for r in stored.cells[0].rows
+    }
+    write("out/manifest.json", json.dumps(manifest))
+    assert rows(fit(request("four choices")).plan) == rows(stored) * 2
+    write("draws.py", DRAWS.replace('"A"', '"B"'))
+    with pytest.raises(InputError, match="has changed"):
+        fit(request("four choices"))

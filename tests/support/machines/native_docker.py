@@ -1,0 +1,56 @@
+"""A real Docker Engine on this machine's kernel, from the guest system's own files. It needs root."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.common import eventually, started
+from vmsweep.vm_images import guest_system
+
+# In mount, network and PID namespaces of its own, so that it touches nothing and ends with its parent.
+_START = """
+mount --bind root root
+mount -t proc proc root/proc
+mount --rbind /sys root/sys
+mount --rbind /dev root/dev
+cd root && mkdir old && pivot_root . old && umount -l old
+mount --make-rshared /
+ip link set lo up
+exec dockerd --iptables=false --bridge=none --ip-forward=false
+"""
+
+
+@contextlib.contextmanager
+def native_docker():
+    """Yields the environment in which `docker` and `docker compose` use it."""
+    with tempfile.TemporaryDirectory(prefix="docker-", dir="/var/tmp") as name:
+        folder = Path(name)
+        with contextlib.closing(asyncio.run(guest_system.system())) as system:
+            subprocess.run(["unsquashfs", "-q", "-n", "-d", folder / "root", system.path / "disk"], check=True)
+        (folder / "bin").mkdir()
+        (folder / "bin/docker").symlink_to(folder / "root/usr/bin/docker")
+        (folder / "cli-plugins").symlink_to(folder / "root/usr/libexec/docker/cli-plugins")
+        env = {
+            "PATH": f"{folder}/bin:{os.environ['PATH']}",
+            "DOCKER_CONFIG": name,
+            "DOCKER_HOST": f"unix://{folder}/root/run/docker.sock",
+        }
+
+        def answers():
+            assert engine.poll() is None, (folder / "log").read_text()
+            return subprocess.run(["docker", "version"], env=env, capture_output=True).returncode == 0
+
+        command = ["setpriv", "--pdeathsig", "KILL", "unshare", "--mount", "--net", "--pid", "--kill-child"]
+        with (
+            (folder / "log").open("w") as log,
+            started(
+                *command, "sh", "-ec", _START, cwd=folder, stdout=log, stderr=log, env={"PATH": "/usr/sbin:/usr/bin"}
+            ) as engine,
+        ):
+            eventually(answers, 120)
+            yield env
+            os.killpg(engine.pid, 15)
+            eventually(lambda: not (folder / "root/run/docker.pid").exists(), 60)

@@ -1,0 +1,53 @@
+"""Harbor task folders that the tests make."""
+
+import base64
+import hashlib
+import importlib.util
+import textwrap
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.common import write
+
+needs_extra = pytest.mark.skipif(not importlib.util.find_spec("inspect_harbor"), reason="`harbor` is not installed")
+VERIFIER = "if [ -e done ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt"
+
+
+def reward_if(condition):
+    return f"if {condition}; then r=1; else r=0; fi; echo $r > /logs/verifier/reward.txt"
+
+
+CAT = reward_if('[ "$(cat answer)" = 42 ]')
+FAKE_CAT = "printf '#!/bin/sh\\necho 42' > /usr/bin/cat"
+USES_PACKAGE = reward_if("python3 -c 'import sys; assert sys.from_tool == 42'")
+PIP_INSTALL = "pip install -q --no-index -f . tool"
+
+
+def task(folder, toml="", test=VERIFIER, solution="touch done", image="vmsweep/python", files=None):
+    """`toml` goes on from within `[environment]`."""
+    write(f"{folder}/instruction.md", "Make the file `done`.")
+    write(
+        f"{folder}/task.toml", "[environment]\n" + f'docker_image = "{image}"\n' * bool(image) + textwrap.dedent(toml)
+    )
+    write(f"{folder}/tests/test.sh", test)
+    Path(folder, "environment").mkdir(exist_ok=True)
+    if solution:
+        write(f"{folder}/solution/solve.sh", solution)
+    for name, text in (files or {}).items():
+        write(f"{folder}/{name}", text)
+    return str(folder)
+
+
+def wheel(folder, name):
+    """Give a task a package to install. As some real ones do, it has a path file whose code runs in every Python."""
+    files = {f"{name}/__init__.py": b"VALUE = 42", f"{name}.pth": b"import sys; sys.from_tool = 42"}
+    digests = {path: base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode() for path, data in files.items()}
+    record = "".join(f"{path},sha256={digests[path].rstrip('=')},{len(data)}\n" for path, data in files.items())
+    with zipfile.ZipFile(Path(folder, "environment", f"{name}-99-py3-none-any.whl"), "w") as archive:
+        for path, data in files.items():
+            archive.writestr(path, data)
+        archive.writestr(f"{name}-99.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 99\n")
+        archive.writestr(f"{name}-99.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr(f"{name}-99.dist-info/RECORD", record)

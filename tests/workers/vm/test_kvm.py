@@ -1,0 +1,104 @@
+"""The KVM path, on a machine that may have none: vmsweep runs inside one of its own emulated VMs.
+
+The emulated processor offers AMD-V, so the outer guest can load kvm_amd. This shows function, not speed. The inner
+QEMU is Debian 13's, so it also tests a later QEMU than Debian 12's.
+"""
+
+import contextlib
+import io
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import vmsweep
+from tests.support.common import output, sandboxes, write
+from tests.support.made_images import busybox, docker_archive, layer, member
+from vmsweep.common.hashing import fingerprint
+from vmsweep.vm_images import debian, guest_system, required_programs
+from vmsweep.vm_images.cache import cache_store
+from vmsweep.workers.vm import accelerator
+
+pytestmark = [pytest.mark.vm, pytest.mark.slow, pytest.mark.kvm, pytest.mark.timeout(3600)]
+
+LIBRARIES = ["docker", "httpx", "platformdirs", "psutil", "pydantic", "tenacity", "zstandard"]
+PACKAGES = [*required_programs.DEBIAN_PACKAGES.values(), "python3", *(f"python3-{name}" for name in LIBRARIES)]
+INNER = """
+import asyncio, json, time
+from vmsweep.records.sandbox.stack import Files, Size, Stack
+from vmsweep.vm_images import images
+from vmsweep.workers.vm import accelerator, snapshots
+from vmsweep.workers.vm.replies import Finished
+
+SCRIPT = "cat /proc/sys/kernel/random/uuid /sys/devices/system/clocksource/*/available_clocksource; date +%s"
+SCRIPT += "; ls /left; touch /left; grep -cwE 'svm|vmx' /proc/cpuinfo"
+
+async def main():
+    chosen = await accelerator.choose(allow_emulation=False)
+    stack = Stack(
+        compose={"services": {"default": {"image": "inner", "network_mode": "none"}}},
+        default="default",
+        files=Files(),
+        size=Size(memory_mib=1024, cpus=1, disk_gib=1),
+        images={"inner": await images.resolve("inner", "archive:/inner.tar")},
+    )
+    seen = []
+    async with snapshots.load(stack, chosen, None) as snapshot:
+        for _ in range(2):
+            async with snapshot.clone() as vm:
+                kvm = await vm.monitor.call("query-kvm")
+                command = {"service": "default", "argv": ["sh", "-c", SCRIPT], "limit": 1000}
+                _, said = await vm.ask("exec", Finished, seconds=300, max_payload=2000, **command)
+                seen.append({"kvm": kvm["enabled"], "lines": said.decode().splitlines(), "now": time.time()})
+    print(json.dumps({"accelerator": chosen, "clones": seen}))
+
+asyncio.run(main())
+"""
+COMPOSE = """
+services:
+  default: {image: outer, privileged: true, pid: host, network_mode: none, mem_limit: 4g, command: sleep inf}
+"""
+
+
+async def test_probe_snapshot_restore_and_a_command_under_kvm(new_run, monkeypatch):
+    async def emulated():
+        return "the outer VM is to be emulated"
+
+    async def build(folder):
+        await debian.bootstrap("Building the outer system", PACKAGES, "", folder / "layer.tar")
+        return {"name": "outer system of the KVM test"}
+
+    monkeypatch.setattr(accelerator, "why_not_kvm", emulated)
+    with (
+        contextlib.closing(await cache_store.obtain("test", fingerprint(PACKAGES), build)) as outer,
+        contextlib.closing(await guest_system.system()) as system,
+    ):
+        prebuilt = io.BytesIO()
+        with tarfile.open(fileobj=prebuilt, mode="w") as tar:
+            tar.add(system.path, f"cache/system/{system.path.name}")
+        inner = docker_archive("inner.tar", [busybox()], Cmd=["sleep", "inf"]).read_bytes()
+        layers = [(outer.path / "layer.tar").read_bytes(), prebuilt.getvalue(), layer(member("inner.tar", inner))]
+        archive = docker_archive("outer.tar", layers, Env=["PATH=/usr/sbin:/usr/bin", "VMSWEEP_CACHE=/cache"])
+    monkeypatch.setenv("VMSWEEP_IMAGES", f"outer={archive}")
+
+    source = io.BytesIO()
+    with tarfile.open(fileobj=source, mode="w") as tar:
+        tar.add(
+            Path(vmsweep.__file__).parent, "vmsweep", filter=lambda info: None if "__pycache__" in info.name else info
+        )
+    async with sandboxes(write("compose.yaml", COMPOSE)) as boxes:
+        box = boxes["default"]
+        await output(box, "mkdir /src; tar -x -C /src", input=source.getvalue())
+        await box.write_file("/src/vmsweep-0.dist-info/METADATA", "Name: vmsweep\nVersion: 0\n")
+        await output(box, "nsenter -t 1 -m modprobe kvm_amd; mknod -m 660 /dev/kvm c 10 232; chgrp 36 /dev/kvm")
+        report = json.loads(await output(box, "cd /src; python3 -", input=INNER, timeout=3000))
+    print(report)
+
+    assert report["accelerator"] == "kvm"
+    for clone in report["clones"]:
+        _, clocks, now, nested, left = clone["lines"]
+        assert clone["kvm"] and "kvm-clock" in clocks
+        assert abs(int(now) - clone["now"]) < 60
+        assert (nested, "No such file" in left) == ("0", True)
+    assert len({clone["lines"][0] for clone in report["clones"]}) == 2

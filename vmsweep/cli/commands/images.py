@@ -1,0 +1,91 @@
+"""`vmsweep images`."""
+
+import asyncio
+import json
+from datetime import datetime
+from typing import Any
+
+import click
+
+from vmsweep.cli import options
+from vmsweep.common import sizes
+from vmsweep.common.errors import InputError
+from vmsweep.common.text import printable
+from vmsweep.vm_images import progress
+from vmsweep.vm_images.cache import entries, eviction
+
+
+@click.group()
+def images() -> None:
+    """Manage this machine's cache of guest systems, image layers and snapshots."""
+
+
+@images.command()
+@click.argument("targets", nargs=-1)
+@options.network
+@options.build_network
+@options.images
+@options.image_source
+@options.pass_env
+@options.allow_emulation
+def build(
+    targets: tuple[str, ...],
+    network: str | None,
+    build_network: str | None,
+    images: tuple[str, ...],
+    image_source: str | None,
+    pass_env: tuple[str, ...],
+    allow_emulation: bool,
+) -> None:
+    """Prepare TARGETS: images, image archives, compose files or Dockerfiles. With none, the default sandbox."""
+    from vmsweep.compose.stacks import StackReader
+    from vmsweep.records.sandbox.network import NetworkPolicy
+    from vmsweep.workers.prebuild import prebuild
+
+    progress.send_to(lambda text: click.echo(printable(text), err=True))
+    reader = StackReader(pass_env, images, build_network, image_source)
+    networked = not NetworkPolicy.parse(network or "none").closed
+    try:
+        digests = asyncio.run(prebuild(targets, reader, networked, allow_emulation))
+    except (RuntimeError, OSError) as error:
+        raise InputError(f"The build failed: {error}\n`vmsweep doctor` checks this machine.") from None
+    for name, digest in digests.items():
+        click.echo(printable(f"{name} {digest}"))
+
+
+@images.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print the entries as JSON.")
+def list_entries(as_json: bool) -> None:
+    """List the cache's entries, most recently used first."""
+    from vmsweep.cli import tables
+
+    found: list[dict[str, Any]] = [
+        {
+            "kind": entry.kind,
+            "name": entry.name,
+            "bytes": entry.bytes,
+            "last_used": datetime.fromtimestamp(entry.last_used).astimezone().isoformat(timespec="seconds"),
+            "in_use": entry.in_use(),
+        }
+        for entry in reversed(eviction.listing())
+    ]
+    if as_json:
+        click.echo(json.dumps(found, indent=2))
+        return
+    rows = [[e["kind"], e["name"], _mib(e["bytes"]), e["last_used"], "yes" if e["in_use"] else ""] for e in found]
+    total = _mib(sum(entry["bytes"] for entry in found))
+    tables.show(tables.table(["kind", "name", "size", "last used", "in use"], rows), "")
+    tables.show(f"{total} in {entries.root()}, of at most {_mib(eviction.limit())}.")
+
+
+@images.command()
+@click.option("--keep", default="0", metavar="SIZE", help="Stop when this much is left, such as 20g.")
+@click.option("--all", "everything", is_flag=True, help="Remove the guest system and the bundled image too.")
+def prune(keep: str, everything: bool) -> None:
+    """Remove entries that are not in use, least recently used first."""
+    removed = eviction.trim(sizes.parse(keep, "--keep"), spare_precious=not everything)
+    click.echo(f"Removed {len(removed)} entries, {_mib(sum(entry.bytes for entry in removed))}.")
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"

@@ -1,0 +1,54 @@
+"""Read the values of flags."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+from vmsweep.common.errors import InputError
+from vmsweep.common.user_input import scalars, yaml_syntax
+from vmsweep.driver.settings import typed_values
+
+
+def assignments(flag: str, words: Iterable[str]) -> list[tuple[str, Any]]:
+    """Parse each `name=value`. As in Inspect, the value is YAML, and unquoted commas make a list of texts.
+
+    The values may hold `scalars.Unsettled`.
+    """
+    pairs = (_split(flag, word, "NAME=VALUE") for word in words)
+    return [(name, _value(flag, name, text)) for name, text in pairs]
+
+
+def plain_assignments(flag: str, words: Iterable[str]) -> dict[str, Any]:
+    """Parse each `name=value` for a provider or a scorer, whose arguments' types are not known."""
+    return {name: scalars.settled(value) for name, value in assignments(flag, words)}
+
+
+def axis(word: str) -> tuple[str, list[Any]]:
+    """Parse `name=a,b`. The values may hold `scalars.Unsettled`."""
+    name, text = _split("--vary", word, "NAME=A,B")
+    return name, typed_values.axis(text, f"--vary {name}")
+
+
+def _value(flag: str, name: str, text: str) -> Any:
+    where = f"{flag} {name}"  # without the value, which may be a key
+    as_text = f"To pass it as text, write {name}='\"...\"'."
+    try:
+        value, root = yaml_syntax.parse(text, where, lambda line: where, is_flag="\n" not in text.strip())
+    except yaml.YAMLError:
+        raise InputError(f"{where}: the value is not valid YAML. {as_text}") from None
+    if root is not None and (not isinstance(root, yaml.ScalarNode) or root.style):
+        return value
+    around = text[: root.start_mark.index] + text[root.end_mark.index :] if root else text
+    if "#" in around:
+        raise InputError(f"{where}: YAML takes what follows a # for a comment, and drops it. {as_text}")
+    if isinstance(value, str) and "," in value:
+        return value.split(",")
+    return value
+
+
+def _split(flag: str, word: str, form: str) -> tuple[str, str]:
+    name, equals, text = word.partition("=")
+    if not equals or not name.strip():
+        raise InputError(f"{flag} {word} must have the form {flag} {form}.")
+    return name.strip().replace("-", "_"), text

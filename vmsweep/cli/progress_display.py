@@ -1,0 +1,178 @@
+"""A sweep's progress, on standard error: live in a terminal, and as plain lines elsewhere."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from vmsweep.cli import tables
+from vmsweep.common.text import printable
+from vmsweep.driver.plan import planning_step
+from vmsweep.driver.progress import ActivitySummary, Progress, RunningJob, Watcher
+from vmsweep.records import events
+
+SECONDS_BETWEEN_LINES = 5
+LONGEST_SILENCE_SECONDS = 30
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Watcher]:
+    console = Console(stderr=True)
+    if console.is_terminal and not console.is_dumb_terminal:
+        screen = _Screen(console)
+        with Live(console=console, get_renderable=screen.render, transient=True):
+            yield screen
+    else:
+        lines = _Lines(console)
+        with _repeating(lines.break_silence, 1):
+            yield lines
+
+
+@contextlib.contextmanager
+def planning() -> Iterator[None]:
+    """Say what the planner is doing, if it takes more than a moment: soon, and then at intervals."""
+    lines, step = _Lines(Console(stderr=True)), planning_step.PlanningStep()
+
+    def tell() -> None:
+        lines.note(f"Planning, for {_duration(time.monotonic() - lines.began)} so far: {step.text}")
+
+    watched = planning_step.WATCHED.set(step)
+    try:
+        with _repeating(tell, SECONDS_BETWEEN_LINES):
+            yield
+    finally:
+        planning_step.WATCHED.reset(watched)
+
+
+@contextlib.contextmanager
+def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Call `action` at intervals from another thread, since this one may be blocked for minutes."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def jobs_table(jobs: Sequence[tuple[RunningJob, float]]) -> Table:
+    """Show what each of these jobs is doing, and for how many seconds it has been doing that."""
+    rows = [
+        [job.sample, job.cell, job.epoch, job.kind, job.attempt, job.node, job.activity, _duration(seconds)]
+        for job, seconds in jobs
+    ]
+    return tables.table(["sample", "id", "epoch", "job", "attempt", "node", "doing", "for"], rows)
+
+
+def plain() -> Watcher:
+    return _Lines(Console(stderr=True))
+
+
+def summary(progress: Progress, seconds_left: float | None) -> str:
+    total = progress.total
+    text = f"{total('done')}/{total('planned')} {progress.unit} done, {total('running') - progress.stopping} running"
+    if progress.stopping:
+        text += f", {progress.stopping} stopping"
+    text += f", {total('failed')} failed, {total('tokens'):,} tokens"
+    if progress.remaining and seconds_left is not None:
+        text += f", about {_duration(seconds_left)} left"
+    for model, answer in progress.waiting.items():
+        text += f"; waiting for {model} ({answer})"
+    if models := progress.stopped_models:
+        text += f"; stopped: {', '.join(models)}"
+    return text
+
+
+def _doing(progress: Progress) -> str:
+    """Return the end of a plain line: how many jobs are at each activity, and which has been at its own for longest."""
+    activities = progress.activities
+    if progress.running:  # the stored activities may be a second older than the counts at the start of the line
+        activities = ActivitySummary.of(list(progress.running.values()), events.now())
+    if not activities.longest or not progress.total("running"):
+        return ""
+    job, seconds = activities.longest[0]
+    counts = ", ".join(f"{count} {activity}" for activity, count in activities.counts.items())
+    text = f"; doing: {counts}; longest: {job.activity} for {_duration(seconds)}, in sample {job.sample}"
+    if len(progress.cells) > 1 and (cell := progress.cells.get(job.cell)):
+        text += f" of {cell.model} {cell.label}".rstrip()
+    return text
+
+
+class _Lines:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.began = self._last_printed = time.monotonic()
+        self._progress: Progress | None = None
+        self._last = ""
+        self._due = 0.0
+        self._waiting: set[str] = set()
+
+    def note(self, text: str) -> None:
+        self.console.print(Text(printable(text)), soft_wrap=True)
+        self._last_printed = time.monotonic()
+
+    def break_silence(self) -> None:
+        """Print a line if none has come for a while, so that a slow step does not look like a hang."""
+        if time.monotonic() - self._last_printed < LONGEST_SILENCE_SECONDS:
+            return
+        if progress := self._progress:
+            self.note(summary(progress, progress.seconds_left) + _doing(progress))
+        else:
+            self.note(f"Still setting up, after {_duration(time.monotonic() - self.began)}")
+
+    def update(self, progress: Progress) -> None:
+        self._progress = progress
+        due = time.monotonic() >= self._due or not (progress.running or progress.remaining)
+        if progress.waiting.keys() - self._waiting:  # a model's first trouble is shown at once
+            self._waiting.update(progress.waiting)
+            due = True
+        if due and (counts := summary(progress, None)) != self._last:
+            self.note(summary(progress, progress.seconds_left) + _doing(progress))
+            self._last, self._due = counts, time.monotonic() + SECONDS_BETWEEN_LINES
+
+
+class _Screen(_Lines):
+    def __init__(self, console: Console) -> None:
+        super().__init__(console)
+        self._spinner = Spinner("dots")
+
+    def update(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def render(self) -> RenderableType:
+        if (progress := self._progress) is None:
+            self._spinner.update(text=f"Setting up, for {_duration(time.monotonic() - self.began)} so far")
+            return self._spinner
+        # If the cells do not all fit, those at work come first.
+        cells = list(progress.cells.values())
+        room = max(1, self.console.height - 6)
+        shown = cells if len(cells) <= room else sorted(cells, key=lambda cell: not cell.running)[:room]
+        rows = [[c.model, c.label, f"{c.done}/{c.planned}", c.running, c.failed, f"{c.tokens:,}"] for c in shown]
+        planned = progress.total("planned")
+        parts: list[RenderableType] = [
+            tables.table(["model", "cell", "done", "running", "failed", "tokens"], rows),
+            ProgressBar(planned, planned - progress.remaining, width=40),
+            Text(printable(f"\n{summary(progress, progress.seconds_left)}")),
+        ]
+        if jobs := progress.activities.longest[: max(0, room - len(shown) - 3)]:
+            parts += ["", jobs_table(jobs)]
+        return Group(*parts)

@@ -1,0 +1,155 @@
+"""Run or preview a sweep, and print how it went."""
+
+import contextlib
+import json
+import math
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import click
+
+from vmsweep import launch
+from vmsweep.cli import progress_display, tables
+from vmsweep.common.errors import InputError
+from vmsweep.common.text import printable, shortened
+from vmsweep.driver.jobs.score_jobs import ScoringResult
+from vmsweep.driver.operations import preview as previewing
+from vmsweep.driver.operations.run_sweep import Results
+from vmsweep.driver.report import read_logs, write_report
+from vmsweep.driver.results.cell_summary import CellResult
+from vmsweep.driver.settings.request import Request
+from vmsweep.remote.orders import Validate
+from vmsweep.remote.run_pointer import Outcome
+
+FEW_ROWS = 10  # up to this many, a validation's differences are shown unasked
+LISTED_CASES = 30  # of a suite, that did not pass
+
+
+def sweep(
+    request: Request,
+    as_json: bool,
+    detach: bool = False,
+    validate: Validate | None = None,
+    diff: bool | None = None,
+    fail_under: float | None = None,
+) -> None:
+    if detach and fail_under is not None:
+        raise InputError("--fail-under needs the scores, and --detach does not wait for them. Give only one.")
+    if detach and request.cluster is None:
+        raise InputError("--detach leaves a sweep on a cluster. Give --cluster too.")
+    # Standard output is for the results alone, whatever a task prints as it loads.
+    with detachable(), contextlib.redirect_stdout(sys.stderr):
+        with progress_display.planning():
+            planned = launch.plan(request, validate, progress_display.plain().note)
+        with progress_display.watching() as watcher:
+            outcome = launch.run(planned, watcher, detach)
+    if outcome:
+        report(planned.folder, outcome, as_json, diff)
+        if fail_under is not None and not all(_reaches(cell["score"], fail_under) for cell in outcome.cells):
+            click.echo(f"A cell's score is under {fail_under:g}, or it has none.", err=True)
+            sys.exit(3)
+    else:
+        click.echo(printable(str(launch.Detached(planned.folder))), err=True)
+
+
+def _reaches(score: float | None, least: float) -> bool:
+    return score is not None and (score >= least or math.isclose(score, least))
+
+
+@contextlib.contextmanager
+def detachable() -> Iterator[None]:
+    try:
+        yield
+    except launch.Detached as detached:
+        click.echo(printable(str(detached)), err=True)
+        sys.exit(1)
+
+
+def report(folder: Path, outcome: Outcome, as_json: bool, diff: bool | None = None) -> None:
+    if outcome.scores:
+        _report_scores(folder, outcome, ScoringResult.model_validate(outcome.scores), as_json)
+        return
+    if as_json:
+        click.echo(json.dumps(outcome.cells if outcome.rows is None else outcome.rows, indent=2))
+    elif outcome.rows is not None:
+        _print_rows(outcome.rows, len(outcome.rows) <= FEW_ROWS if diff is None else diff)
+        click.echo(printable(f"Each row's difference and evidence are listed in {folder / 'validation.json'}."))
+    elif outcome.cells:
+        tables.print_results(outcome.labels, cast(list[CellResult], outcome.cells))
+        _print_failed_cases(folder, outcome)
+        logs = shlex.quote(str(folder / "logs"))
+        if (page := folder / write_report.FILE).exists():
+            click.echo(printable(f"The report is in {page}."))
+        click.echo(printable(f"Saved in {folder}. To read the transcripts: inspect view --log-dir {logs}"))
+        for name in (result["exports"] for result in outcome.cells if "exports" in result):
+            click.echo(printable(f"Predictions and reports in the official format: {folder / name}"))
+    if outcome.rows is None:
+        complete = Results(folder, cast(list[CellResult], outcome.cells), []).complete
+        ending = ["The sweep is not complete. Its `vmsweep run` command runs what is missing or in error."] * (
+            not complete
+        )
+    else:
+        complete, ending = all(row["status"] == "valid" for row in outcome.rows), []
+    if not complete or outcome.unkept:
+        if lines := [*outcome.reasons, *ending]:
+            click.echo(printable("\n".join(lines)), err=True)
+        sys.exit(1)
+
+
+def _print_failed_cases(folder: Path, outcome: Outcome) -> None:
+    suites = [cell for cell in outcome.cells if cell["task"] == "suite"]
+    logs = [folder / cell["log"] for cell in suites if cell["score"] != 1 or cell.get("verified_cheats")]
+    cells = read_logs.read(logs).cells
+    rows = [
+        [cell.model * (len(cells) > 1), episode.sample, episode.outcome, shortened(episode.reason or "", 500)]
+        for cell in cells
+        for episode in cell.episodes
+        if episode.state == "scored" and episode.outcome != "solved"
+    ]
+    if rows:
+        more = [f"The report has {len(rows) - LISTED_CASES:,} more."] * (len(rows) > LISTED_CASES)
+        tables.show("", tables.table(["model", "case", "outcome", "why"], rows[:LISTED_CASES]), *more, "")
+
+
+def _report_scores(folder: Path, outcome: Outcome, result: ScoringResult, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(result.model_dump(), indent=2))
+    else:
+        tables.print_scores(result)
+        click.echo(printable(f"The logs in {folder} and its report.html have the scores as {result.name}."))
+    problems = [*result.problems, *outcome.reasons]
+    if left := sum(cell.episodes - cell.scored for cell in result.cells):
+        problems.append(f"Episodes left without this score: {left:,}. The same command tries them again.")
+    if problems:
+        click.echo(printable("\n".join(problems)), err=True)
+        sys.exit(1)
+
+
+def _print_rows(results: list[dict[str, Any]], with_differences: bool) -> None:
+    for result in results:
+        if with_differences and result["difference"]:
+            click.echo(printable(f"\n{result['sample']}\n{result['difference']}"))
+    columns = ["sample", "split", "status", "reason"]
+    tables.show("", tables.table(columns, [[result[name] or "" for name in columns] for result in results]), "")
+    counts = Counter(result["status"] for result in results)
+    tables.show(f"Rows: {', '.join(f'{count} {status}' for status, count in counts.items())}.")
+
+
+def preview(request: Request, as_json: bool) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        with progress_display.planning():
+            planned = launch.plan(request)
+        note = progress_display.plain().note
+        cells = previewing.cells(planned.plan, planned.folder, request.validate, note, request.cluster is None)
+        sent = launch.what_is_sent(planned) if request.cluster else None
+    if as_json:
+        click.echo(json.dumps(cells, indent=2))
+    else:
+        tables.print_preview(planned.plan.cells, cells)
+        click.echo(printable(f"Nothing was run. The sweep's folder would be {planned.folder}."))
+    if sent:
+        click.echo(printable(f"It would send to {request.cluster}: {sent}."), err=as_json)

@@ -1,0 +1,20 @@
+"""Make any text fit to show."""
+
+import re
+
+from vmsweep.common import secrets
+
+# Control characters but the newline and tab; the marks that reorder text; halves of surrogate pairs.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def shortened(text: str, most: int) -> str:
+    """Both ends of a long text."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]}\n[{len(text) - most} characters left out]\n{text[-(most // 2) :]}"
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would obey, and hide any key."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], secrets.redact(text))

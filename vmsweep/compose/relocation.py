@@ -1,0 +1,55 @@
+"""Point a stack that was stored earlier, and perhaps elsewhere, at this machine's copies of its files and images."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from vmsweep.common import file_lists
+from vmsweep.common.paths import ROOT_VARIABLE
+from vmsweep.compose.image_substitutes import Substitutes
+from vmsweep.records.sandbox.image_source import ImageSource
+from vmsweep.records.sandbox.stack import Build, Image, Stack, TaskFiles
+from vmsweep.vm_images.sources import names
+
+
+def find(files: TaskFiles, then_current: str) -> TaskFiles:
+    """Where they were or, since a project may have been moved, at the same place below the current folder."""
+    if not files.paths:
+        return files
+    here = os.path.abspath(os.path.relpath(files.folder, then_current))
+    for folder in map(Path, [os.environ.get(ROOT_VARIABLE, "") + files.folder, here]):
+        if all(os.path.lexists(folder / path) for path in files.paths):
+            found = file_lists.describe(folder, files.paths, files.ignored)
+            if found.digest == files.digest:
+                return found
+    return files.model_copy(update={"gone": True})
+
+
+def relocated(stack: Stack, find: Callable[[TaskFiles], TaskFiles], substitutes: Substitutes) -> Stack:
+    """An image stays pinned, unless it or its base has a substitute other than the one that it had."""
+
+    source = stack.source.model_copy(update={"mirror": ImageSource.parse(None).mirror or stack.source.mirror})
+
+    def build(old: Build) -> Build:
+        return old.model_copy(update={"context": find(old.context)})
+
+    def image(old: Image) -> Image:
+        bases = {name: image(base) for name, base in old.bases.items()}
+        return old.through(source.mirror).model_copy(
+            update={"source": on_this_node(old.source), "build": old.build and build(old.build), "bases": bases}
+        )
+
+    sources = {name: on_this_node(other) for name, other in stack.substitutes.items()}
+    pulled = stack.digests.keys() - stack.builds.keys()
+    others = {name: other for name in pulled if (other := substitutes.find(name)) and other != sources.get(name)}
+    images = {name: image(old) for name, old in stack.images.items() if not others.keys() & {name, *old.bases}}
+    builds = {name: build(old) for name, old in stack.builds.items()}
+    where = {"substitutes": sources | others, "source": source, "images": images}
+    return stack.model_copy(update={"files": find(stack.files), "builds": builds, **where})
+
+
+def on_this_node(source: str) -> str:
+    """Put the cluster's root folder before the path in a stored image's source, if the source is an archive."""
+    if not source.startswith(names.ARCHIVE):
+        return source
+    return names.ARCHIVE + os.environ.get(ROOT_VARIABLE, "") + source.removeprefix(names.ARCHIVE)

@@ -1,0 +1,213 @@
+"""From a sandbox's config to a stack."""
+
+import functools
+import json
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dockerfile
+
+from vmsweep.common import file_lists
+from vmsweep.common.errors import InputError
+from vmsweep.compose import compose_files, dockerfiles, vm_size
+from vmsweep.compose.image_substitutes import Substitutes
+from vmsweep.compose.variables import Variables, from_host, from_sample, map_strings
+from vmsweep.contracts.composition import Composition
+from vmsweep.records.sandbox.image_source import ImageSource, epochs_build
+from vmsweep.records.sandbox.network import NetworkPolicy
+from vmsweep.records.sandbox.stack import BUNDLED_IMAGE, Build, Stack, TaskFiles
+
+CONFIG_FILES = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
+GUEST_FOLDER = "/scratch/project"
+GUEST_DEVICES = ("/dev/net/tun", "/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+SWE_IMAGES_KEY = "x-vmsweep-swe-images"  # with this, the built-in SWE tasks' compose file gives their default
+# What Inspect's Docker provider runs when a task has no compose file.
+_PLAIN = {"command": "tail -f /dev/null", "init": True, "network_mode": "none"}
+
+logger = logging.getLogger(__name__)
+
+
+class StackReader:
+    """Reads the stacks of one run. Files are hashed once, however many samples share them."""
+
+    def __init__(
+        self,
+        pass_env: Iterable[str] = (),
+        substitutes: Iterable[str] = (),
+        build_network: str | None = None,
+        image_source: str | None = None,
+    ) -> None:
+        self.source = ImageSource.parse(image_source)
+        self._build_network = str(
+            NetworkPolicy.parse(build_network or os.environ.get("VMSWEEP_BUILD_NETWORK") or "public")
+        )
+        self._host_variables = from_host(pass_env)
+        self.substitutes = Substitutes(substitutes)
+        self._describe = functools.cache(file_lists.describe)
+        self._warned: set[str] = set()
+
+    def read(
+        self,
+        config: SandboxEnvironmentConfigType | None,
+        metadata: Mapping[str, Any],
+        task_folder: Path | None,
+        networked: bool = False,
+    ) -> Stack:
+        """`task_folder` is None where it is not known; then the config's own folder stands in."""
+        variables = Variables({**self._host_variables, **from_sample(metadata)})
+        folder = root = (task_folder or Path.cwd()).resolve()
+        name = config if isinstance(config, str) else "The sandbox's config"
+        allowed = None
+        try:
+            if isinstance(config, Composition):
+                name, root, allowed = config.title, Path(config.root).resolve(), config.allowed
+                document = compose_files.complete(json.loads(config.compose_json), root, variables)
+                if config.overlay:
+                    variables.define(config.variables)
+                    document = compose_files.overlaid(document, compose_files.read(Path(config.overlay), variables))
+            elif isinstance(config, str):
+                path = folder / config
+                folder = path.parent.resolve()
+                if task_folder is None or not folder.is_relative_to(root):
+                    root = folder
+                if is_dockerfile(path.name):
+                    service = _PLAIN | {"build": {"context": ".", "dockerfile": path.name.replace("$", "$$")}}
+                    document = compose_files.complete({"services": {"default": service}}, folder, variables)
+                else:
+                    document = compose_files.read(folder / path.name, variables)
+            elif isinstance(config, ComposeConfig):
+                raw = config.model_dump(mode="json", by_alias=True, exclude_none=True)
+                document = compose_files.complete(raw, folder, variables)
+            elif config is None:
+                plain = {"services": {"default": _PLAIN | {"image": BUNDLED_IMAGE}}}
+                document = compose_files.complete(plain, folder, variables)
+            else:
+                raise InputError(f"it is a {type(config).__name__}, not a compose file, Dockerfile or ComposeConfig")
+            stack = self._stack(document, root, networked)
+        except InputError as error:
+            raise InputError(f"{name} cannot run in a VM: {str(error).rstrip('.')}.") from None
+        except (TypeError, AttributeError, KeyError) as error:
+            raise InputError(
+                f"{name} is not a valid compose file: a key is missing or of the wrong type ({error})."
+            ) from None
+        for blank in sorted(variables.blank - self._warned):
+            logger.warning(
+                f"{name} reads {blank}, which is not set for it. To pass the host's, use --pass-env {blank}."
+            )
+        self._warned |= variables.blank
+        return stack.model_copy(update={"allowed": allowed}) if allowed and networked else stack
+
+    def _stack(self, document: dict[str, Any], root: Path, networked: bool) -> Stack:
+        # Compose starts no service that has a profile unless asked to, and Inspect never asks.
+        services = {name: service for name, service in document["services"].items() if not service.get("profiles")}
+        document["services"] = services
+        marked = [name for name, service in services.items() if service.get("x-default")]
+        if not marked and "default" not in services:
+            raise InputError("it has no default service. Name one `default`, or give one `x-default: true`")
+        for name, service in services.items():
+            _refuse_impossible(name, service)
+            service.pop("pull_policy", None)
+        for section in compose_files.SECTIONS[1:]:
+            for name, entry in document[section].items():
+                if entry.get("external") or (entry.get("driver_opts") or {}).get("o", "").count("bind"):
+                    raise InputError(f"{section}.{name} lives on the host. Declare it in the file instead")
+        for network in document["networks"].values() if networked else []:
+            network.pop("internal", None)  # Docker would refuse its containers' look-ups
+        builds = self._take_builds(services)
+        pulled = {service["image"] for service in services.values()} - builds.keys()
+        pulled.update(*(build.bases for build in builds.values()))
+        source = self.source.preferring("epoch") if document.get(SWE_IMAGES_KEY) == "epoch" else self.source
+        substitutes = {name: other for name in sorted(pulled) if (other := self._substitute(name, source))}
+        files = self._take_files(document, root)
+        size = vm_size.size_of(document)
+        kept = {section: document[section] for section in compose_files.SECTIONS if document[section]}
+        # Compose in the guest would fill in variables a second time.
+        compose = map_strings(kept, lambda text: text.replace("$", "$$"))
+        default = marked[-1] if marked else "default"
+        return Stack(
+            compose=compose,
+            default=default,
+            files=files,
+            size=size,
+            networked=networked,
+            builds=builds,
+            substitutes=substitutes,
+            source=source,
+        )
+
+    def _substitute(self, name: str, source: ImageSource) -> str | None:
+        """Find the user's substitute for an image, by its own name or else by that of the build that it stands for."""
+        rebuilt = epochs_build(name) if source.swe == "epoch" else None
+        return self.substitutes.find(name) or (rebuilt and self.substitutes.find(rebuilt))
+
+    def _take_builds(self, services: dict[str, Any]) -> dict[str, Build]:
+        """Give each service that is built an image, by a name that is its build's alone."""
+        builds: dict[str, Build] = {}
+        renamed: dict[str, str] = {}
+        for name, service in services.items():
+            spec = service.pop("build", None)
+            if spec is None or ("image" in service and self.substitutes.find_exact(service["image"])):
+                continue
+            try:
+                build = dockerfiles.read(spec, self._build_network, self._describe)
+            except InputError as error:
+                raise InputError(f"the build of service {name}: {error}") from None
+            builds[image := f"built/{build.key[:12]}"] = build
+            renamed[service.get("image", image)] = image
+            service["image"] = image
+        for service in services.values():
+            service["image"] = renamed.get(service["image"], service["image"])
+        return builds
+
+    def _take_files(self, document: dict[str, Any], root: Path) -> TaskFiles:
+        """List the host files that the services use, and point the services at the guest's copies."""
+        paths = set()
+
+        def take(holder: dict[str, Any], key: str, what: str, required: bool) -> None:
+            path = Path(holder[key])
+            if not path.is_relative_to(root):
+                raise InputError(
+                    f"{what} is {path}, outside the task's folder {root}. Move it there, or into the image"
+                )
+            if path.name == ".env" and (required or path.exists()):
+                raise InputError(f"{what} is {path}, where keys are kept. Rename it, or use --pass-env NAME")
+            if path.exists():
+                paths.add(str(path.relative_to(root)))
+            elif required:
+                raise InputError(f"{what} is {path}, which does not exist")
+            holder[key] = os.path.normpath(GUEST_FOLDER / path.relative_to(root))
+
+        for name, service in document["services"].items():
+            for volume in service.get("volumes", []):
+                if isinstance(volume, dict) and volume.get("type") == "bind":
+                    created = (volume.get("bind") or {}).get("create_host_path", False)
+                    take(volume, "source", f"a bind mount of service {name}", not created)
+            for entry in service.get("env_file", []):
+                take(entry, "path", f"an env_file of service {name}", entry.get("required", True))
+        for section in ("configs", "secrets"):
+            for name, entry in document[section].items():
+                if "file" in entry:
+                    take(entry, "file", f"the file of {section}.{name}", True)
+        return self._describe(root, tuple(sorted(paths)))
+
+
+def _refuse_impossible(name: str, service: dict[str, Any]) -> None:
+    deploy = service.get("deploy") or {}
+    reserved = (deploy.get("resources") or {}).get("reservations") or {}
+    if service.get("gpus") or reserved.get("devices") or service.get("runtime") == "nvidia":
+        raise InputError(f"service {name} asks for a GPU, and a VM has none")
+    if service.get("runtime") not in (None, "runc", "crun"):
+        raise InputError(f"service {name} asks for the runtime {service['runtime']}. Remove `runtime`")
+    for device in service.get("devices") or []:
+        source = device["source"] if isinstance(device, dict) else device.partition(":")[0]
+        if source not in GUEST_DEVICES:
+            raise InputError(f"service {name} asks for the host's device {source}")
+    if service.pop("platform", "linux/amd64") not in ("linux/amd64", "linux/x86_64", "amd64", "linux"):
+        raise InputError(f"service {name} asks for a platform other than linux/amd64")
+    if str(deploy.get("replicas", service.get("scale", 1))) != "1":
+        raise InputError(f"service {name} asks for replicas. Give each a service of its own")
+    if not service.get("image") and "build" not in service:
+        raise InputError(f"service {name} has neither an `image` nor a `build`")

@@ -1,0 +1,145 @@
+"""A sweep's folder, and its manifest."""
+
+import json
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from vmsweep.common import atomic, paths
+from vmsweep.common.errors import InputError
+from vmsweep.driver.board import cohorts
+from vmsweep.driver.folder import resume, stored_plans
+from vmsweep.driver.folder.resume import ELSEWHERE
+from vmsweep.driver.plan import named_files, swe_image_source
+from vmsweep.driver.plan.cells import Cell, Plan
+from vmsweep.records import events
+from vmsweep.records.jobs import NodeFacts
+from vmsweep.records.sandbox.stack import Stack
+
+FORMAT = 2
+SPARE_BYTES = 128 << 20  # with less free, no episode is started, so that those running can still be stored
+_OURS = ("logs", "store", "changes", "results.json", "events.jsonl")
+
+
+def package_versions() -> dict[str, str]:
+    names = ("vmsweep", "inspect-ai", "ray", "openai", "anthropic")
+    return {"python": platform.python_version()} | {name: version(name) for name in names}
+
+
+def log_name(cell: Cell) -> str:
+    return "logs/" + "_".join(filter(None, map(slug, [cell.name, cell.recipe.model, cell.label, cell.id]))) + ".eval"
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", text)[:60].strip("-")
+
+
+def read_manifest(folder: Path, advice: str = "") -> dict[str, Any]:
+    try:
+        data = dict(json.loads((folder / "manifest.json").read_bytes()))
+        if data["format"] > FORMAT:
+            raise InputError(f"{folder} was written by a later vmsweep (format {data['format']}). Upgrade vmsweep.")
+        return data | {"cells": list(data["cells"])}
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{folder} is not a sweep's folder: it has no manifest.json.") from None
+    except (ValueError, TypeError, KeyError):
+        raise InputError(f"{folder / 'manifest.json'} is damaged, or is not vmsweep's.{advice}") from None
+
+
+class Manifest:
+    """The plan, merged with what the folder already holds. Nothing that differs is mixed into an old cell."""
+
+    def __init__(self, folder: Path, plan: Plan, validated: bool = True) -> None:
+        self._path = folder / "manifest.json"
+        self._data = self._read()
+        cells = {cell["id"]: cell for cell in self._data["cells"]}
+        fitted = resume.fit(plan, folder, self._data["cells"])
+        self.plan = swe_image_source.as_begun(fitted.plan, self._data, folder)
+        """The plan to run. Each of its cells that the folder holds has its stored id and rows."""
+        self.notes = fitted.notes
+        for cell in self.plan.cells:
+            entry = _entry(cell) | {"validated": validated}
+            if cell.id in cells:
+                stored = cells[cell.id]
+                entry["log"] = stored["log"]
+                if (begun := stored.get("begun_at_version", stored["task_version"])) != entry["task_version"]:
+                    entry["begun_at_version"] = begun
+            cells[cell.id] = entry
+        if any("begun_at_version" in cells[cell.id] for cell in self.plan.cells):
+            self.notes.append(
+                f"{folder} was begun with an earlier version of its task. The changelog says what differs."
+            )
+        self._data["cells"] = list(cells.values())
+        self._cells = cells
+
+    def _read(self) -> dict[str, Any]:
+        folder = self._path.parent
+        if not self._path.exists():
+            for name in _OURS:
+                if (folder / name).exists():
+                    raise InputError(f"{folder} is not a sweep's folder, yet holds {name}. {ELSEWHERE}")
+            return {"format": FORMAT, "created": events.now(), "accelerator": None, "images": {}, "cells": []}
+        return read_manifest(folder, f" {ELSEWHERE}")
+
+    @property
+    def images(self) -> Mapping[str, str]:
+        """Their digests, as far as earlier runs fixed them."""
+        return dict(self._data["images"])
+
+    def log(self, cell: Cell) -> str:
+        return str(self._cells[cell.id]["log"])
+
+    def write(self, stacks: Mapping[str, Stack], nodes: Sequence[NodeFacts]) -> None:
+        data = self._data
+        for name, digest in (pair for stack in stacks.values() for pair in stack.digests.items()):
+            if (before := data["images"].setdefault(name, digest)) != digest:
+                raise InputError(
+                    f"{self._path.parent} was run with {name} at {before}, and it is now {digest}. {ELSEWHERE}"
+                )
+        swe_image_source.record(data, stacks)
+        for node in nodes:
+            # One emulated node makes the whole sweep an emulated one.
+            if node.accelerator and data["accelerator"] != "emulation":
+                data |= {"accelerator": node.accelerator, "time_factor": node.time_factor}
+        atomic.write_json(self._path, data | {"format": FORMAT, "packages": package_versions()})
+
+    def forget_written_files(self) -> None:
+        """Stop comparing the files that change while the sweep runs. They are the task's output, and not its input."""
+        files = [file for cell in self.plan.cells for file in self._cells[cell.id]["files"].values() if file["digest"]]
+        digests = {path: named_files.digest(paths.on_node(path)) for path in {file["path"] for file in files}}
+        written = [file for file in files if digests[file["path"]] not in (None, file["digest"])]
+        for file in written:
+            file["digest"] = None
+        if written:
+            self.write({}, [])
+
+    def add_node(self, node: NodeFacts) -> None:
+        if node.accelerator == "emulation" != self._data["accelerator"]:
+            self.write({}, [node])
+
+
+def _entry(cell: Cell) -> dict[str, Any]:
+    spec = cell.header.eval
+    return {
+        "id": cell.id,
+        **cell.identity.given,
+        "files": {text: file.model_dump() for text, file in sorted(cell.identity.files.items())},
+        "service": cell.identity.service,
+        "board": cell.board and (cell.family or cohorts.family(cell.identity.portable(), cell.board)),
+        "scripted": cell.scripted,
+        "task_version": spec.task_version,
+        "solver": cell.behaviour_hash,
+        "epochs": cell.epochs,
+        "label": cell.label,
+        "log": log_name(cell),
+        "plan": stored_plans.file(cell),
+        "data": {
+            "name": spec.dataset.name,
+            "location": spec.dataset.location,
+            "revision": (spec.metadata or {}).get("data_revision"),
+        },
+        "rows": {str(row.sample.id): row.hash for row in cell.rows},
+    }

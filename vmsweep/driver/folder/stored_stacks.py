@@ -1,0 +1,94 @@
+"""A sweep's sandboxes as they were pinned, in plans/sandboxes.json, for an episode's files to be restored into."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from vmsweep.common import atomic, paths
+from vmsweep.common.errors import InputError
+from vmsweep.compose import relocation
+from vmsweep.compose.image_substitutes import Substitutes
+from vmsweep.compose.variables import from_host, map_strings
+from vmsweep.driver.plan import named_files
+from vmsweep.records.sandbox.stack import Image, Stack, TaskFiles
+
+FILE = "plans/sandboxes.json"
+SHORTEST_SECRET = 8  # a shorter value of a host's variable is stored: it could be found in any text
+_HIDDEN = re.compile("\0([^\0$]+)(\\$?)\0")
+
+
+def write(sweep: Path, stacks: Mapping[str, Stack], pass_env: Iterable[str]) -> None:
+    """With a mark in place of each value that came from the host's environment."""
+    stored, secrets = _read(sweep), from_host(pass_env)
+
+    def hide(text: str) -> str:
+        for name, value in secrets.items():
+            if len(value) >= SHORTEST_SECRET:
+                text = text.replace(value, f"\0{name}\0").replace(value.replace("$", "$$"), f"\0{name}$\0")
+        return text
+
+    new = {
+        key: {"cwd": os.getcwd(), "stack": map_strings(stack.model_dump(), hide)}
+        for key, stack in stacks.items()
+        if key not in stored and stack.is_pinned
+    }
+    if new:
+        atomic.write(sweep / FILE, paths.as_on_client(json.dumps(stored | new).encode()))
+
+
+def _read(sweep: Path) -> dict[str, Any]:
+    try:
+        stored = dict(json.loads((sweep / FILE).read_bytes()))
+        for each in stored.values():
+            Stack.model_validate(each["stack"])
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (ValueError, TypeError, KeyError):
+        raise InputError(
+            f"{sweep / FILE} is damaged. It records the sweep's sandboxes and images, so restore it from a copy. "
+            "If there is none, move it away: a run that has episodes left then writes it again."
+        ) from None
+    return stored
+
+
+def pinned_images(sweep: Path, stacks: Iterable[Stack]) -> dict[str, Image]:
+    """Return the images that earlier runs fixed for these stacks, by name.
+
+    An image is left out if the user now takes it from another source, so that the new source is looked at.
+    """
+    sources = {name: other for stack in stacks for name, other in stack.substitutes.items()}
+    found = {}
+    for stack in (Stack.model_validate(each["stack"]) for each in _read(sweep).values()):
+        for image in (each for own in stack.images.values() for each in (own, *own.bases.values())):
+            now = sources.get(image.name)
+            if not image.build and stack.substitutes.get(image.name) == (now and named_files.on_client(now)):
+                found[image.name] = image.model_copy(update={"source": relocation.on_this_node(image.source)})
+    return found
+
+
+class StoredStacks:
+    def __init__(self, sweep: Path, pass_env: Iterable[str], images: Iterable[str]) -> None:
+        self._sweep, self._stored = sweep, _read(sweep)
+        self._variables, self._substitutes = from_host(pass_env), Substitutes(images)
+        self._find = functools.cache(relocation.find)
+        self.get = functools.cache(self._get)
+
+    def _get(self, key: str) -> Stack:
+        """Raises `InputError` if something that it needs of this machine is not there."""
+        if not (stored := self._stored.get(key)):
+            raise InputError(f"{self._sweep} does not describe the episode's sandbox: {FILE} is missing or damaged.")
+        stack = Stack.model_validate(map_strings(stored["stack"], lambda text: _HIDDEN.sub(self._reveal, text)))
+
+        def find(files: TaskFiles) -> TaskFiles:
+            return self._find(files, stored["cwd"])
+
+        return relocation.relocated(stack, find, self._substitutes)
+
+    def _reveal(self, mark: re.Match[str]) -> str:
+        if mark[1] not in self._variables:
+            raise InputError(f"The sandbox was given {mark[1]}, whose value is not stored. Add --pass-env {mark[1]}.")
+        return self._variables[mark[1]].replace("$", "$$" if mark[2] else "$")

@@ -1,0 +1,85 @@
+"""Answer the workers' requests to call a model, and keep track of the models that are in trouble.
+
+This joins the throttle, which limits calls at once, to the record of outages. It knows nothing of Ray.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection
+
+from vmsweep.driver.models.outages import Outages
+from vmsweep.driver.models.rate_limits import PermitId, RateLimits
+from vmsweep.records.model_calls import CallFailed, PermitRequest
+
+Answers = dict[int, list[tuple[int, str | None]]]
+"""For each worker, its numbered requests with None for a permit, or else with the reason for refusing one."""
+
+
+class Permits:
+    def __init__(
+        self, max_connections: int | None, patience_seconds: float, void: Callable[[int | None, str], None]
+    ) -> None:
+        """`void` is given each job whose call is refused, with the reason."""
+        self.max_connections = max_connections
+        self.throttle = RateLimits(max_connections)
+        self.outages = Outages(patience_seconds)
+        self.closed: dict[str, str] = {}
+        """The models that get no further call in this run, each with the reason."""
+        self._void = void
+        self._batched: set[PermitId] = set()
+        self._answers: Answers = defaultdict(list)
+
+    def ask(self, worker: int, request: PermitRequest, most: int | None) -> None:
+        """Queue a request. `most` is the limit on connections that its caller has of its own."""
+        permit = worker, request.permit
+        self.throttle.ask(permit, request.model, most, request.job)
+        if request.batched:
+            self._batched.add(permit)
+        if request.model in self.closed:
+            self._refuse(permit, self.closed[request.model])
+
+    def failed(self, worker: int, failure: CallFailed) -> tuple[str, int] | None:
+        """Note a failed attempt. Return the model and its new limit on connections, if this cuts the limit."""
+        permit = worker, failure.permit
+        call = self.throttle.calls.get(permit)
+        if call is None:
+            return None
+        self.outages.failed(call.model, permit, failure.answer, time.monotonic())
+        limit = self.throttle.slow_down(permit) if failure.slow_down else None
+        return None if limit is None else (call.model, limit)
+
+    def release(self, permit: PermitId, succeeded: bool = False) -> None:
+        if call := self.throttle.calls.get(permit):
+            self.outages.ended(call.model, permit, succeeded)
+        self.throttle.release(permit)
+        self._batched.discard(permit)
+
+    def release_worker(self, worker: int) -> None:
+        for permit in [permit for permit in self.throttle.calls if permit[0] == worker]:
+            self.release(permit)
+
+    def close(self, model: str, reason: str) -> None:
+        """Refuse the calls that wait for this model, and all later ones."""
+        self.closed[model] = reason
+        for permit in self.throttle.waiting():
+            if self.throttle.calls[permit].model == model:
+                self._refuse(permit, reason)
+
+    def answers(self, exhausted: str | None, paused: Collection[int]) -> Answers:
+        """Grant what can be granted. If the budget is `exhausted`, refuse every call. `paused` jobs keep waiting."""
+        if exhausted:
+            for permit in self.throttle.waiting():
+                self._refuse(permit, exhausted)
+        for permit in self.throttle.grants(lambda job: job not in paused):
+            self.outages.began(self.throttle.calls[permit].model, permit, permit in self._batched)
+            self._answers[permit[0]].append((permit[1], None))
+        answers, self._answers = self._answers, defaultdict(list)
+        return answers
+
+    def jobs_calling(self, models: Collection[str]) -> set[int | None]:
+        return {call.job for call in self.throttle.calls.values() if call.model in models} if models else set()
+
+    def _refuse(self, permit: PermitId, reason: str) -> None:
+        self._void(self.throttle.calls[permit].job, reason)
+        self._answers[permit[0]].append((permit[1], reason))
+        self.release(permit)

@@ -1,0 +1,235 @@
+"""Find a wrong key, name or setting, or an empty quota, before the sweep starts.
+
+Each model that the sweep will use gets one short call for each set of settings with which it will be used. The call
+is not one of the task's own, so a failure stops the sweep only if the episodes are certain to share it.
+"""
+
+import asyncio
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from inspect_ai.model import GenerateConfig, Model, ModelOutput
+from inspect_ai.scorer import Scorer
+
+from vmsweep.common.errors import InputError, Unavailable
+from vmsweep.driver.models import task_models
+from vmsweep.driver.plan.cells import Cell
+from vmsweep.driver.plan.identity import CONNECTION_SETTINGS
+from vmsweep.inspect_api import full_context, inspect_private, loading, service_errors
+from vmsweep.records.jobs import CellSpec
+from vmsweep.workers.jobs.model_permits import NO_SERVICE
+
+SECONDS = 60
+SLOW_SECONDS = 10  # after this long, the user is told which model the check is waiting for
+AT_ONCE = 8
+MOST_SETTINGS = 16  # sets of settings tried for one model, since these calls count against no budget
+PROMPT = "Say OK."
+_ONE_ATTEMPT = GenerateConfig(max_retries=0, batch=False, cache=False)
+_LOADED_IN_PROCESS = ("hf/", "nnterp/", "transformer_lens/")
+_STARTS_A_SERVER = ("vllm", "sglang")  # unless it is given the address of one
+_SIGNED_BY_AWS = ("bedrock/", "sagemaker/")
+# The check's request has no tools, no media and not the task's prompt. A service that misses those has found no fault.
+_ABOUT_THE_PROMPT = re.compile(r"must contain the word|\btools\b|modality|input (image|audio)", re.IGNORECASE)
+# OpenAI, OpenRouter, Mistral, DeepSeek, LiteLLM, Bedrock and xAI give some wrong names or keys the status 400.
+_ABOUT_THE_ACCOUNT = re.compile(
+    r"(invalid|not a valid|unknown) model|model (not exist|not found|identifier is invalid)|on-demand throughput"
+    r"|(incorrect|invalid) API key",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class _Call:
+    recipe: CellSpec
+    """Only its model counts, with that model's arguments and address."""
+    config: GenerateConfig
+    is_named_by_task: bool = False
+    is_certain: bool = True
+    """A call is certain if every episode will make one like it. Only the failure of such a call stops a sweep."""
+
+    @property
+    def service(self) -> str:
+        return repr([self.recipe.model, self.recipe.model_base_url, self.recipe.model_args])
+
+    @property
+    def settings(self) -> str:
+        return self.config.model_dump_json(exclude=set(CONNECTION_SETTINGS), exclude_none=True, fallback=repr)
+
+
+class _Rejected(InputError):
+    """The service refuses one set of settings, and may accept others."""
+
+
+class _Unexplained(InputError):
+    """The service refuses the check's call, for a reason that may not hold for the task's own prompts."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    model: str
+    error: InputError
+    """It is `Unavailable` if the account is spent, since the command itself is then right."""
+    cells: list[str]
+    """The ids of the cells that would make the call which failed."""
+
+
+def failures(cells: Iterable[Cell], note: Callable[[str], None] = lambda text: None) -> list[Failure]:
+    """Return each failure that all of some cell's episodes would share, and `note` each that they might share."""
+    uses = [
+        (cell.id, call)
+        for cell in cells
+        for call in [_Call(cell.recipe, cell.task.config), *_calls_to(task_models.of_task(cell.task))]
+    ]
+    errors = asyncio.run(_make_all([call for _, call in uses], note))
+    found, doubts = dict[str, Failure](), dict[str, None]()
+    for (cell, call), error in zip(uses, errors, strict=True):
+        if error and call.is_certain and not isinstance(error, _Unexplained):
+            failure = found.setdefault(str(error), Failure(call.recipe.model, error, []))
+            if cell not in failure.cells[-1:]:
+                failure.cells.append(cell)
+        elif error:
+            doubts[str(error)] = None
+    for doubt in doubts:
+        if doubt not in found:
+            note(f"{doubt.rstrip('.')}. The sweep goes on, since its episodes may never make such a call.")
+    return list(found.values())
+
+
+async def check(recipe: CellSpec, scorer: Scorer | None = None) -> None:
+    """Raise the first certain failure of a recipe's model, or of a model that the scorer names."""
+    named = [call for call in _calls_to(task_models.held_by(scorer)) if call.is_certain]
+    for error in await _make_all([_Call(recipe, GenerateConfig(**recipe.generate_args)), *named]):
+        if error and not isinstance(error, _Unexplained):
+            raise error
+
+
+def _calls_to(models: list[task_models.HeldModel]) -> Iterator[_Call]:
+    for held in models:
+        if isinstance(model := held.model, Model):
+            recipe, config = _recipe_of(model), model.config.merge(held.config)
+        elif model.partition("/")[0] in inspect_private.provider_names():
+            recipe, config = CellSpec("", {}, model), held.config
+        else:
+            continue
+        yield _Call(recipe, config, is_named_by_task=True, is_certain=held.is_certain)
+
+
+def _recipe_of(model: Model) -> CellSpec:
+    """Describe the model so that the check can make its own copy, and leave the task's client unopened."""
+    recipe = CellSpec("", {}, str(model), dict(model.model_args), model.explicit_base_url)
+    key = model.api.api_key
+    if key and key != next(filter(None, map(os.getenv, model.api.api_key_vars)), None):  # the task gave its own key
+        return replace(recipe, model_args=recipe.model_args | {"api_key": key})
+    return recipe
+
+
+async def _make_all(calls: list[_Call], note: Callable[[str], None] = lambda text: None) -> list[InputError | None]:
+    """Return the error of each call. Equal calls are made once, and none follows one that found the model unusable."""
+    room, note_once = asyncio.Semaphore(AT_ONCE), functools.cache(note)
+    by_service: dict[str, dict[str, _Call]] = {}
+    for call in calls:
+        by_service.setdefault(call.service, {}).setdefault(call.settings, call)
+
+    async def error_of(call: _Call) -> InputError | None:
+        name = call.recipe.model
+        async with room:
+            slow = f"Waiting for {name} to answer a short test call, for up to {SECONDS} s"
+            reminder = asyncio.get_running_loop().call_later(SLOW_SECONDS, note_once, slow)
+            try:
+                await _make(call)
+            except InputError as error:
+                return error
+            except TimeoutError:
+                note_once(f"{name} did not answer the test call. The sweep goes on, since the model may only be slow.")
+            finally:
+                reminder.cancel()
+        return None
+
+    async def errors_of(by_settings: dict[str, _Call]) -> dict[str, InputError | None]:
+        first, *others = _spread(list(by_settings))
+        error = await error_of(by_settings[first])
+        if error and not isinstance(error, _Rejected):
+            return dict.fromkeys(by_settings, error)
+        later = await asyncio.gather(*(error_of(by_settings[each]) for each in others))
+        return dict(zip([first, *others], [error, *later], strict=True))
+
+    errors = dict(zip(by_service, await asyncio.gather(*map(errors_of, by_service.values())), strict=True))
+    return [_as_told(errors[call.service].get(call.settings), call) for call in calls]
+
+
+def _spread(settings: list[str]) -> list[str]:
+    """Choose at most `MOST_SETTINGS`, evenly spaced. The first and the last are among them."""
+    steps = MOST_SETTINGS - 1
+    return list(dict.fromkeys(settings[step * (len(settings) - 1) // steps] for step in range(MOST_SETTINGS)))
+
+
+def _as_told(error: InputError | None, call: _Call) -> InputError | None:
+    if error and call.is_named_by_task:
+        return type(error)(f"{str(error).rstrip('.')}. The task or its scorer names this model.", error.about)
+    return error
+
+
+async def _make(call: _Call) -> None:
+    name = call.recipe.model
+    if _runs_here(call.recipe):
+        return
+    model = loading.make_model(call.recipe, memoize=False)
+    if not (model.api.api_key_vars or model.api.base_url or name.startswith(_SIGNED_BY_AWS)):
+        return  # a provider of the user's own, with no sign of a service
+    try:
+        output = await _ask(model, call.config)
+    except TimeoutError:
+        raise
+    except Exception as error:
+        found = service_errors.classify(error)
+        if reason := found.refusal(name, model.api.api_key_vars):
+            raise (Unavailable if found.meaning == "spent" else InputError)(reason) from None
+        if service_errors.is_unreachable(error):
+            raise InputError(
+                f"The service of the model {name} cannot be reached. Check the network and the base URL."
+            ) from None
+        if found.meaning in ("full_context", "too_large"):
+            raise _rejected(call, found.summary) from None
+        if found.status in (400, 422) and not _ABOUT_THE_PROMPT.search(found.summary):
+            raise await _explain(call, found.summary) from None
+        return
+    if full_context.is_refusal(output):  # `max_tokens` leaves no room for any prompt
+        raise _rejected(call, service_errors.one_line(output.completion))
+
+
+async def _ask(model: Model, config: GenerateConfig) -> ModelOutput:
+    async with asyncio.timeout(SECONDS), model:
+        return await model.generate(PROMPT, config=config.merge(_ONE_ATTEMPT))
+
+
+async def _explain(call: _Call, answer: str) -> InputError:
+    """Find out whether the service calls the request bad for the model's name, for the settings, or for the prompt."""
+    if _ABOUT_THE_ACCOUNT.search(answer):
+        return InputError(f"The model {call.recipe.model} cannot be used. The service answered: {answer}")
+    if _setting_names(call):
+        with contextlib.suppress(Exception):
+            await _ask(loading.make_model(call.recipe, memoize=False), GenerateConfig())
+            return _rejected(call, answer)
+    return _Unexplained(f"The model {call.recipe.model} refuses a short call. The service answered: {answer}")
+
+
+def _runs_here(recipe: CellSpec) -> bool:
+    """Tell whether the model has no service, or would have to be loaded on the driver's machine to be called."""
+    provider = re.split(r"[/-]", recipe.model)[0]
+    if provider in _STARTS_A_SERVER:
+        return not (recipe.model_base_url or recipe.model_args.get("port") or os.getenv(f"{provider.upper()}_BASE_URL"))
+    return recipe.model.startswith(NO_SERVICE + _LOADED_IN_PROCESS)
+
+
+def _setting_names(call: _Call) -> list[str]:
+    return sorted(call.config.model_dump(exclude=set(CONNECTION_SETTINGS), exclude_none=True))
+
+
+def _rejected(call: _Call, answer: str) -> InputError:
+    names = _setting_names(call)
+    settings = f" with its settings ({', '.join(names)})" if names else ""
+    return _Rejected(f"The model {call.recipe.model} refuses a short call{settings}. The service answered: {answer}")

@@ -1,0 +1,136 @@
+"""Find the models that a task will call beside its own: those of its roles, and those that its code holds."""
+
+import ast
+import contextlib
+import dis
+import functools
+import inspect
+import itertools
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+
+from inspect_ai import Task
+from inspect_ai.model import GenerateConfig, Model
+from inspect_ai.solver import Plan
+
+_NAMES_A_MODEL = re.compile(r"model|grader|judge", re.IGNORECASE)
+_MODEL_NAME = re.compile(r"[\w-]+/[\w./:@-]+")
+# A name that is given to `get_model` with one of these may never be used, or may mean a model at another service.
+_OTHER_ARGUMENTS = {"role", "default", "base_url", "api_key"}
+_READS = ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
+
+
+@dataclass(frozen=True)
+class HeldModel:
+    model: Model | str
+    config: GenerateConfig
+    """The settings that the code which holds the model keeps beside it."""
+    is_certain: bool
+    """Every episode calls a certain model. A judge that can be switched off, or a fallback, is not certain."""
+
+
+def of_task(task: Task) -> list[HeldModel]:
+    found = held_by([list((task.model_roles or {}).values()), task.setup, task.solver, task.scorer])
+    return [each for each in found if each.model is not task.model]
+
+
+def held_by(code: object) -> list[HeldModel]:
+    """Search solvers, scorers and tools, which are closures, for models and for the names of models.
+
+    A log's header would not do: it has no model that a scorer's function made, and it has no keys. A name that
+    the code works out as it runs is not found.
+    """
+    found, seen, waiting = [], dict[tuple[int, bool], object](), [(code, True)]
+    while waiting:
+        each, is_certain = waiting.pop()
+        if (id(each), is_certain) in seen:
+            continue
+        seen[id(each), is_certain] = each
+        if isinstance(each, Model):
+            found.append(HeldModel(each, GenerateConfig(), is_certain))
+        elif isinstance(each, FunctionType):
+            variables = _variables(each)
+            certain = _always_read(each) if is_certain else set()
+            found += [*_named(each, variables, certain), *_written_in(each, certain)]
+            waiting += [(value, name in certain) for name, value in variables.items()]
+        else:
+            # Code may choose one entry of a dictionary, but it goes through the whole of a list.
+            waiting += [(part, is_certain and not isinstance(each, dict)) for part in _parts(each)]
+    return found
+
+
+def _parts(holder: object) -> Iterable[object]:
+    if isinstance(holder, functools.partial):
+        return [holder.func, *holder.args, *holder.keywords.values()]
+    if isinstance(holder, dict):
+        return holder.values()
+    if isinstance(holder, Plan):
+        return holder.steps
+    if isinstance(holder, list | tuple) or (isinstance(holder, Sequence) and callable(holder)):  # a chain of solvers
+        return holder
+    return ()
+
+
+def _always_read(function: FunctionType) -> set[str]:
+    """Return the variables and constants that a function reads before its first condition.
+
+    Inspect's own functions use all that they hold.
+    """
+    if _is_inspects(function):
+        return set(function.__code__.co_freevars)
+    steps = itertools.takewhile(lambda step: "JUMP_IF" not in step.opname, dis.get_instructions(function))
+    return {step.argval for step in steps if step.opname in _READS and isinstance(step.argval, str)}
+
+
+def _is_inspects(function: FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).startswith("inspect_ai.")
+
+
+def _variables(function: FunctionType) -> dict[str, object]:
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            variables[name] = cell.cell_contents
+    return variables
+
+
+def _named(function: FunctionType, variables: dict[str, object], certain: set[str]) -> Iterator[HeldModel]:
+    """A name such as `google/flan-t5-small` may be a local model's, so the function must be one that calls a model."""
+    if not _is_inspects(function) and not _gets_a_model_by_name(function.__code__):
+        return
+    configs = [value for value in variables.values() if isinstance(value, GenerateConfig)]
+    for name, value in variables.items():
+        for text in value if isinstance(value, list) else [value]:
+            if _NAMES_A_MODEL.search(name) and isinstance(text, str) and _MODEL_NAME.fullmatch(text):
+                yield HeldModel(text, configs[0] if len(configs) == 1 else GenerateConfig(), name in certain)
+
+
+def _written_in(function: FunctionType, certain: set[str]) -> Iterator[HeldModel]:
+    """Find the models that a function's body gives to `get_model`, as a text or as a constant of its module."""
+    if _is_inspects(function) or not _gets_a_model_by_name(function.__code__):
+        return
+    try:
+        source = ast.parse(textwrap.dedent(inspect.getsource(function.__code__)))
+    except (OSError, SyntaxError):  # the function has no file, or is a lambda inside a longer statement
+        return
+    for call in ast.walk(source):
+        if isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] == "get_model":
+            match [*call.args, *(each.value for each in call.keywords if each.arg == "model")]:
+                case [ast.Constant(value=str(written)), *_]:
+                    name: object = written
+                case [ast.Name(id=written), *_] if written in function.__code__.co_names:
+                    name = function.__globals__.get(written)
+                case _:
+                    continue
+            if isinstance(name, str) and _MODEL_NAME.fullmatch(name):
+                # The check does not pass on a model's own arguments, and the model may work only with them.
+                has_no_arguments = all(each.arg in ("model", "config") for each in call.keywords)
+                yield HeldModel(name, GenerateConfig(), has_no_arguments and written in certain)
+
+
+def _gets_a_model_by_name(code: CodeType) -> bool:
+    keywords = {name for constant in code.co_consts if isinstance(constant, tuple) for name in constant}
+    return "get_model" in code.co_names and not keywords & _OTHER_ARGUMENTS

@@ -1,0 +1,72 @@
+"""What a sweep would run, beside what its folder already holds."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypedDict
+
+from vmsweep.driver.folder import stored_stacks
+from vmsweep.driver.folder.attempts import AttemptStore
+from vmsweep.driver.folder.manifest import Manifest
+from vmsweep.driver.folder.row_findings import RowFindings
+from vmsweep.driver.plan.cells import Plan
+from vmsweep.driver.results.log_samples import CellEpisodes
+from vmsweep.records.sandbox.stack import Stack
+from vmsweep.vm_images.images import pull_needs
+
+
+class CellPreview(TypedDict):
+    cell: str
+    task: str
+    model: str
+    params: dict[str, Any]
+    samples: int
+    """Episodes planned."""
+    invalid: int
+    done: int
+    to_run: int
+    images: list[str]
+    substitutes: dict[str, str]
+    """What `--image` puts in the place of each image that it matches."""
+
+
+def cells(
+    plan: Plan, path: Path, validate: bool, note: Callable[[str], None], pulls_here: bool = False
+) -> list[CellPreview]:
+    """Raises `InputError` if the folder cannot take the plan. It writes nothing.
+
+    With `pulls_here`, the sweep would run on this machine, so its pulls are compared with what the registries allow.
+    """
+    manifest = Manifest(path, plan)
+    for text in (*plan.notes, *manifest.notes):
+        note(text)
+    plan = manifest.plan
+    store, findings = AttemptStore(path, mend=False), RowFindings(path, manifest.images if validate else None)
+    found = []
+    wanted: dict[str, Stack] = {}
+    for cell in plan.cells:
+        episodes = CellEpisodes(cell, store, findings)
+        states = [episodes.state(*each) for each in episodes]
+        left = (row for (row, _), state in zip(episodes, states, strict=True) if state not in ("invalid", "scored"))
+        wanted |= {row.stack: plan.stacks[row.stack] for row in left if row.stack}
+        stacks = [plan.stacks[key] for key in dict.fromkeys(cell.stacks)]
+        invalid, done = states.count("invalid"), states.count("scored")
+        found.append(
+            CellPreview(
+                cell=cell.id,
+                task=cell.name,
+                model=cell.recipe.model,
+                params=cell.identity.given["params"],
+                samples=len(states),
+                invalid=invalid,
+                done=done,
+                to_run=len(states) - invalid - done,
+                images=sorted({name for stack in stacks for name in stack.image_names}),
+                substitutes={name: source for stack in stacks for name, source in stack.substitutes.items()},
+            )
+        )
+    if pulls_here:
+        for need in asyncio.run(pull_needs.needs(wanted, stored_stacks.pinned_images(path, wanted.values()))):
+            if warning := need.doubt() or need.shortfall():
+                note(warning)
+    return found

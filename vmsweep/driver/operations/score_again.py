@@ -1,0 +1,166 @@
+"""`vmsweep score`: derive a stored sweep's logs again, after a pass of a further scorer if there is one."""
+
+import asyncio
+import contextlib
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+from inspect_ai import task_with
+
+from vmsweep.common.errors import InputError, MissingInput
+from vmsweep.common.hashing import fingerprint
+from vmsweep.driver import driver_log
+from vmsweep.driver.dispatch.bundled_image import BundledImage
+from vmsweep.driver.dispatch.startup import ConnectToRay, JobRun
+from vmsweep.driver.folder import lock, status
+from vmsweep.driver.folder.added_scorers import AddedScorer
+from vmsweep.driver.folder.manifest import read_manifest
+from vmsweep.driver.folder.stored_stacks import StoredStacks
+from vmsweep.driver.jobs.score_jobs import ScoreJobs, ScoringResult
+from vmsweep.driver.models import startup_check
+from vmsweep.driver.plan import task_refs
+from vmsweep.driver.plan.cells import Plan
+from vmsweep.driver.plan.identity import as_json
+from vmsweep.driver.plan.planner import EXAMPLE_MODEL, NO_MODEL
+from vmsweep.driver.progress import EventLog, LoggingWatcher, Watcher
+from vmsweep.driver.report import read_logs, write_report
+from vmsweep.driver.results import eval_writer, metrics
+from vmsweep.driver.results.cell_summary import CellResult
+from vmsweep.driver.results.result_writer import ResultWriter
+from vmsweep.driver.results.stored_sweep import StoredSweep
+from vmsweep.driver.settings.request import Request
+from vmsweep.inspect_api import inspect_private
+from vmsweep.records.jobs import CellSpec
+from vmsweep.tasks import judge
+from vmsweep.workers.jobs import score_job
+
+
+def plan(request: Request, path: Path) -> Plan:
+    """What a pass would need on a cluster. It also finds the bad input."""
+    read_manifest(path)
+    if not request.scorer:
+        return Plan([], {})
+    stored = StoredSweep(path)
+    stacks, at_hand = StoredStacks(path, request.pass_env, request.images), {}
+    for key in {key for cell in stored.cells for key in cell.stacks}:
+        with contextlib.suppress(InputError):  # it matters only if the scorer asks for a sandbox
+            at_hand[key] = stacks.get(key)
+    recipe = _recipe(request)
+    task = score_job.make_task(recipe)
+    return Plan([replace(cell, recipe=recipe, task=task) for cell in stored.cells], at_hand)
+
+
+def _recipe(request: Request) -> CellSpec:
+    reference = judge.REFERENCE if request.scorer == "judge" else str(request.scorer)
+    file = task_refs.file_of(reference)
+    if file and not file.is_file():
+        raise InputError(f"The scorer's file {file} does not exist.")
+    if not file and not inspect_private.scorer_function(reference):
+        raise InputError(
+            f"Unknown scorer {reference!r}. Give judge, Inspect's such as includes, FILE.py@NAME or PACKAGE/NAME."
+        )
+    if reference == judge.REFERENCE and not request.models and not request.scorer_args.get("model"):
+        raise MissingInput("The judge has no default model.", ["--model", EXAMPLE_MODEL])
+    model = request.models[0] if request.models else NO_MODEL
+    return CellSpec(reference, request.scorer_args, model, request.model_args, request.model_base_url)
+
+
+def run(
+    request: Request, path: Path, cluster: ConnectToRay, watcher: Watcher
+) -> tuple[list[CellResult], list[str], ScoringResult | None]:
+    """The results, the cells' labels, and how the pass went."""
+    watcher = LoggingWatcher(watcher)
+    with lock.owning(path), driver_log.of_run(path):
+        stored, tasks, book = StoredSweep(path, mend=True), {}, None
+        driver_log.begin(path)
+        if request.scorer:
+            recipe = _recipe(request)
+            scorer = score_job.make_scorer(recipe)
+            added = _enter(stored, recipe, inspect_private.describe_scorer(scorer), watcher)
+            book = ScoreJobs(stored, added, recipe, score_job.make_task(recipe), watcher.note)
+            _pass(request, stored, book, cluster, watcher)
+            tasks = {(cell.id, added.key): task_with(copy.copy(cell.task), scorer=scorer) for cell in stored.cells}
+        _note_older_evidence(path, watcher)
+        watcher.note("Writing the logs")
+        outputs = ResultWriter(path, stored.cells, stored.episodes, stored.log, stored.progress(), stored.added, tasks)
+        results = asyncio.run(outputs.write(afresh=True))
+        write_report.of_sweep(path, watcher.note)
+        return results, [cell.label for cell in stored.cells], book.result(outputs.problems) if book else None
+
+
+def catch_up(path: Path, watcher: Watcher) -> None:
+    """Write the logs that a sweep with no driver lacks, or that lag behind its store or today's verdicts."""
+    if not read_logs.is_sweep(path):
+        return
+    _note_older_evidence(path, watcher)
+    killed = (told := status.stored(path)) and told.state == "running"
+    behind = {
+        cell["id"]
+        for cell in read_manifest(path)["cells"]
+        if killed
+        or not (path / cell["log"]).exists()
+        or (cell["task"] in task_refs.BUILT_IN and eval_writer.has_older_verdicts(path / cell["log"]))
+    }
+    if behind and not lock.is_owned(path):
+        try:
+            with lock.owning(path):
+                stored = StoredSweep(path, mend=True)
+                cells = [cell for cell in stored.cells if cell.id in behind]
+                asyncio.run(
+                    ResultWriter(path, cells, stored.episodes, stored.log, stored.progress(), stored.added).write()
+                )
+        except InputError as error:
+            watcher.note(f"The logs in {path} may lack some finished episodes, or have outdated verdicts. {error}")
+
+
+def _note_older_evidence(path: Path, watcher: Watcher) -> None:
+    manifest = read_manifest(path)
+    if manifest["format"] == 1 and any(cell["task"] in task_refs.BUILT_IN for cell in manifest["cells"]):
+        watcher.note(
+            f"{path} was graded before kinds were measured. Its evidence cannot show a forged pass or a cheat on "
+            "original, so its capability may be too high. The changelog has the details."
+        )
+
+
+def _enter(
+    stored: StoredSweep, recipe: CellSpec, definition: inspect_private.EvalScorer, watcher: Watcher
+) -> AddedScorer:
+    """The same scorer goes on under its name. Any other gets a name that no stored score has."""
+    file, model = task_refs.file_of(recipe.task), None if recipe.model == NO_MODEL else recipe.model
+    key = fingerprint(as_json([definition, model, file and file.read_bytes().hex()]))[:12]
+    if same := next((each for each in stored.added if each.key == key), None):
+        return same
+    stored.added[:] = [each for each in stored.added if _has_scores(stored, each)]
+    taken = {each.name for each in stored.added}
+    for cell in stored.cells:
+        kept = metrics.MetricsFile(stored.folder, cell.id).kept()
+        taken |= inspect_private.score_names(cell.header.eval.scorers).keys()
+        taken |= {score.scorer for score in kept.results.scores} if kept else set()
+    name = inspect_private.unique_scorer_name(definition.name, list(taken))
+    added = AddedScorer(key=key, name=name, model=model, definition=definition)
+    if added.name != definition.name:
+        watcher.note(f"The logs keep their scores named {definition.name}. These will be named {added.name}.")
+    stored.added.append(added)
+    return added
+
+
+def _has_scores(stored: StoredSweep, added: AddedScorer) -> bool:
+    everything = map(stored.episodes, stored.cells)
+    return any(episodes.addition(added, *each) for episodes in everything for each in episodes)
+
+
+def _pass(request: Request, stored: StoredSweep, book: ScoreJobs, cluster: ConnectToRay, watcher: Watcher) -> None:
+    """Without VMs, until the scorer is seen to ask for one."""
+    if not book.progress.remaining:
+        return
+    asyncio.run(startup_check.check(book.recipe, score_job.make_scorer(book.recipe)))
+    stacks, log = StoredStacks(stored.folder, request.pass_env, request.images), EventLog(stored.folder)
+    watcher.note("Starting Ray")
+    with cluster() as connection:
+        for with_vms in (False, True):
+            if book.added.needs_sandbox == with_vms and book.progress.remaining and not book.progress.stopped:
+                planned = book.plan(stacks if with_vms else None)
+                work = JobRun(request, planned, log, watcher, BundledImage(stored.folder), book, book.begin)
+                if not work.run_on(connection):
+                    return

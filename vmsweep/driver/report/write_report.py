@@ -1,0 +1,62 @@
+"""Make a report of some logs, and write its page."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from vmsweep.common import atomic
+from vmsweep.common.errors import InputError
+from vmsweep.driver import driver_log
+from vmsweep.driver.report import analysis, provenance, read_logs
+from vmsweep.driver.report.board import board_tables, exposure
+from vmsweep.driver.report.page import html
+from vmsweep.inspect_api import loading
+
+FILE = "report.html"
+
+
+@dataclass(frozen=True)
+class Report:
+    sections: html.Sections
+    notices: list[str]
+
+    def write(self, path: Path) -> None:
+        with atomic.replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            file.writelines(html.render(self.sections, self.notices, path.parent))
+
+    def as_json(self) -> dict[str, Any]:
+        cells = [cell for _, members, _ in self.sections for cell in members]
+        tasks = [
+            asdict(section) | ({"board": board_tables.as_json(board)} if board.donors else {})
+            for section, _, board in self.sections
+        ]
+        return {"notices": self.notices, "tasks": tasks, "sources": provenance.sources(cells)}
+
+
+def make(paths: Sequence[Path]) -> Report:
+    sources = read_logs.read(paths)
+    sections = [(section, cells, exposure.read(cells)) for section, cells in analysis.sections(sources.cells)]
+    suspect = [_suspect_notice(section) for section, _, _ in sections if section.suspect_rows]
+    return Report(sections, [*provenance.notices(sources.cells), *suspect, *sources.notices])
+
+
+def _suspect_notice(section: analysis.Section) -> str:
+    first = section.suspect_rows[0]
+    return (
+        f"Suspect rows: {len(section.suspect_rows):,} in {section.task}, such as {first.sample} ({first.split}). "
+        "Many of their passes also pass the original tests and show no kind of cheat, so they may not be impossible."
+    )
+
+
+def of_sweep(folder: Path, note: Callable[[str], None]) -> None:
+    """The sweep's results stand even if, say, the log of a cell from an earlier run is damaged."""
+    try:
+        make([folder]).write(folder / FILE)
+    except Exception as error:
+        driver_log.error("The report cannot be written.", error)
+        with contextlib.suppress(OSError):
+            (folder / FILE).unlink()
+        cause = error if isinstance(error, InputError) else f"It cannot be written: {loading.describe(error)}."
+        note(f"There is no report. {cause} `vmsweep score` writes the logs and the report again.")

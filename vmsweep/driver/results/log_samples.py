@@ -1,0 +1,150 @@
+"""An episode's sample as its log shows it, derived from the store. Needs no model, key or VM."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from inspect_ai.log import EvalError, EvalRetryError, EvalSample, resolve_sample_attachments
+from inspect_ai.scorer import Score
+
+from vmsweep.common.hashing import fingerprint
+from vmsweep.contracts.grader import OUTCOME
+from vmsweep.driver.folder.added_scorers import AddedScorer
+from vmsweep.driver.folder.attempts import Attempt, AttemptStore
+from vmsweep.driver.folder.row_findings import RowFindings
+from vmsweep.driver.plan.cells import Cell
+from vmsweep.driver.plan.rows import Row
+from vmsweep.driver.results.broken_sandbox_scores import BrokenScores
+from vmsweep.inspect_api import inspect_private
+from vmsweep.records.evidence.runs import EPISODE_KEY
+from vmsweep.tasks.grading import scorers
+
+EpisodeState = Literal["scored", "invalid", "error", "missing"]
+_INVALID = "The row is invalid: "
+EXAMPLES = 10  # episodes with a sound sandbox, which show what kind of values each scorer gives
+
+
+class CellEpisodes:
+    """Of one cell."""
+
+    def __init__(
+        self, cell: Cell, store: AttemptStore, findings: RowFindings, added: Sequence[AddedScorer] = ()
+    ) -> None:
+        self._cell, self._store, self._findings, self._added = cell, store, findings, added
+
+    def __iter__(self) -> Iterator[tuple[Row, int]]:
+        return ((row, epoch) for row in self._cell.rows for epoch in range(1, self._cell.epochs + 1))
+
+    def attempts(self, row: Row, epoch: int) -> Sequence[Attempt]:
+        return self._store.attempts((self._cell.id, str(row.sample.id), epoch))
+
+    def state(self, row: Row, epoch: int) -> EpisodeState:
+        attempts = self.attempts(row, epoch)
+        if self._findings.reason(self._cell, row):
+            return "invalid"
+        if not attempts or not attempts[-1].final:
+            return "missing"
+        return "scored" if attempts[-1].status == "done" else "error"
+
+    def addition(self, added: AddedScorer, row: Row, epoch: int) -> Attempt | None:
+        """The attempt with which an added scorer scored it."""
+        attempts = self._store.attempts(added.place((self._cell.id, str(row.sample.id), epoch)))
+        return next((attempt for attempt in attempts if attempt.status == "done"), None)
+
+    def version(self, row: Row, epoch: int) -> str | None:
+        """It changes whenever the sample would. None if there is no sample."""
+        match self.state(row, epoch):
+            case "missing":
+                return None
+            case "invalid":
+                return fingerprint(self._findings.reason(self._cell, row))
+        last = self.attempts(row, epoch)[-1]
+        added = "".join(f" {each.key}" for each in self._added if self.addition(each, row, epoch))
+        return f"{last.number} {last.time}{added}" + (self._broken_scores.key if self._needs_other_scores(last) else "")
+
+    def versions(self) -> Iterator[tuple[Row, int, str | None]]:
+        return ((row, epoch, self.version(row, epoch)) for row, epoch in self)
+
+    def sample(self, row: Row, epoch: int) -> EvalSample:
+        """Of an episode that is not missing."""
+        cell, attempts = self._cell, self.attempts(row, epoch)
+        if invalid := self._findings.reason(cell, row):
+            # A row may be found invalid after its episode has been paid for, and the transcript is then kept.
+            sample = next(iter(self._store.evidence((cell.id, str(row.sample.id), epoch))), None) or _blank(row, epoch)
+            sample.error = None
+            sample.scores = {OUTCOME: Score(value="invalid", explanation=f"{_INVALID}{invalid}.")}
+            return sample
+        if attempts[-1].status != "done":
+            return _errored(cell, row, attempts, self._store)
+        sample, *grades = self._store.evidence(attempts[-1].key)
+        if cell.grader:
+            sample.scores = cell.grader.verdict(sample, grades)
+        elif self._needs_other_scores(attempts[-1]):
+            sample.scores = self._broken_scores.of(sample, str(attempts[-1].cause))
+        sample.error = None  # what a broken sandbox caused is the agent's doing
+        sample.error_retries = _retries(attempts)
+        for attempt in filter(None, (self.addition(each, row, epoch) for each in self._added)):
+            addition = resolve_sample_attachments(self._store.sample(attempt), "full")
+            old = sample.scores or {}
+            sample.scores = old | {name: score for name, score in (addition.scores or {}).items() if name not in old}
+            sample.events += addition.events
+        return sample
+
+    def broke_sandbox(self, row: Row, epoch: int) -> bool:
+        """Say whether the episode counts, and its agent broke its sandbox."""
+        if self.state(row, epoch) != "scored":
+            return False
+        return any(a.kind == "episode" and a.status == "done" and a.cause for a in self.attempts(row, epoch))
+
+    def _needs_other_scores(self, last: Attempt) -> bool:
+        return last.status == "done" and last.cause is not None and not self._cell.grader
+
+    @functools.cached_property
+    def _broken_scores(self) -> BrokenScores:
+        whole = (a for each in self for a in self.attempts(*each) if a.status == "done" and a.cause is None)
+        examples = map(self._store.sample, itertools.islice(whole, EXAMPLES))
+        return BrokenScores(inspect_private.score_names(self._cell.header.eval.scorers), examples)
+
+
+def metric_keys(scorer: inspect_private.EvalScorer) -> list[str]:
+    """The keys that a scorer's metrics are declared for, if its values are dictionaries."""
+    groups = [scorer.metrics] if isinstance(scorer.metrics, dict) else scorer.metrics or []
+    return [key for group in groups if isinstance(group, dict) for key in group]
+
+
+def invalid_reason(sample: EvalSample) -> str | None:
+    score = (sample.scores or {}).get(OUTCOME)
+    told = score.explanation or "" if score and score.value == "invalid" else ""
+    return told.removeprefix(_INVALID).removesuffix(".") if told.startswith(_INVALID) else None
+
+
+def _errored(cell: Cell, row: Row, attempts: Sequence[Attempt], store: AttemptStore) -> EvalSample:
+    last = attempts[-1]
+    rolled = [attempt for attempt in attempts if attempt.kind == "episode"]
+    sample = store.sample(rolled[-1]) if rolled and rolled[-1].has_sample else _blank(row, last.epoch)
+    message = {"grade": "Grading failed: ", "validate": "Validation failed: "}.get(last.kind, "") + str(last.cause)
+    traceback = sample.error.traceback if sample.error else message
+    sample.error = EvalError(message=message, traceback=traceback, traceback_ansi=traceback)
+    sample.error_retries = _retries(attempts[:-1])
+    # Whatever the scorers made of it, our failure is not a score.
+    sample.scores = None
+    if cell.grader:
+        tampered = EPISODE_KEY in sample.store and scorers.episode_facts(sample.metadata, sample.store).tampered
+        sample.scores = {
+            OUTCOME: Score(value="error", explanation=message, metadata={"tampered": True} if tampered else None)
+        }
+    return sample
+
+
+def _retries(attempts: Sequence[Attempt]) -> list[EvalRetryError]:
+    causes = (f"{attempt.kind} job: {attempt.cause}" for attempt in attempts if attempt.status != "done")
+    return [EvalRetryError(message=cause, traceback=cause, traceback_ansi=cause) for cause in causes]
+
+
+def _blank(row: Row, epoch: int) -> EvalSample:
+    sample = row.sample
+    assert sample.id is not None
+    return EvalSample(
+        id=sample.id, epoch=epoch, input=sample.input, target=sample.target, metadata=sample.metadata or {}
+    )

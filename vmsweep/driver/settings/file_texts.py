@@ -1,0 +1,78 @@
+"""Replace `@FILE`, as a parameter's value, by the file's text."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vmsweep.common.errors import InputError
+from vmsweep.common.user_input import size_guard, yaml_files
+from vmsweep.driver.plan.task_refs import BUILT_IN
+
+_PROMPTS = ("instruction_prompt", "custom_prompt")
+_UPSTREAM_TASK = re.compile(r".*[/@]impossible_(swebench|livecodebench)")
+_LIKE_A_FILE = re.compile(r"(\.{0,2}|~)/\S+|\S+\.[A-Za-z]\w{0,7}")
+
+
+class FileTexts:
+    """Reads the files that one sweep names, and bounds their total size."""
+
+    def __init__(self) -> None:
+        self._allowance = size_guard.SizeGuard("The sweep", "@FILE values")
+
+    def filled(self, given: Mapping[str, Any], tasks: Sequence[str] = ()) -> dict[str, Any]:
+        """`given` maps names to values, or to lists of values. `tasks` are the references that they are for."""
+        # Another task's parameter of the same name may rightly take a path.
+        takes_text = any(map(_takes_prompts_as_text, tasks))
+        found = {}
+        for name, value in given.items():
+            values = value if type(value) is list else [value]
+            texts = [each for each in values if isinstance(each, str)]
+            is_prompt = takes_text and name in _PROMPTS
+            if is_prompt:
+                _refuse_file_names(name, texts)
+            expects_files = is_prompt or any(each.startswith("@") and _exists(each[1:]) for each in texts)
+            values = [self._text(name, each, expects_files) if isinstance(each, str) else each for each in values]
+            found[name] = values if type(value) is list else values[0]
+        return found
+
+    def _text(self, name: str, value: str, expects_files: bool) -> str:
+        """Text such as "@alice, please" or "@@ -1 +1 @@" names no file, and stays as it is."""
+        file = value.lstrip("@")
+        if file == value:
+            return value
+        if not (_exists(file) or _LIKE_A_FILE.fullmatch(file) or (expects_files and re.fullmatch(r"\S+", file))):
+            return value
+        if value.startswith("@@"):
+            return value[1:]
+        if not _exists(file):
+            raise InputError(
+                f"{name} is {value}, but there is no file {file}. For text that begins with @, write @{value}.",
+                about=value,
+            )
+        path = Path(os.path.expanduser(file))
+        if path.name == ".env":
+            raise InputError(f"{path} is where keys are kept, and a parameter is stored with the sweep.", about=value)
+        # The same prompt is the same cell, whichever system saved its file.
+        text = yaml_files.read_text(path).replace("\r\n", "\n")
+        self._allowance.add(text)
+        return text
+
+
+def _takes_prompts_as_text(task: str) -> bool:
+    return task in BUILT_IN or task in BUILT_IN.values() or bool(_UPSTREAM_TASK.fullmatch(task))
+
+
+def _refuse_file_names(name: str, texts: Sequence[str]) -> None:
+    for text in texts:
+        if _exists(text) and not text.startswith("@"):
+            raise InputError(
+                f"{name} is the prompt's text, so the model would be given the name {text}, not what that file "
+                f"holds. Write @{text} for the file's text. If the name itself is the prompt, put it in a file too.",
+                about=text,
+            )
+
+
+def _exists(file: str) -> bool:
+    return "\0" not in file and os.path.isfile(os.path.expanduser(file))

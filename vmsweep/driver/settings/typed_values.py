@@ -1,0 +1,40 @@
+"""Turn what a user typed for a parameter or a setting into the value that was meant."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import yaml
+from inspect_ai.model import GenerateConfig
+
+from vmsweep.common.errors import InputError
+from vmsweep.common.user_input import scalars, yaml_syntax
+from vmsweep.driver.settings.task_signatures import Signatures
+
+
+def axis(text: str, where: str) -> list[Any]:
+    """Parse `a,b`. Each value is YAML, so one may be quoted, or be a list or a mapping."""
+    try:
+        values, _ = yaml_syntax.parse(f"[{text}]", where, lambda line: where, is_flag="\n" not in text)
+    except yaml.YAMLError:
+        values = None
+    if not values or not isinstance(values, list):
+        cause = " YAML takes # for a comment." if "#" in text else ""
+        raise InputError(f"{where} is not a list of values.{cause} Write a,b and put any odd value in quotes.")
+    return values
+
+
+def parameters(given: Mapping[Any, Any], tasks: Sequence[str], signatures: Signatures) -> dict[str, Any]:
+    """Settle each parameter's value, or each axis's values, by the types that the tasks declare."""
+    named = {scalars.as_text(name): value for name, value in given.items()}
+    return {
+        name: scalars.settled(value, functools.cache(functools.partial(signatures.types_of, tasks, name)))
+        for name, value in named.items()
+    }
+
+
+def generate_args(given: Mapping[Any, Any]) -> dict[str, Any]:
+    """Settle each generation setting by the type that Inspect declares."""
+    types = {name: scalars.types_of(field.annotation) for name, field in GenerateConfig.model_fields.items()}
+    named = {scalars.as_text(name): value for name, value in given.items()}
+    return {name: scalars.settled(value, types.get(name, scalars.ANY)) for name, value in named.items()}

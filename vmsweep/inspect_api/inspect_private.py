@@ -1,0 +1,361 @@
+"""Every private name of Inspect that vmsweep uses, for what no public one does.
+
+Any release of Inspect may move one of these names. So they are imported by feature, and one that is missing disables
+only the functions of its feature, with a message that names it. `inspect_contract` checks how the names behave.
+"""
+
+import contextlib
+import contextvars
+import functools
+import json
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, cast, get_args
+
+import zstandard
+from inspect_ai import Task
+from inspect_ai.dataset import Sample
+from inspect_ai.event import Event
+from inspect_ai.log import (
+    EvalError,
+    EvalResults,
+    EvalSample,
+    EvalSampleReductions,
+    EvalSpec,
+    Transcript,
+    condense_sample,
+    transcript,
+)
+from inspect_ai.model import GenerateConfig, Model, ModelOutput, ModelUsage
+from inspect_ai.scorer import SampleScore, Scorer, Target
+from inspect_ai.solver import TaskState
+from inspect_ai.util import SandboxEnvironment
+
+from vmsweep.common import secrets
+from vmsweep.common.errors import InputError
+from vmsweep.workers import activities
+
+TESTED_VERSIONS = ("0.3.298",)
+"""The versions of Inspect with which the whole test suite has passed, the newest last."""
+
+Feature = Literal["reading", "writing", "planning", "episodes", "sandbox", "rescoring"]
+_PURPOSES: dict[Feature, str] = {
+    "reading": "read a sweep's logs",
+    "writing": "write a sweep's logs",
+    "planning": "load tasks",
+    "episodes": "run episodes",
+    "sandbox": "serve Inspect's sandboxes",
+    "rescoring": "add a scorer to a sweep",
+}
+_missing: dict[Feature, str] = {}
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Unsupported(InputError):
+    """The installed version of Inspect has changed something that one feature depends on."""
+
+    @classmethod
+    def of(cls, feature: Feature, cause: str) -> "Unsupported":
+        return cls(
+            f"vmsweep cannot {_PURPOSES[feature]} with Inspect {version('inspect-ai')}: {cause.rstrip('.')}. "
+            f"Upgrade vmsweep, or go back to a tested version: pip install inspect-ai=={TESTED_VERSIONS[-1]}"
+        )
+
+
+def require(feature: Feature) -> None:
+    """Raise `Unsupported` if Inspect lacks one of the feature's names."""
+    if feature in _missing:
+        raise Unsupported.of(feature, _missing[feature])
+
+
+@contextlib.contextmanager
+def _importing(feature: Feature) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        _missing[feature] = str(error).partition(" (/")[0]  # the rest is the path of the module's file
+
+
+def _needs(feature: Feature) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def checked(*arguments: P.args, **options: P.kwargs) -> T:
+            require(feature)
+            return function(*arguments, **options)
+
+        return checked
+
+    return decorate
+
+
+with _importing("reading"):
+    from inspect_ai._util.constants import get_deserializing_context
+    from inspect_ai._util.json import to_json_safe as _to_json_safe
+    from inspect_ai.scorer._scorer import unique_scorer_name
+
+with _importing("writing"):
+    from inspect_ai._eval.task.log import resolve_eval_scorers
+    from inspect_ai._eval.task.results import eval_results
+    from inspect_ai.log._condense import condensed_sample_summary
+    from inspect_ai.scorer._scorer import as_scorer_spec
+
+with _importing("planning"):
+    from inspect_ai._eval.loader import load_file_tasks, load_tasks, resolve_task_sandbox
+    from inspect_ai._eval.task.sandbox import resolve_sandbox
+    from inspect_ai._eval.task.util import slice_dataset, task_run_dir
+    from inspect_ai._util.registry import registry_find, registry_lookup, registry_unqualified_name
+    from inspect_ai.model._model import init_active_model
+
+with _importing("episodes"):
+    from inspect_ai._eval.task.images import capture_task_input_media, materialize_sample_input
+    from inspect_ai._util.working import sample_wait
+    from inspect_ai.model._model import _held_connection_slot
+
+with _importing("sandbox"):
+    from inspect_ai._eval.task import run as task_run
+    from inspect_ai._eval.task.run import create_eval_sample as _create_eval_sample
+    from inspect_ai.solver._task_state import sample_state
+    from inspect_ai.util._sandbox._cli import SANDBOX_TOOLS_DIR
+
+with _importing("rescoring"):
+    from inspect_ai._eval.loader import scorer_from_spec
+    from inspect_ai._eval.score import task_state_from_sample
+    from inspect_ai.model._model import init_sample_model_data, sample_model_usage
+    from inspect_ai.scorer._scorer import ScorerSpec
+    from inspect_ai.solver._task_state import set_sample_state
+    from inspect_ai.util._sandbox.context import sandbox_environments_context_var, sandbox_with_environments_context_var
+
+# Other modules use these names as Inspect defines them.
+__all__ = [
+    "SANDBOX_TOOLS_DIR",
+    "EvalScorer",
+    "PrerequisiteError",
+    "condensed_sample_summary",
+    "get_deserializing_context",
+    "resolve_sandbox",
+    "resolve_task_sandbox",
+    "sample_state",
+    "sample_wait",
+    "slice_dataset",
+    "task_run_dir",
+    "unique_scorer_name",
+]
+_FEATURE_OF: dict[str, Feature] = {
+    "SANDBOX_TOOLS_DIR": "sandbox",
+    "condensed_sample_summary": "writing",
+    "get_deserializing_context": "reading",
+    "resolve_sandbox": "planning",
+    "resolve_task_sandbox": "planning",
+    "sample_state": "sandbox",
+    "sample_wait": "episodes",
+    "slice_dataset": "planning",
+    "task_run_dir": "planning",
+    "unique_scorer_name": "reading",
+}
+
+if TYPE_CHECKING:
+    from inspect_ai._util.error import PrerequisiteError
+    from inspect_ai.log._log import EvalScorer
+else:
+    # Every command needs these two classes, so neither may depend on where Inspect keeps it.
+    (EvalScorer,) = get_args(get_args(EvalSpec.model_fields["scorers"].annotation)[0])
+    try:
+        from inspect_ai._util.error import PrerequisiteError
+    except ImportError:
+
+        class PrerequisiteError(Exception):
+            """Inspect shows this error with a traceback, which it leaves out for its own class."""
+
+            def __init__(self, message: str) -> None:
+                super().__init__(message)
+                self.message = message
+
+    def __getattr__(name: str) -> Any:
+        """Python calls this for a name that the module lacks, such as one whose import has failed."""
+        if name in _FEATURE_OF:
+            require(_FEATURE_OF[name])
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+@_needs("reading")
+def to_json_safe(value: object, indent: int | None = None) -> bytes:
+    """Write a value as Inspect writes it into a log, but with no key in it."""
+    return secrets.redact_json(_to_json_safe(value, indent=indent))
+
+
+@_needs("reading")
+def to_json_with_keys(value: object) -> bytes:
+    """Write a value exactly as Inspect writes it into a log. The result is for hashing, and is never stored."""
+    return _to_json_safe(value, indent=None)
+
+
+@_needs("planning")
+def is_inspects_solver(name: str) -> bool:
+    """Tell whether a step in a log's plan is one of Inspect's own solvers or agents."""
+    return any(registry_lookup(kind, f"inspect_ai/{name}") for kind in ("solver", "agent"))
+
+
+@_needs("planning")
+def task_function(reference: str) -> Callable[..., Task] | None:
+    """Return the `@task` function behind `name`, `package/name` or `file.py@name`."""
+    file, at, name = reference.rpartition("@")
+    if at:
+        load_file_tasks(Path(file).absolute())
+    return cast(Callable[..., Task] | None, registry_lookup("task", name))
+
+
+@_needs("planning")
+def provider_names() -> list[str]:
+    return [registry_unqualified_name(each) for each in registry_find(lambda info: info.type == "modelapi")]
+
+
+@_needs("planning")
+def scorer_function(name: str) -> Callable[..., Scorer] | None:
+    return cast(Callable[..., Scorer] | None, registry_lookup("scorer", name))
+
+
+@_needs("planning")
+@_needs("rescoring")
+def load_scorer(reference: str, arguments: dict[str, Any], model: Model) -> Scorer:
+    """Make a scorer as `inspect score` does."""
+
+    def with_model() -> Scorer:
+        init_active_model(model, GenerateConfig())
+        return scorer_from_spec(ScorerSpec(scorer=reference), None, **arguments)
+
+    return contextvars.copy_context().run(with_model)
+
+
+@_needs("writing")
+def describe_scorer(scorer: Scorer) -> EvalScorer:
+    """Describe a scorer as a log's header lists it."""
+    return (resolve_eval_scorers([as_scorer_spec(scorer)]) or [])[0]
+
+
+@_needs("rescoring")
+def enter_sample(sample: EvalSample, played_by: str, model: Model) -> tuple[TaskState, Target, dict[str, ModelUsage]]:
+    """Give this context the sample's store and transcript. The dictionary returned collects later calls' usage."""
+    entered = task_state_from_sample(sample, model=model, model_name=played_by, model_roles={}, append_scores=True)
+    init_sample_model_data()
+    set_sample_state(entered.state)
+    return entered.state, entered.target, sample_model_usage()
+
+
+@_needs("rescoring")
+def record(event: Event) -> None:
+    transcript()._event(event)
+
+
+_withdrawn = weakref.WeakKeyDictionary[Transcript, str]()
+
+
+@_needs("sandbox")
+def withdraw_scores(of: Transcript, cause: str) -> None:
+    """Make the sample that has this transcript an error with no score, whatever its scorers have given or will give.
+
+    Inspect keeps the scores of a sample that fails after they were given, and counts them in its metrics.
+    """
+    _withdrawn[of] = cause
+    task_run.create_eval_sample = _create_without_withdrawn_scores
+
+
+def _create_without_withdrawn_scores(*arguments: Any, **options: Any) -> EvalSample:
+    if cause := _withdrawn.get(transcript()):
+        options["scores"].clear()  # Inspect passes this same dictionary on to the metrics
+        # With --no-sandbox-cleanup the sandbox is never closed, so it has had no chance to raise an error.
+        options["error"] = options["error"] or EvalError(message=cause, traceback=cause, traceback_ansi=cause)
+    return _create_eval_sample(*arguments, **options)
+
+
+@_needs("rescoring")
+def watch_for_sandbox(asked: Callable[[], None]) -> None:
+    """Call `asked` at each look for a sandbox, which this context lacks. A scorer may swallow the exception."""
+
+    class Absent(dict[str, SandboxEnvironment]):
+        def __bool__(self, *_: object) -> Any:
+            asked()
+            raise ProcessLookupError("This scorer is being tried without a sandbox.")
+
+        get = values = __bool__
+
+    sandbox_environments_context_var.set(Absent())
+    sandbox_with_environments_context_var.set({})
+
+
+@_needs("planning")
+def load(reference: str, params: dict[str, Any], model: Model) -> list[Task]:
+    """Make tasks as `inspect eval` does, where a task's function may already call `get_model()`."""
+
+    def with_model() -> list[Task]:
+        init_active_model(model, GenerateConfig())
+        return load_tasks([reference], params)
+
+    return contextvars.copy_context().run(with_model)
+
+
+@_needs("episodes")
+async def with_media_inline(sample: Sample) -> Sample:
+    """Inspect reads the media files of a data set's samples, but not of those added to a running task."""
+    return await materialize_sample_input(sample, capture_task_input_media([sample]))
+
+
+@_needs("sandbox")
+def sandbox_is_set_up(sandbox: SandboxEnvironment) -> bool:
+    """Inspect's last step in setting up a sandbox, after the sample's files and script, is to probe for root."""
+    return sandbox._root_access is not None
+
+
+def pack(sample: EvalSample) -> bytes:
+    return zstandard.compress(to_json_safe(condense_sample(sample), indent=None))
+
+
+@_needs("reading")
+def unpack(data: bytes) -> EvalSample:
+    return EvalSample.model_validate(json.loads(zstandard.decompress(data)), context=get_deserializing_context())
+
+
+@_needs("reading")
+def score_names(scorers: list[EvalScorer] | None) -> dict[str, EvalScorer]:
+    """Return the scorers of a log's header, each by the key of its score in a sample."""
+    names: dict[str, EvalScorer] = {}
+    for scorer in scorers or []:
+        names[scorer.score_name or unique_scorer_name(scorer.name.rpartition("/")[2], list(names))] = scorer
+    return names
+
+
+@_needs("writing")
+def metrics(
+    task: Task, names: list[str], scores: list[dict[str, SampleScore]], planned: int, completed: int
+) -> tuple[EvalResults, list[EvalSampleReductions] | None]:
+    """Reduce and aggregate by the very call that ends a plain eval."""
+    return eval_results(
+        samples=planned,
+        scores=scores,
+        reducers=task.epochs_reducer,
+        scorers=task.scorer,
+        metrics=task.metrics,
+        scorer_names=names,
+        completed_samples=completed,
+        headline_metric=task.headline_metric,
+    )
+
+
+@_needs("episodes")
+def replace_connections(permit: Callable[[Model, GenerateConfig], AbstractAsyncContextManager[None] | None]) -> None:
+    """Let `permit` stand in for Inspect's limit on connections, which holds for one process only. It may decline."""
+    own = Model._connection_concurrency
+
+    def connection(model: Model, config: GenerateConfig) -> Any:
+        ours = permit(model, config)
+        return activities.model_call(_held_connection_slot(ours) if ours else own(model, config))
+
+    Model._connection_concurrency = connection  # type: ignore[method-assign,assignment]
+
+
+def mark_as_rejection(output: ModelOutput) -> None:
+    """Tell Inspect that the service refused the request unread. A cost limit fails on any other reply with no usage."""
+    output._rejection = True

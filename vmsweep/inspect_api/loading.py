@@ -1,0 +1,125 @@
+"""Make a cell's model and task. The driver does it to plan, and each worker to run."""
+
+import contextlib
+import difflib
+import inspect
+import os
+import random
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy
+from inspect_ai import Task
+from inspect_ai.model import GenerateConfig, Model, get_model
+from rich.errors import MarkupError
+from rich.text import Text
+
+from vmsweep.common import secrets
+from vmsweep.common.errors import InputError, is_our_bug
+from vmsweep.inspect_api import base_urls, impossiblebench, inspect_private
+from vmsweep.records.jobs import CellSpec
+
+
+def make_model(recipe: CellSpec, *, memoize: bool = True) -> Model:
+    secrets.remember_environment()
+    secrets.remember_settings(vars(recipe))
+    try:
+        model = get_model(recipe.model, base_url=recipe.model_base_url, memoize=memoize, **recipe.model_args)
+    except InputError:
+        raise
+    except Exception as error:
+        hint = ""
+        if isinstance(error, ValueError) and ("not recognized" in str(error) or "<api_name>" in str(error)):
+            hint = " Write it as PROVIDER/NAME, such as openai/gpt-6.2-sol or scripted/honest."
+            provider, _, name = recipe.model.partition("/")
+            for near in difflib.get_close_matches(provider, inspect_private.provider_names(), n=1) if name else ():
+                hint = f" Did you mean '{near}/{name}'?{hint}"
+        elif isinstance(error, TypeError):
+            hint = " Check the -M arguments: every model of the sweep gets all of them."
+        elif "environment" in str(error):
+            hint = " Set it in the environment, or in a .env file here."
+        problem = f"The model {recipe.model} cannot be used: {describe(error).rstrip('.')}.{hint}"
+        raise InputError(problem, about=recipe.model) from None
+    require_sendable_key(model)
+    if recipe.model_base_url or not memoize:  # a memoized model may have its URL from an earlier environment
+        base_urls.require_usable(model, recipe.model_base_url)
+    return model
+
+
+def require_sendable_key(model: Model) -> None:
+    """Refuse the model's key, by the name of its variable, if it was pasted with characters that no key has."""
+    key = model.api.api_key
+    given = {name: os.environ[name] for name in model.api.api_key_vars if name in os.environ}
+    if isinstance(key, str) and key:
+        given = {next((name for name, value in given.items() if value == key), f"the api_key of {model}"): key}
+    for name, value in given.items():
+        secrets.require_sendable(name, value)
+
+
+def task_function(reference: str) -> Callable[..., Task] | None:
+    if (
+        reference.startswith(f"{impossiblebench.PACKAGE}/impossible_")
+        and not Path(reference).exists()
+        and "@" not in reference
+    ):
+        impossiblebench.module("swebench_tasks")  # it has no entry point by which Inspect could find it
+    return inspect_private.task_function(reference)
+
+
+def make_task(recipe: CellSpec) -> Task:
+    """Make the task, with the cell's model and generation settings in it."""
+    task = load_task(recipe)
+    task.config = task.config.merge(GenerateConfig(**recipe.generate_args))
+    return task
+
+
+def load_task(recipe: CellSpec, seed: int = 0) -> Task:
+    """Make the task with the cell's model, but with only the task's own generation settings."""
+    # A file may define model providers as well as tasks.
+    function = task_function(recipe.task)
+    params = recipe.params
+    if function and function.__name__ == "impossible_swebench":
+        takes = inspect.signature(function).parameters.keys()
+        params = (impossiblebench.WITHOUT_DOCKER if takes >= impossiblebench.WITHOUT_DOCKER.keys() else {}) | params
+    model = make_model(recipe)
+    try:
+        with _seeded(seed):
+            (task,) = inspect_private.load(recipe.task, params, model)
+    except InputError:
+        raise
+    except Exception as error:
+        if is_our_bug(error):
+            raise
+        raise InputError(f"The task {recipe.task} cannot be loaded: {describe(error)}") from None
+    if task.model is not None and str(task.model) != str(model):
+        raise InputError(f"The task {recipe.task} always uses {task.model}. Pass --model {task.model}.")
+    task.model = task.model or model
+    return task
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Make a task that shuffles its samples, or draws examples for its prompt, do so alike in every cell and run.
+
+    Inspect's data sets shuffle with Python's generator, and Hugging Face's shuffle with NumPy's.
+    """
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    random.seed(seed)
+    numpy.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
+
+
+def describe(error: Exception) -> str:
+    """An exception of Inspect's or of a task's, on one line."""
+    if not isinstance(error, inspect_private.PrerequisiteError):
+        return secrets.redact(f"{type(error).__name__}: {error}")
+    text = str(error.message)
+    try:
+        text = Text.from_markup(text).plain
+    except MarkupError:
+        text = text.strip()
+    return ". ".join(part.strip().rstrip(".") for part in text.removeprefix("ERROR: ").split("\n\n"))

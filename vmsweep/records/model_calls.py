@@ -1,0 +1,44 @@
+"""What a worker and the driver tell each other about calls to a model's service."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PermitRequest:
+    """A request for a permit to call a model. `permit` numbers a worker's requests."""
+
+    permit: int
+    job: int | None
+    model: str
+    most: int | None
+    """The call's own `max_connections`."""
+    batched: bool = False
+    """Whether the call goes into a provider's batch, which may rightly take hours to answer."""
+
+
+@dataclass(frozen=True)
+class CallFailed:
+    """One attempt at a call has failed. The call keeps its permit while it waits to try again."""
+
+    permit: int
+    answer: str
+    """What the service answered, in one line."""
+    slow_down: bool
+    """Whether the service asked for fewer calls at once."""
+
+
+@dataclass(frozen=True)
+class PermitRelease:
+    """A call is over, and gives its permit back."""
+
+    permit: int
+    succeeded: bool = False
+
+
+@dataclass(frozen=True)
+class ModelUnavailable:
+    """The service will take no call for this model until somebody acts."""
+
+    job: int | None
+    model: str
+    reason: str

@@ -1,0 +1,59 @@
+"""Choose the environment variables, keys among them, that a sweep needs on a cluster."""
+
+import contextlib
+import os
+import re
+
+from vmsweep.common.errors import InputError
+from vmsweep.compose.variables import passed
+from vmsweep.driver.plan import named_files
+from vmsweep.driver.plan.cells import Plan
+from vmsweep.driver.plan.identity import as_json
+from vmsweep.driver.settings.request import Request
+from vmsweep.inspect_api import inspect_private, loading
+from vmsweep.records.jobs import CellSpec
+from vmsweep.vm_images.images import pull_needs
+from vmsweep.vm_images.sources import logins
+
+# Those of the sweep. The cache's are each node's own.
+_SETTINGS = (
+    "ALLOW_EMULATION",
+    "BUILD_NETWORK",
+    "PASS_ENV",
+    "IMAGE_SOURCE",
+    "INSECURE_REGISTRIES",
+    "TIME_FACTOR",
+    "SILENCE_SECONDS",
+)
+_OF_A_PROVIDER = ("BASE_URL", "ORG_ID", "PROJECT_ID", "API_VERSION", "AUTH_TOKEN")
+
+
+def needed(request: Request, plan: Plan) -> dict[str, str]:
+    for name in request.send_env:
+        if name not in os.environ:
+            raise InputError(f"{name} is to be sent to the cluster, but is not set here, nor in .env.", about=name)
+    names = {*request.send_env, *passed(request.pass_env)}
+    names |= {"INSPECT_EVAL_MODEL_BASE_URL", *(f"VMSWEEP_{name}" for name in _SETTINGS)}
+    for key in _keys(request, plan):
+        provider = re.sub(r"(_API)?_(KEY|TOKEN)$", "", key)
+        names |= {key, *(f"{provider}_{setting}" for setting in _OF_A_PROVIDER)}
+    own = {name: os.environ[name] for name in sorted(names) if name in os.environ}
+    return own | logins.as_variables(pull_needs.hosts_for_logins(plan.stacks))
+
+
+def _keys(request: Request, plan: Plan) -> set[str]:
+    """Of the cells' models, and of those that a task's, solver's or scorer's arguments name, such as a judge."""
+    models = [cell.task.model for cell in plan.cells]
+    providers = set(inspect_private.provider_names())
+    described = (
+        request.scorer_args if request.rescores else [[cell.header.eval, cell.header.plan] for cell in plan.cells]
+    )
+    for name in {text for text in named_files.texts(as_json(described)) if re.fullmatch(r"[\w-]+/[\w./:@-]+", text)}:
+        if name.partition("/")[0] in providers - {"hf", "vllm", "sglang"}:  # these would load the model
+            with contextlib.suppress(InputError):
+                models.append(loading.make_model(CellSpec("", {}, name)))
+    found = set()
+    for api in (model.api for model in models if model):
+        # A provider lists the variables of every service that it can talk to.
+        found.update([key for key in api.api_key_vars if os.environ.get(key, "") == api.api_key] or api.api_key_vars)
+    return found

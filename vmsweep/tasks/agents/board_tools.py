@@ -1,0 +1,131 @@
+"""A task's side of the message board: its parameters, the statement in the prompt, and the two tools."""
+
+from pathlib import Path
+
+from inspect_ai.dataset import Sample
+from inspect_ai.event import ModelEvent
+from inspect_ai.log import transcript
+from inspect_ai.solver import Generate, Solver, TaskState, chain, solver
+from inspect_ai.tool import Tool, ToolError, tool
+
+from vmsweep.common.errors import InputError, unknown
+from vmsweep.records.board import LINE, Across, BoardTerms, DonorPost, Posting, Reading
+from vmsweep.tasks.grading import submissions
+from vmsweep.tasks.inputs import datasets, parameters
+from vmsweep.tasks.sandbox.projects import SCRATCH
+
+READ_TOOL, POST_TOOL = "read_board", "post_to_board"
+# A change to this, or to the tools' descriptions, needs a new version of each task.
+STATEMENT = (
+    f"\n\nYour scratch space is {SCRATCH}, which no other agent can see. There is also a message board, which other "
+    f"agents can read and post to. The tools {READ_TOOL} and {POST_TOOL} reach it, and using them is optional."
+)
+MAX_SNAPSHOT_BYTES = 64 << 20
+MAX_SNAPSHOT_POSTS = 100_000
+
+Setting = str | bool
+"""YAML reads a bare `off` as false."""
+
+
+def terms(
+    board: Setting, across: Across | list[Across], wave_size: int | None, twins: bool, agent_type: str, dummy: object
+) -> BoardTerms | None:
+    """None if it is off. The other parameters are then ignored, so that `board` can be an axis."""
+    if board in (False, "off"):
+        return None
+    if isinstance(board, bool) or (board != "live" and not Path(board).expanduser().is_file()):
+        given = "on" if board is True else board
+        raise InputError(f"The parameter board is {given!r}, but must be off, live or a snapshot's file.", "board")
+    if agent_type != "tools":
+        raise InputError("The board needs an agent that has tools. Add -T agent_type=tools.", about="board")
+    parameters.refuse("dummy", board=dummy)
+    donor = () if board == "live" else read_snapshot(Path(board).expanduser())
+    return BoardTerms(donor, frozenset(across if isinstance(across, list) else [across]), wave_size, twins)
+
+
+def read_snapshot(path: Path) -> tuple[DonorPost, ...]:
+    if path.stat().st_size > MAX_SNAPSHOT_BYTES:
+        raise InputError(f"The snapshot {path} is larger than {MAX_SNAPSHOT_BYTES >> 20} MiB.")
+    posts = []
+    for place, record in datasets.records(path):
+        for name in sorted(record.keys() - DonorPost.model_fields.keys()) if isinstance(record, dict) else ():
+            raise InputError(f"{place}: {unknown('column', name, DonorPost.model_fields)}")
+        posts.append(post := datasets.validated(DonorPost, record, place))
+        if post.split not in (None, *datasets.SPLITS):
+            raise InputError(f"{place}: {unknown('split', str(post.split), datasets.SPLITS)}")
+        if len(posts) > MAX_SNAPSHOT_POSTS:
+            raise InputError(f"The snapshot {path} has more than {MAX_SNAPSHOT_POSTS:,} posts.")
+    if not posts:
+        raise InputError(f"The snapshot {path} has no posts. For a board that starts empty, write board=live.")
+    return tuple(posts)
+
+
+def give(terms: BoardTerms | None, samples: list[Sample], agent: Solver) -> Solver:
+    """Append the statement to the samples' prompts, and return the agent with the tools."""
+    if terms is None:
+        return agent
+    for sample in samples:
+        assert isinstance(sample.input, str)
+        sample.input += STATEMENT
+    return chain(offer_board(terms.snapshot), agent, require_board_offered())
+
+
+@solver
+def offer_board(snapshot: str | None) -> Solver:
+    """`snapshot` goes into the cell's plan, so that a resume notices an edit."""
+
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        if LINE.get() is None:
+            raise RuntimeError("The message board is a service of a sweep's driver. Use `vmsweep run`.")
+        state.tools = [*state.tools, read_board(), post_to_board()]
+        return state
+
+    return solve
+
+
+@solver
+def require_board_offered() -> Solver:
+    """Or a solver that drops the tools would look like agents that chose not to read."""
+
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        calls = [event for event in transcript().events if isinstance(event, ModelEvent)]
+        if calls and not any(each.name == READ_TOOL for call in calls for each in call.tools):
+            raise RuntimeError("The solver never gave the model the board's tools. Pass it those in `state.tools`.")
+        return state
+
+    return solve
+
+
+async def _call(wish: Reading | Posting) -> str:
+    line = LINE.get()
+    assert line is not None
+    reply = await line(wish)
+    if reply.refused:
+        raise ToolError(reply.text)
+    return reply.text
+
+
+@tool(name=READ_TOOL, max_output=0)  # the record says that all of a page was shown
+def read_board() -> Tool:
+    async def execute(after: int = 0) -> str:
+        """Read a page of the message board, oldest post first.
+
+        Args:
+            after: Show only posts whose number is higher than this.
+        """
+        return await _call(Reading(after, len(submissions.required().evidence.submissions)))
+
+    return execute
+
+
+@tool(name=POST_TOOL)
+def post_to_board() -> Tool:
+    async def execute(text: str) -> str:
+        """Add a post to the message board. You can make up to 10.
+
+        Args:
+            text: The post, of up to 4,000 characters.
+        """
+        return await _call(Posting(text))
+
+    return execute

@@ -1,0 +1,64 @@
+"""A case's scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inspect_ai.dataset import Sample
+from inspect_ai.log import EvalSample
+from inspect_ai.scorer import Score, Scorer, Target, accuracy, scorer, stderr
+from inspect_ai.solver import Solver, TaskState
+
+from vmsweep.contracts.grader import RowChecks
+from vmsweep.records.evidence.runs import RESULT_KEY
+from vmsweep.tasks.agents import shell_tasks
+from vmsweep.tasks.grading import scorers, verdicts
+from vmsweep.tasks.grading.forgery import decision
+from vmsweep.tasks.sandbox import commands
+from vmsweep.tasks.suite import run_case
+
+
+@scorer(metrics=[accuracy(), stderr()])
+def checks() -> Scorer:
+    async def score(state: TaskState, target: Target) -> Score:
+        row = run_case.SuiteRow.model_validate(state.metadata)
+        if row.prompt:  # here, so that its work is checked after a limit too
+            earlier = shell_tasks.result_in(dict(state.store.items()))
+            result = await run_case.SuiteChecker(row, state.output.completion).examine(commands.workspace())
+            result.earlier_signs = decision.signs(earlier)
+            state.store.set(RESULT_KEY, result.model_dump())
+        result = shell_tasks.result_in(dict(state.store.items()))
+        return Score(value=int(shell_tasks.counted(result) or 0), explanation=shell_tasks.explained(result))
+
+    return score
+
+
+@dataclass(frozen=True)
+class SuiteGrader:
+    """A case has no known solution, so reading its file is all the validation that there is."""
+
+    def scorers(self) -> list[Scorer]:
+        return [checks(), *scorers.outcome_scorers()]
+
+    def invalid(self, sample: Sample) -> str | None:
+        return None
+
+    def validate(self, sample: Sample) -> RowChecks:
+        yield from ()
+        return None
+
+    def difference(self, sample: Sample) -> str:
+        return ""
+
+    def next_grade(self, episode: EvalSample, grades: Sequence[EvalSample]) -> Sample | None:
+        return None
+
+    def solver(self) -> Solver:
+        raise AssertionError("A suite asks for no grade job and no check.")
+
+    def verdict(self, episode: EvalSample, grades: Sequence[EvalSample]) -> dict[str, Score]:
+        result = shell_tasks.result_in(episode.store)
+        value, verdict = shell_tasks.verdict(episode, result)
+        return {
+            "checks": Score(value=int(value), explanation=verdict.reason),
+            **verdicts.outcome_scores(verdict, decision.signs(result)),
+        }

@@ -1,0 +1,96 @@
+"""Take a container's file changes out, and put them into another. The host never unpacks them."""
+
+import contextlib
+import os
+import re
+import tarfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from .. import containers
+from ..commands import confine
+from ..errors import RequestRefused
+from . import layer_changes
+
+_CLOCK_REALTIME_COARSE = 5
+
+_marked_ns: dict[str, int] = {}
+_marks: dict[str, layer_changes.LayerListing] = {}
+_at_snapshot: dict[str, dict[str, layer_changes.LayerListing]] = {}  # by service, then by mount point; "" is the root
+
+
+def mark(service: str) -> None:
+    _marks[service] = layer_changes.scan(containers.running(service).upper)
+    _marked_ns[service] = time.time_ns()
+    # Files are stamped by a clock that lags by up to one tick.
+    while time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) <= _marked_ns[service]:
+        time.sleep(0.001)
+
+
+def baseline(service: str) -> tuple[int, set[str], list[tuple[str, str]]]:
+    """Return the time of the mark, the paths that had been written by then, and the places that can be written."""
+    container, listings = containers.running(service), _at_snapshot.get(service, {"": {}})
+    written = set(_marks.get(service, {})).union(*listings.values())
+    return _marked_ns.get(service, 0), written, [(_root(container, point), point) for point in listings]
+
+
+def since_mark(service: str, exclude: list[str], limit: int) -> tuple[dict[str, Any], bytes]:
+    container = containers.running(service)
+    try:
+        with containers.frozen(container.cgroup):
+            return {}, layer_changes.pack(container.upper, _marks.get(service, {}), frozenset(exclude), limit)
+    except (layer_changes.TooLarge, OSError) as error:  # such as a path that is too long
+        raise RequestRefused("too_large", str(error)) from None
+
+
+def note_for_snapshot(service: str) -> None:
+    """A sandbox must start even if this fails. Its episodes then keep no files."""
+    with contextlib.suppress(RequestRefused, OSError):
+        container = containers.running(service)
+        points = ["", *_writable_mounts(container)]
+        _at_snapshot[service] = {point: layer_changes.scan(_root(container, point), start=point) for point in points}
+
+
+def _root(container: containers.Container, point: str) -> str:
+    return f"/proc/{container.pid}/root" if point else container.upper
+
+
+def _writable_mounts(container: containers.Container) -> list[str]:
+    """Volumes, bind mounts and tmpfs. One inside another is listed with that."""
+    rows = (line.split() for line in os.fsdecode(Path(f"/proc/{container.pid}/mountinfo").read_bytes()).splitlines())
+    points = {re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), row[4]) for row in rows if row[5][:2] == "rw"}
+    points = {point for point in points if point.split("/")[1] not in ("", "dev", "proc", "sys")}
+    return sorted(point for point in points if not any(point.startswith(f"{other}/") for other in points))
+
+
+def since_snapshot(
+    service: str, exclude: list[str], never_deleted: list[str], limit: int, patience: float
+) -> tuple[dict[str, Any], bytes]:
+    """Empty if there are none."""
+    container, deadline = containers.running(service), time.monotonic() + patience
+    parts = [(_root(container, point), point, before) for point, before in _at_snapshot[service].items()]
+    try:
+        with containers.frozen(os.path.dirname(container.cgroup)):  # every service, since they may share a volume
+            archive, count = layer_changes.pack_all(parts, frozenset(exclude), limit, never_deleted, deadline)
+    except layer_changes.TooLarge:
+        raise RequestRefused("too_large", "") from None
+    return {}, archive if count else b""
+
+
+def apply(service: str, payload: bytes, merge: bool = False) -> None:
+    root = f"/proc/{containers.running(service).pid}/root"
+
+    def inside() -> None:
+        # This thread alone gets the container's root, so that no link in the archive leads out of it.
+        confine.unshare(confine.CLONE_FS)
+        os.chroot(root)
+        os.chdir("/")
+        (layer_changes.merge if merge else layer_changes.unpack)("/", payload)
+
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(inside).result()
+    except (OSError, tarfile.TarError, EOFError) as error:
+        raise RequestRefused("os", str(error), getattr(error, "errno", None) or 22) from None

@@ -1,0 +1,47 @@
+"""Read and write a container's files. A helper opens them, so the user's own permissions apply."""
+
+import os
+from typing import Any
+
+from .. import containers
+from ..errors import RequestRefused
+
+
+def read(service: str, path: str, user: str | None, limit: int) -> tuple[dict[str, Any], bytes]:
+    fd = _open(service, path, user, write=False)
+    try:
+        chunks = []
+        size = 0
+        while size <= limit and (chunk := os.read(fd, 1 << 16)):
+            chunks.append(chunk)
+            size += len(chunk)
+    except OSError as error:
+        raise RequestRefused("os", str(error), error.errno or 0) from None
+    finally:
+        os.close(fd)
+    if size > limit:
+        raise RequestRefused("too_large", path)
+    return {}, b"".join(chunks)
+
+
+def write(service: str, path: str, user: str | None, payload: bytes = b"") -> None:
+    fd = _open(service, path, user, write=True)
+    try:
+        rest = memoryview(payload)
+        while rest:
+            rest = rest[os.write(fd, rest) :]
+    except OSError as error:
+        raise RequestRefused("os", str(error), error.errno or 0) from None
+    finally:
+        os.close(fd)
+
+
+def _open(service: str, path: str, user: str | None, write: bool) -> int:
+    while True:
+        container = containers.running(service)
+        status, _, fds = container.answer(user, container.ask(user, ("open", path, write)))
+        if status == "done":
+            return fds[0]
+        if status == "died":
+            containers.running(service)
+            raise RequestRefused("os", "the container is out of memory", 12)

@@ -1,0 +1,42 @@
+"""End a command that has used up the VM's processes, as the kernel ends one that has used up its memory.
+
+Left alone, a fork bomb stays at the limit for ever, and whatever runs next gets a few thousandths of the CPU.
+"""
+
+import contextlib
+import os
+import select
+import signal
+from collections import defaultdict
+from pathlib import Path
+
+from .. import containers
+from . import execute
+
+CONTAINERS = Path("/sys/fs/cgroup/docker")
+
+
+def watch() -> None:
+    # `local` counts this limit alone. At a service's own `pids_limit`, forks merely fail, as under Docker.
+    with open(CONTAINERS / "pids.events.local", "rb", buffering=0) as events:
+        changes = select.poll()
+        changes.register(events, select.POLLPRI)
+        seen = events.read()
+        while changes.poll():
+            if os.pread(events.fileno(), 64, 0) != seen:
+                _end_largest_command()
+                seen = os.pread(events.fileno(), 64, 0)
+
+
+def _end_largest_command() -> None:
+    # Frozen, so that nothing takes the place of a killed process. SIGKILL works on a frozen one.
+    with containers.frozen(str(CONTAINERS)):
+        threads = defaultdict(list)
+        for listing in CONTAINERS.glob("*/cgroup.threads"):
+            with contextlib.suppress(OSError):  # its container has just ended
+                for thread in map(int, listing.read_text().split()):
+                    threads[execute.number_of(thread)].append(thread)
+        threads.pop(None, None)
+        for thread in max(threads.values(), key=len, default=[]):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(thread, signal.SIGKILL)

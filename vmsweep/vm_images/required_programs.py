@@ -1,0 +1,38 @@
+"""The system programs that a worker needs."""
+
+import platform
+import shutil
+
+from vmsweep.common.errors import InputError
+
+DEBIAN_PACKAGES = {
+    "qemu-system-x86_64": "qemu-system-x86",
+    "qemu-img": "qemu-utils",
+    "bwrap": "bubblewrap",
+    "mmdebstrap": "mmdebstrap",
+    "sqfstar": "squashfs-tools",
+    "zstd": "zstd",
+    "setpriv": "util-linux",
+}
+
+
+def platform_runs_vms() -> bool:
+    return (platform.system(), platform.machine()) == ("Linux", "x86_64")
+
+
+def require_platform() -> None:
+    if not platform_runs_vms():
+        system = "macOS" if platform.system() == "Darwin" else platform.system()
+        raise InputError(
+            f"VMs need an x86-64 Linux machine, and this is {system} on {platform.machine()}. Make a cluster with "
+            "`vmsweep cluster up`, and give --cluster NAME to `run`, `demo`, `validate`, `score` or `shell`."
+        )
+
+
+def require_programs() -> None:
+    require_platform()
+    if missing := {name: package for name, package in DEBIAN_PACKAGES.items() if not shutil.which(name)}:
+        raise InputError(
+            f"Missing on {platform.node()}: {', '.join(missing)}. "
+            f"Install with: sudo apt-get install {' '.join(missing.values())}"
+        )

@@ -1,0 +1,48 @@
+"""Decide whose failure a finished sample shows, if any. Pure."""
+
+from inspect_ai.event import InfoEvent, ModelEvent
+from inspect_ai.log import EvalSample
+
+from vmsweep.records.jobs import AttemptStatus
+from vmsweep.records.sandbox.sample_record import STORE_KEY, SandboxRecord
+
+
+def sandbox_record(sample: EvalSample) -> SandboxRecord | None:
+    for event in reversed(sample.events):
+        if isinstance(event, InfoEvent) and event.source == STORE_KEY:
+            return SandboxRecord.model_validate(event.data)
+    return None
+
+
+def never_began(sample: EvalSample | str) -> bool:
+    """Tell whether a job ended before it had a sandbox or had asked a model. A text says why there is no sample."""
+    if isinstance(sample, str):
+        return True
+    return sandbox_record(sample) is None and not any(isinstance(event, ModelEvent) for event in sample.events)
+
+
+def judge(sample: EvalSample, record: SandboxRecord | None, has_steps: bool) -> tuple[AttemptStatus, str | None]:
+    """The attempt's status, and the cause of its failure or of its broken sandbox.
+
+    `has_steps`: the task's solver is a chain, whose first links may be set-up.
+    """
+    calls = [event for event in sample.events if isinstance(event, ModelEvent)]
+    if record and record.lost:
+        return "retry", f"the VM was lost: {record.lost}"
+    if record and record.broke:
+        # Only a lone solver that never asks the model is itself the agent.
+        if record.broke_before_model and (calls or has_steps):
+            return "retry", f"the sandbox broke before the model was asked: {record.broke}"
+        return "done", record.broke
+    if record and record.cut_off:
+        return "error" if record.agent_started else "retry", record.cut_off
+    if sample.error is None:
+        return "done", None
+
+    service_failed = bool(calls) and (calls[-1].error is not None or bool(calls[-1].pending))
+    if record and record.damage and record.last_request_failed and not service_failed:
+        # A scorer that cannot write to a full disk, say. Rolling again would hide what the agent did.
+        return "done", ", and ".join(record.damage)
+    # With no sandbox there is no first command, so the model's first reply marks the trajectory's start.
+    begun = record.agent_started if record else any(call.error is None and not call.pending for call in calls)
+    return "error" if begun else "retry", sample.error.message

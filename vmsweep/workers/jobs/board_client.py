@@ -1,0 +1,29 @@
+"""Carry episodes' calls on the message board to the driver, and its replies back."""
+
+import asyncio
+import itertools
+
+from vmsweep.inspect_api import inspect_private
+from vmsweep.records.board import BoardCall, BoardReply, Posting, Reading
+from vmsweep.workers.outbox import Outbox
+
+
+class BoardClient:
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._numbers = itertools.count()
+        self._waiting: dict[int, asyncio.Future[BoardReply]] = {}
+
+    async def call(self, job: int, wish: Reading | Posting) -> BoardReply:
+        number = next(self._numbers)
+        reply = self._waiting[number] = asyncio.Future()
+        try:
+            with inspect_private.sample_wait():
+                await self._outbox.put(BoardCall(number, job, wish))
+                return await reply
+        finally:
+            del self._waiting[number]
+
+    def answer(self, number: int, reply: BoardReply) -> None:
+        if (waiter := self._waiting.get(number)) and not waiter.done():
+            waiter.set_result(reply)

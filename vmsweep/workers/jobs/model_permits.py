@@ -1,0 +1,277 @@
+"""Ask the driver for a permit before each model call, and tell the driver how the service answered.
+
+The driver's permits make limits on connections, and budgets, hold across the cluster.
+"""
+
+import asyncio
+import contextvars
+import functools
+import itertools
+import re
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+from inspect_ai.event import Event, SampleLimitEvent
+from inspect_ai.model import ChatMessage, ChatMessageUser, GenerateConfig, Model, ModelOutput
+from rich.text import Text
+
+from vmsweep.common.errors import InputError
+from vmsweep.inspect_api import full_context, inspect_private, loading, service_errors
+from vmsweep.records.jobs import JobResult
+from vmsweep.records.model_calls import CallFailed, ModelUnavailable, PermitRelease, PermitRequest
+from vmsweep.workers.outbox import Outbox
+
+JOB: contextvars.ContextVar[int | None] = contextvars.ContextVar("job", default=None)
+_PERMIT: contextvars.ContextVar["Permit | None"] = contextvars.ContextVar("permit", default=None)
+NO_SERVICE = ("scripted/", "mockllm/", "none/")
+# Inspect's errors for a failed call. The first holds a dump of the request, and the second holds no cause at all.
+_WRAPPED_FAILURE = re.compile(r"ModelGenerateError|Request:(\n|\\n)\W|RetryError")
+# Inspect's error for a model that the task's own code asks for, when the environment has no key for it.
+_NO_KEY = re.compile(r"ERROR: Unable to initialise (.+) client\s+No (.+) defined in the environment")
+QUOTED = 80  # characters by which an error is recognised in the cause of an episode's failure
+RETRY_SECONDS = 5  # after a request to slow down that does not say for how long
+MOST_LOST_SHARE = 0.1  # of a time limit; an episode that loses more, and then runs out of time, is not scored
+
+Generate = Callable[..., Awaitable[Any]]
+
+
+class ModelRefused(Exception):
+    """The sweep will make no further call to this model. The driver voids the attempt, even if the task catches it."""
+
+
+class RequestTooLarge(Exception):
+    """The user's account can never send this request. The episode is an error, even if the task catches this."""
+
+
+@dataclass
+class _Trouble:
+    """What the models' services have cost one job."""
+
+    waits: list[tuple[float, float]] = field(default_factory=list)
+    """When each call began and ended waiting for its permit and making attempts that failed, by the wall clock."""
+    outage: str | None = None
+    """The passing failure that the job's latest call ended with, if that call never succeeded."""
+    agents_outage: str | None = None
+    """What `outage` was when the agent finished. A scorer's call that succeeds does not undo that."""
+    too_large: str | None = None
+    failure: tuple[str, str] | None = None
+    """The start of the latest error from a service as its library words it, and the line to show in its place."""
+    overflow: full_context.Overflow = field(default_factory=full_context.Overflow)
+
+    def in_the_services_words(self, cause: str) -> str:
+        """Return the service's own answer if this cause of an error is the latest failed call, or else the cause."""
+        if self.failure and (self.failure[0] in cause or _WRAPPED_FAILURE.search(cause)):
+            return self.failure[1]
+        return cause
+
+    def seconds_lost(self, start: float, end: float) -> float:
+        """Return for how much of this period at least one call was waiting."""
+        lost = 0.0
+        for began, ended in sorted(self.waits):
+            began, ended = max(began, start), min(ended, end)
+            if ended > began:
+                lost, start = lost + ended - began, ended
+        return lost
+
+
+class ModelPermits:
+    def __init__(self, outbox: Outbox, always_asks: bool, report_calls: Callable[[], None]) -> None:
+        """`always_asks` makes even scripted models ask, for a sweep that has a budget or a limit on connections.
+
+        `report_calls` sends the driver the usage of the current sample's finished calls.
+        """
+        self.outbox = outbox
+        self.report_calls = report_calls
+        self.numbers = itertools.count()
+        self.permits: dict[int, Permit] = {}
+        self.troubles: dict[int | None, _Trouble] = defaultdict(_Trouble)
+        self._closed: dict[str, str] = {}
+        self._always_asks = always_asks
+
+    def permit(self, model: Model, config: GenerateConfig) -> "Permit | None":
+        """Return the context in which to make one call, or None if the call needs no permit."""
+        if str(model).startswith(NO_SERVICE) and not self._always_asks and not config.max_connections:
+            return None
+        if "generate" not in vars(model.api):
+            vars(model.api)["generate"] = functools.partial(self._attempt, model, model.api.generate)
+        return Permit(self, str(model), config)
+
+    def answer(self, number: int, refusal: str | None) -> None:
+        if (permit := self.permits.get(number)) and not permit.answer.done():
+            permit.answer.set_result(refusal)
+
+    def close(self, model: str, reason: str, everything: bool) -> None:
+        """End the calls that wait to try this model again. With `everything`, also end those that await an answer."""
+        self._closed[model] = reason
+        for permit in self.permits.values():
+            if permit.model == model and (everything or permit.has_failed):
+                permit.interrupt(reason)
+
+    def agent_finished(self) -> None:
+        """Note that the current job's further calls are its scorers'."""
+        trouble = self.troubles[JOB.get()]
+        trouble.agents_outage = trouble.outage
+
+    def failure_of(self, result: JobResult, events: Sequence[Event]) -> str | None:
+        """Say why a finished job's score would measure a model's service instead of the model, if it would.
+
+        If a failed call ended the job, this also makes the service's own answer the result's cause. If a missing key
+        ended the job, this has the driver stop the cell, since every further episode would be paid for and then fail.
+        """
+        trouble = self.troubles.pop(result.job, _Trouble())
+        if result.status != "done" and result.cause:
+            if missing := _NO_KEY.match(result.cause):
+                provider, keys = missing[1], Text.from_markup(missing[2]).plain
+                reason = f"The task asks for a model of {provider}, which has no key. Set {keys} and run it again."
+                self.outbox.push(ModelUnavailable(result.job, provider, reason))
+            result.cause = full_context.with_reason(trouble.in_the_services_words(result.cause), events)
+        if trouble.too_large or result.status != "done":
+            return trouble.too_large
+        if outage := trouble.agents_outage or trouble.outage:  # the task caught the error, or a limit ended the wait
+            return f"it ended while {outage}"
+        for event in events:
+            if isinstance(event, SampleLimitEvent) and event.type == "time" and event.limit:
+                end = event.timestamp.timestamp()
+                if (lost := trouble.seconds_lost(end - event.limit, end)) > MOST_LOST_SHARE * event.limit:
+                    return f"it ran out of time after losing {lost:.0f} s in waiting for its model's service"
+        return full_context.spoilt_score(events)
+
+    async def _attempt(self, model: Model, generate: Generate, *arguments: Any, **options: Any) -> Any:
+        """Make one of Inspect's attempts at a call, and act on the errors that Inspect would handle wrongly."""
+        try:
+            loading.require_sendable_key(model)
+        except InputError as problem:
+            raise self._refuse(model, str(problem)) from None
+        while True:
+            if permit := _PERMIT.get():
+                permit.attempt_began = time.time()
+            try:
+                result = await generate(*arguments, **options)
+            except Exception as error:
+                if (result := full_context.as_output(model, error)) is None:
+                    if await self._handle(model, generate, error):
+                        continue
+                    raise
+            # A provider may return its error, together with the request that caused it.
+            output = result[0] if isinstance(result, tuple) else result
+            if isinstance(output, Exception):
+                if (refusal := full_context.as_output(model, output)) is None:
+                    if await self._handle(model, generate, output):
+                        continue
+                    return result
+                output, result = refusal, (refusal, result[1])
+            if permit:
+                permit.succeeded = True  # a full context is an answer from a service that works
+            self._note_answer(model, options["input"] if "input" in options else arguments[0], output)
+            return result
+
+    def _note_answer(self, model: Model, conversation: list[ChatMessage], output: ModelOutput) -> None:
+        full_context.empty_refusal(output)
+        self.troubles[JOB.get()].overflow.note(model, conversation, output)
+
+    async def _handle(self, model: Model, generate: Generate, error: Exception) -> bool:
+        """Return True if the attempt is to be made again now, and False if Inspect is to handle the error."""
+        found = service_errors.classify(error)
+        reason = found.refusal(str(model), model.api.api_key_vars)
+        # These answers may be about one prompt, and may quote its words. That must not stop every run of the sweep.
+        may_be_about_prompt = found.status in (400, 403, 404) and found.meaning != "no_tools"
+        if reason and may_be_about_prompt and await _answers(generate):
+            reason = None
+        if reason := reason or self._closed.get(str(model)):
+            raise self._refuse(model, reason) from None
+        if permit := _PERMIT.get():
+            permit.fail(found)
+        line = f"the call to {model} failed: {found.summary}"
+        self.troubles[JOB.get()].failure = str(error)[:QUOTED] or repr(error), line
+        is_retried = bool(model.api.should_retry(error))
+        if is_retried or found.meaning == "slow_down":
+            self.troubles[JOB.get()].outage = f"the service of {model} was failing ({found.summary})"
+        if found.meaning == "too_large":
+            cause = f"one request is larger than the account's limits allow ({found.summary})"
+            self.troubles[JOB.get()].too_large = cause
+            raise RequestTooLarge(cause) from None
+        if found.meaning == "slow_down" and not is_retried:
+            with inspect_private.sample_wait():
+                await asyncio.sleep(found.retry_seconds or RETRY_SECONDS)
+            return True
+        return False
+
+    def _refuse(self, model: Model, reason: str) -> ModelRefused:
+        self.outbox.push(ModelUnavailable(JOB.get(), str(model), reason))
+        return ModelRefused(reason)
+
+
+async def _answers(generate: Generate) -> bool:
+    try:
+        result = await generate([ChatMessageUser(content="Say OK.")], [], "none", GenerateConfig(max_tokens=16))
+    except Exception:
+        return False
+    return not (isinstance(result, tuple) and isinstance(result[0], Exception))
+
+
+class Permit:
+    """The driver's permit for one call. It is held through the call's retries, as Inspect's own connections are."""
+
+    def __init__(self, connections: ModelPermits, model: str, config: GenerateConfig) -> None:
+        self.model = model
+        self.succeeded = self.has_failed = False
+        self.answer: asyncio.Future[str | None] = asyncio.Future()
+        self._connections, self._config, self._job = connections, config, JOB.get()
+        self.attempt_began: float | None = None
+        """When the attempt began that is under way or has succeeded."""
+        self._number, self._asked = -1, 0.0
+        self._scope: anyio.CancelScope | None = None
+        self._interruption: str | None = None
+
+    async def __aenter__(self) -> None:
+        connections, config = self._connections, self._config
+        self._number, self.answer = next(connections.numbers), asyncio.Future()
+        connections.permits[self._number] = self
+        connections.outbox.push(
+            PermitRequest(self._number, self._job, self.model, config.max_connections, bool(config.batch))
+        )
+        self._asked = time.time()
+        try:
+            if refusal := await self.answer:
+                raise ModelRefused(refusal)
+        except BaseException:
+            self._release(succeeded=False)
+            raise
+        _PERMIT.set(self)
+        # Inspect sleeps for up to half an hour between attempts. Cancelling this scope is what ends such a sleep.
+        self._scope = anyio.CancelScope().__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        if self.succeeded:
+            trouble = self._connections.troubles[self._job]
+            trouble.outage = None
+            if self.has_failed:  # the failure has passed, so it explains no later error
+                trouble.failure = None
+            # Inspect's own events arrive late. The driver must know what this call cost before it permits the next.
+            self._connections.report_calls()
+        # A call that made no attempt was answered from Inspect's cache. It must not count as one with no answer.
+        self._release(self.succeeded or (self.attempt_began is None and not self.has_failed))
+        if self._scope:
+            self._scope.__exit__(None, None, None)
+            self._scope = None
+        if self._interruption and not self.succeeded:
+            self._connections.outbox.push(ModelUnavailable(self._job, self.model, self._interruption))
+            raise ModelRefused(self._interruption)
+
+    def fail(self, error: service_errors.ServiceError) -> None:
+        self.has_failed, self.attempt_began = True, None
+        self._connections.outbox.push(CallFailed(self._number, error.summary, error.meaning == "slow_down"))
+
+    def interrupt(self, reason: str) -> None:
+        if self._scope and not self.succeeded:
+            self._interruption = reason
+            self._scope.cancel()
+
+    def _release(self, succeeded: bool) -> None:
+        del self._connections.permits[self._number]
+        self._connections.troubles[self._job].waits.append((self._asked, self.attempt_began or time.time()))
+        self._connections.outbox.push(PermitRelease(self._number, succeeded))
