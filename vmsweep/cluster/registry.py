@@ -1,7 +1,6 @@
 """The clusters that `vmsweep cluster up` has made from this machine. Their files hold secrets."""
 
 import hashlib
-import os
 import re
 import secrets
 from pathlib import Path
@@ -10,6 +9,7 @@ import platformdirs
 from pydantic import BaseModel, Field, ValidationError
 
 from vmsweep.cluster.rpc_server.ray_dashboard import Dashboard
+from vmsweep.common import atomic
 from vmsweep.common.errors import InputError, unknown
 
 
@@ -52,10 +52,9 @@ class ClusterConfig(BaseModel):
     def save(self) -> None:
         path = _path(self.name)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = path.with_name(f".{self.name}.{os.getpid()}")
-        draft.touch(0o600)
-        draft.write_text(self.model_dump_json(indent=2))
-        draft.replace(path)
+        with atomic.replacing(path, shared=True) as draft:
+            draft.touch(0o600)
+            draft.write_text(self.model_dump_json(indent=2))
 
     def forget(self) -> None:
         _path(self.name).unlink(missing_ok=True)

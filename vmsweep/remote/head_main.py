@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vmsweep.cluster.rpc_server import node_paths, runs, software
-from vmsweep.common import secrets
+from vmsweep.common import atomic, secrets
 from vmsweep.common.errors import InputError
 from vmsweep.common.paths import ROOT_VARIABLE
 
@@ -45,12 +45,8 @@ class _Teller:
             own = {name: getattr(progress, name) for name in ("unit", "finished_here", "nodes", "waiting")}
             own["activities"] = dataclasses.asdict(progress.activities)
             with contextlib.suppress(OSError):  # the sweep itself notices a full disk
-                _write(self._run / "progress.json", told | own | {"seconds": time.monotonic() - progress.started})
-
-
-def _write(path: Path, value: object) -> None:
-    (draft := path.with_suffix(".draft")).write_text(json.dumps(value))
-    draft.replace(path)
+                own["seconds"] = time.monotonic() - progress.started
+                atomic.write_json(self._run / "progress.json", told | own, sync=False)
 
 
 def _drive(run: Path, blobs: Path, keys: dict[str, dict[str, str]], teller: _Teller) -> dict[str, Any]:
@@ -87,7 +83,7 @@ def main(run: Path, blobs: Path) -> None:
     teller = _Teller(run)
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        _write(run / "pid", os.getpid())
+        atomic.write_json(run / "pid", os.getpid(), sync=False)
         outcome = _drive(run, blobs, keys, teller)
     except InputError as error:
         outcome = {"error": secrets.redact(str(error)), "about": error.about}
@@ -96,7 +92,7 @@ def main(run: Path, blobs: Path) -> None:
     except Exception:
         outcome = {"crash": secrets.redact(traceback.format_exc())}
     teller.flush()
-    _write(run / "outcome.json", outcome)
+    atomic.write_json(run / "outcome.json", outcome)
     sys.stdout.flush()
     os._exit(0)  # a task's threads must not keep the run alive
 

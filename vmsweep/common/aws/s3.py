@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import tenacity
 
+from vmsweep.common import atomic
 from vmsweep.common.aws import aws_login
 from vmsweep.common.errors import Unavailable
 
@@ -117,13 +118,8 @@ class Prefix:
     def download(self, name: str, path: Path) -> None:
         """Copy an object to `path`, which changes only when the whole object has arrived."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.incoming")
-        try:
-            with draft.open("wb") as file:
-                self._read(name, file)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with atomic.replacing(path, sync=False) as draft, draft.open("wb") as file:
+            self._read(name, file)
 
     def _read(self, name: str, file: IO[bytes]) -> str:
         """Fill `file` with an object, and return its ETag. botocore repeats a failed request, but not a broken body."""

@@ -1,7 +1,6 @@
 """What validation found of each row, in a sweep's folder; and the result of each check, in the user's cache."""
 
 import contextlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -76,12 +75,7 @@ class CheckResults:
         if run.unfinished or run.setup_failed or run.may_pass_later:
             self._unfinished[key] = run
             return
-        path = self._path(key)
-        path.parent.mkdir(exist_ok=True)
-        # Other sweeps share the cache.
-        own = path.with_suffix(f".{os.getpid()}")
-        own.write_text(run.model_dump_json())
-        own.replace(path)
+        atomic.write(self._path(key), run.model_dump_json().encode(), shared=True, sync=False)
         self._made_here.add(key)
 
     def _path(self, key: str) -> Path:

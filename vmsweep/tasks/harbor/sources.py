@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from vmsweep.common import paths
+from vmsweep.common import atomic, paths
 from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
 from vmsweep.tasks.harbor import library
@@ -50,7 +50,7 @@ def registered(dataset: str, registry: str | None) -> tuple[list[str], Path]:
         if all((folder / "task.toml").exists() for folder in folders):
             return list(map(str, folders)), listing
     found = [os.path.abspath(folder) for folder in library.download(dataset, source)]
-    _write(listing, found)
+    atomic.write_json(listing, found, shared=True)
     return found, listing
 
 
@@ -61,12 +61,5 @@ def loaded(folders: list[str]) -> tuple[list[library.Loaded], Path]:
     if os.environ.get(paths.ROOT_VARIABLE):
         return [library.Loaded(**each) for each in json.loads(copy.read_bytes())], copy
     found = [library.load(Path(folder).expanduser()) for folder in folders]
-    _write(copy, list(map(vars, found)))
+    atomic.write_json(copy, list(map(vars, found)), shared=True)
     return found, copy
-
-
-def _write(path: Path, value: object) -> None:
-    """Other sweeps share the cache."""
-    path.parent.mkdir(exist_ok=True)
-    (own := path.with_suffix(f".{os.getpid()}")).write_text(json.dumps(value))
-    own.replace(path)

@@ -2,10 +2,10 @@
 
 import contextlib
 import re
-import uuid
 from dataclasses import astuple
 from pathlib import Path
 
+from vmsweep.common import atomic
 from vmsweep.common.hashing import fingerprint
 from vmsweep.vm_images.cache import entries
 from vmsweep.vm_images.sources import names
@@ -14,10 +14,7 @@ from vmsweep.vm_images.sources import names
 def remember(name: str, digest: str) -> None:
     path = _path(name)
     with contextlib.suppress(OSError):  # without the record, a sweep at the limit only has to wait
-        path.parent.mkdir(exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_text(digest)
-        draft.replace(path)
+        atomic.write(path, digest.encode(), shared=True, sync=False)
 
 
 def last_seen(name: str) -> str | None:
