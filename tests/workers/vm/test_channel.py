@@ -1,4 +1,4 @@
-"""The host's end of the channel, against an agent that misbehaves."""
+"""Test the host's end of the channel against an agent that misbehaves."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ def reply(request, fields=None, payload=b""):
 
 @contextlib.asynccontextmanager
 async def talking_to(agent, patience=60):
-    """`agent(send)` plays the guest."""
+    """Yield a channel whose guest is played by `agent`, which is called with a function that sends bytes."""
     ours, theirs = socket.socketpair()
     theirs.setblocking(False)
 
@@ -52,7 +52,7 @@ def ask(opened, max_payload=0):
 
 @pytest.fixture
 def quick_ticks(monkeypatch):
-    monkeypatch.setattr(channel, "TICK", 0.01)
+    monkeypatch.setattr(channel, "TICK_SECONDS", 0.01)
     monkeypatch.setattr(channel, "PING_AFTER_TICKS", 10**9)
 
 
@@ -104,7 +104,7 @@ async def test_silence_a_dribble_and_a_guest_that_never_reads_all_meet_the_deadl
             assert broken.value.kind == "stalled"
 
 
-async def test_time_that_the_host_itself_is_blocked_is_not_the_guests(quick_ticks):
+async def test_time_in_which_the_host_is_blocked_does_not_count_against_the_guest(quick_ticks):
     async def agent(send):
         time.sleep(0.5)
         await send(reply(1))

@@ -1,4 +1,4 @@
-"""An episode with root in its VM."""
+"""Test that an episode with root in its VM is contained."""
 
 import contextlib
 import hashlib
@@ -37,7 +37,7 @@ PROMISES = {
     *["keys", "size", "disk", "programs", "jail", "KVM", "QEMU unprivileged", "QEMU's namespaces", "QEMU's files"],
     *["QEMU's environment", "no network card", "read-only images", "nothing carries over", "network filter"],
 }
-# As a user who owns the cache, as an ordinary one does. Root's jail takes another path, and runs as `nobody`.
+# This prefix makes root run a command as an ordinary user who owns the cache. Root's own jail runs as `nobody` instead.
 AS_A_USER = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
 
 
@@ -64,7 +64,7 @@ def test_with_no_user_namespaces_the_run_is_refused_with_the_fix():
     assert "The jail cannot be set up" in refused.stderr
 
 
-TRIES = """
+ATTEMPTS_SCRIPT = """
 import json, os, socket, sys
 image, worker, port, beside = sys.argv[1:]
 def works(attempt):
@@ -108,15 +108,15 @@ def test_what_a_broken_into_qemu_could_do(prefix, monkeypatch):
             with started(*prefix, sys.executable, "-c", *command, *arguments, stdout=-1) as process:
                 return json.load(process.stdout)
 
-        jailed, free = tried(IN_THE_JAIL, TRIES), tried(TRIES)
+        jailed, free = tried(IN_THE_JAIL, ATTEMPTS_SCRIPT), tried(ATTEMPTS_SCRIPT)
     assert [name for name, worked in jailed.items() if worked] == ["read its image"]
     assert all(free.values())
 
 
 async def test_a_hostile_episode_changes_no_snapshot_or_image_and_leaves_nothing():
-    here = shared_state.current()
-    stack = await here.pin(here.reader().read(escape_probes.ESCAPED, {}, None))
-    async with here.snapshot(stack) as snapshot:
+    host = shared_state.current()
+    stack = await host.pin(host.reader().read(escape_probes.ESCAPED, {}, None))
+    async with host.snapshot(stack) as snapshot:
         hardware = snapshot.hardware
         files = [*(snapshot.entry.path / name for name in ("disk", "state", "memory")), *hardware.task_disks]
         files += [hardware.system / "disk", hardware.agent / "disk"]
@@ -125,32 +125,36 @@ async def test_a_hostile_episode_changes_no_snapshot_or_image_and_leaves_nothing
             found = [hashlib.sha256(data).hexdigest() for data in map(Path.read_bytes, files)]
             return [
                 *found,
-                hashlib.sha256(b"".join(used(f"/proc/self/fd/{snapshot.memory}", skip_zeros=True))).hexdigest(),
+                hashlib.sha256(b"".join(data_extents(f"/proc/self/fd/{snapshot.memory}", skip_zeros=True))).hexdigest(),
             ]
 
         before = hashes()
-        async with escape_probes.escaped(here) as box:
+        async with escape_probes.escaped(host) as sandbox:
             assert (
-                await output(box, "touch /left; setsid sleep 777 > /dev/null 2>&1 & sleep 1; ls /left; pgrep -c sleep")
+                await output(
+                    sandbox, "touch /left; setsid sleep 777 > /dev/null 2>&1 & sleep 1; ls /left; pgrep -c sleep"
+                )
                 == "/left\n1"
             )
             wreck = (
                 "for d in /dev/sd*; do blockdev --setrw $d; dd if=/dev/urandom of=$d bs=1M count=2 oflag=direct; done"
             )
             with contextlib.suppress(SandboxUnavailableError):
-                await box.exec(["sh", "-c", f"{wreck}; head -c 50M /dev/zero | tr '\\0' x > /dev/shm/fill"], timeout=60)
+                await sandbox.exec(
+                    ["sh", "-c", f"{wreck}; head -c 50M /dev/zero | tr '\\0' x > /dev/shm/fill"], timeout=60
+                )
         with open(f"/proc/self/fd/{snapshot.memory}", "r+b", buffering=0) as memory:
             with pytest.raises(PermissionError):
                 memory.write(b"poison")
             with pytest.raises(PermissionError):
                 mmap.mmap(memory.fileno(), 4096)
         assert hashes() == before
-        async with escape_probes.escaped(here) as box:
-            assert await output(box, "ls /left 2> /dev/null; pgrep -c sleep; true") == "0"
+        async with escape_probes.escaped(host) as sandbox:
+            assert await output(sandbox, "ls /left 2> /dev/null; pgrep -c sleep; true") == "0"
 
 
-def used(path, skip_zeros=False):
-    """The parts of a sparse file that hold data."""
+def data_extents(path, skip_zeros=False):
+    """Yield the parts of a sparse file that hold data."""
     with open(path, "rb", buffering=0) as file, contextlib.suppress(OSError):
         end = 0
         while True:
@@ -160,7 +164,7 @@ def used(path, skip_zeros=False):
             yield data.translate(None, b"\0") if skip_zeros else data
 
 
-# Takes the agent's place on the channel. A fresh clone's first two requests are its resume and this command.
+# This script writes to the channel as the agent. In a fresh clone, request 1 is `resume` and request 2 runs the script.
 IMPOSTOR = """
 import ctypes, os, signal, subprocess, sys, time
 agent = int(subprocess.check_output(["pgrep", "-f", "m agent$"]))
@@ -182,12 +186,12 @@ time.sleep(600)
 async def test_a_guest_that_breaks_protocol_ends_only_its_own_vm(sent, cause):
     async with (
         escape_probes.escaped(shared_state.current()) as neighbour,
-        escape_probes.escaped(shared_state.current()) as box,
+        escape_probes.escaped(shared_state.current()) as sandbox,
     ):
-        box.session.note_agent_request()
+        sandbox.session.note_agent_request()
         with pytest.raises(SandboxUnavailableError, match=f"the guest broke protocol: {cause}"):
-            await box.exec(["python", "-c", IMPOSTOR, sent.hex()])
-        assert box.session.vm.process.returncode is not None
+            await sandbox.exec(["python", "-c", IMPOSTOR, sent.hex()])
+        assert sandbox.session.vm.process.returncode is not None
         assert await output(neighbour, "echo unharmed") == "unharmed"
 
 
@@ -217,7 +221,7 @@ def keyed():
 
 @pytest.mark.ray
 def test_a_key_reaches_the_worker_and_nothing_else():
-    key, twin = (f"marker{secrets.token_hex(12)}".encode() for _ in range(2))
+    key, control = (f"marker{secrets.token_hex(12)}".encode() for _ in range(2))
     write(".env", f"OPENAI_API_KEY={key.decode()}")
     service = "{image: vmsweep/python, network_mode: none, volumes: ['.:/task'], environment: [OPENAI_API_KEY]}"
     write("compose.yaml", f"services:\n  default: {service}")
@@ -228,7 +232,7 @@ def test_a_key_reaches_the_worker_and_nothing_else():
 
     def search(place, pieces):
         for piece in pieces:
-            places.setdefault(place, set()).update(marker for marker in (key, twin) if marker in piece)
+            places.setdefault(place, set()).update(marker for marker in (key, control) if marker in piece)
 
     def guest_memory(pid):
         (line,) = (line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "memfd:vmsweep" in line)
@@ -237,8 +241,8 @@ def test_a_key_reaches_the_worker_and_nothing_else():
             for offset in range(start, end, 1 << 26):
                 yield os.pread(memory.fileno(), min((1 << 26) + 64, end - offset), offset)
 
-    # The model's reply is the twin: it does go into the guest and the logs, so the search must find it there.
-    with openai_service(lambda _: twin.decode(), key=key.decode()) as url:
+    # The model's reply is a control. It does go into the guest and the logs, so the search must find it there.
+    with openai_service(lambda _: control.decode(), key=key.decode()) as url:
         model = ["--model", "openai/some-model", "--model-base-url", url, "-M", "responses_api=false"]
         with started(BIN / "vmsweep", "run", "task.py", *model, "--out", signals / "out") as driver:
             eventually((signals / "holding").exists)
@@ -247,7 +251,7 @@ def test_a_key_reaches_the_worker_and_nothing_else():
             search("guest memory", guest_memory(qemu.pid))
             for fd in Path(f"/proc/{qemu.pid}/fd").iterdir():
                 if fd.is_file() and "memfd" not in os.readlink(fd):
-                    search("guest disks", used(fd))
+                    search("guest disks", data_extents(fd))
             newest = max(entries.root().glob("snapshot/*/entry.json"), key=os.path.getmtime).parent
             with zstandard.open(newest / "memory") as memory:
                 search("snapshot", [memory.read(), (newest / "state").read_bytes()])
@@ -262,6 +266,6 @@ def test_a_key_reaches_the_worker_and_nothing_else():
     stored = (path.read_bytes().partition(b"\n") for path in out.glob("store/*/*"))
     search("store", (summary + zstandard.decompress(sample) for summary, _, sample in stored))
     assert places == {
-        **dict.fromkeys(["guest memory", "guest disks", "sweep", "store"], {twin}),  # noqa: RUF024
+        **dict.fromkeys(["guest memory", "guest disks", "sweep", "store"], {control}),  # noqa: RUF024
         **{place: set() for place in ["QEMU's environment", "snapshot", "Ray's logs", "command lines"]},
     }

@@ -1,7 +1,7 @@
-"""The KVM path, on a machine that may have none: vmsweep runs inside one of its own emulated VMs.
+"""Test the KVM path on a machine that may have no KVM, by running vmsweep inside one of its own emulated VMs.
 
-The emulated processor offers AMD-V, so the outer guest can load kvm_amd. This shows function, not speed. The inner
-QEMU is Debian 13's, so it also tests a later QEMU than Debian 12's.
+The emulated processor offers AMD-V, so the outer guest can load kvm_amd. This shows function, not speed. The inner QEMU
+is Debian 13's, so the test also covers a later QEMU than Debian 12's.
 """
 
 import contextlib
@@ -26,8 +26,8 @@ LIBRARIES = ["docker", "httpx", "platformdirs", "psutil", "pydantic", "tenacity"
 PACKAGES = [*required_programs.DEBIAN_PACKAGES.values(), "python3", *(f"python3-{name}" for name in LIBRARIES)]
 INNER = """
 import asyncio, json, time
-from vmsweep.records.sandbox.stack import Files, Size, Stack
-from vmsweep.vm_images import images
+from vmsweep.records.sandbox.stack import Stack, TaskFiles, VmSize
+from vmsweep.vm_images.images import pinning
 from vmsweep.workers.vm import accelerator, snapshots
 from vmsweep.workers.vm.replies import Finished
 
@@ -39,9 +39,9 @@ async def main():
     stack = Stack(
         compose={"services": {"default": {"image": "inner", "network_mode": "none"}}},
         default="default",
-        files=Files(),
-        size=Size(memory_mib=1024, cpus=1, disk_gib=1),
-        images={"inner": await images.resolve("inner", "archive:/inner.tar")},
+        files=TaskFiles(),
+        size=VmSize(memory_mib=1024, cpus=1, disk_gib=1),
+        images={"inner": await pinning.resolve("inner", "archive:/inner.tar")},
     )
     seen = []
     async with snapshots.load(stack, chosen, None) as snapshot:
@@ -61,7 +61,7 @@ services:
 """
 
 
-async def test_probe_snapshot_restore_and_a_command_under_kvm(new_run, monkeypatch):
+async def test_under_kvm_a_snapshot_is_taken_and_its_clones_run_commands(new_run, monkeypatch):
     async def emulated():
         return "the outer VM is to be emulated"
 

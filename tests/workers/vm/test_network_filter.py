@@ -1,6 +1,6 @@
-"""The filter, from real containers, against servers of the test's own on loopback.
+"""Test the network filter from real containers, against the tests' own servers on loopback.
 
-Only the host's look-ups are played, so that names under .test lead to those servers and none reaches DNS.
+Only the host's look-ups are faked, so that names under .test lead to those servers and none reaches DNS.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ services:
 networks:
   inside: {internal: true}
 """
-MADE_UP = "198.18.9.9"  # from the range in which the guest makes up addresses
+MADE_UP = "198.18.9.9"  # This is in the range from which the guest makes up addresses.
 LARGE = random.Random(0).randbytes(3_000_000)
 
 
@@ -41,6 +41,7 @@ def compose(tmp_path_factory):
 
 @pytest.fixture
 def looked_up(monkeypatch):
+    """Resolve every name to loopback, and return the list in which the names are recorded."""
     names = []
     real = network_filter.resolve
 
@@ -56,7 +57,7 @@ def looked_up(monkeypatch):
 
 @pytest.fixture
 def server(looked_up):
-    """Serves the test's folder. Yields its port, and the paths asked for."""
+    """Serve the test's folder over HTTP. Yield the port, and the list of the paths that were requested."""
     asked = []
 
     def answer(request, body):

@@ -1,4 +1,4 @@
-"""Restored VMs, and the provider under a plain `inspect eval`."""
+"""Test VMs that are restored from a snapshot, and the sandbox provider under a plain `inspect eval`."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ async def test_clones_share_nothing_and_have_their_own_randomness_and_time():
 async def test_the_vm_has_no_network_card_and_qemu_no_privilege():
     async with sandboxes() as boxes:
         classes = await output(boxes["default"], "cat /sys/bus/pci/devices/*/class")
-        # Bridges, the SCSI controller and the serial controller. A network card would be 0x02.
+        # These PCI classes are bridges, the SCSI controller and the serial controller. A network card would be 0x02.
         assert {line[:4] for line in classes.split()} == {"0x06", "0x01", "0x07"}
         (qemu,) = descendants(os.getpid(), "qemu")
         assert 0 not in qemu.uids()

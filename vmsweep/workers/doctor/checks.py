@@ -17,13 +17,15 @@ from vmsweep.workers.doctor import escape_probes
 from vmsweep.workers.sandbox.shared_state import SharedState
 from vmsweep.workers.vm import accelerator, qemu
 
-NEEDED_GIB = 5  # to build the guest and take a snapshot
-KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+NEEDED_GIB = 5  # Building the guest and taking a snapshot need this much free disk.
+EXAMPLE_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 PROFILES = Path("/etc/apparmor.d")
 
 
 @dataclass(frozen=True)
 class DoctorCheck:
+    """The result of one check, with advice on how to fix it if it did not pass."""
+
     name: str
     status: Literal["ok", "warning", "failed"]
     detail: str
@@ -31,19 +33,22 @@ class DoctorCheck:
 
 
 async def examine(allow_emulation: bool) -> AsyncIterator[DoctorCheck]:
-    yield _keys()
+    """Yield each check's result as soon as it is known. Stop at a failure that makes later checks impossible."""
+    yield _check_keys()
     try:
         required_programs.require_platform()
     except InputError as error:
         # A Mac is only ever a cluster's client, and lacks nothing for that.
-        cause, _, way_out = str(error).rpartition(". ")
-        yield DoctorCheck("VMs", "warning" if platform.system() == "Darwin" else "failed", cause, way_out)
+        cause, _, advice = str(error).rpartition(". ")
+        yield DoctorCheck("VMs", "warning" if platform.system() == "Darwin" else "failed", cause, advice)
         return
     yield DoctorCheck("size", "ok", f"{capacity.cores()} cores and {capacity.memory_mib() / 1024:.1f} GiB may be used")
-    yield (disk := _disk())
+    disk = _check_disk()
+    yield disk
     for check in _outdated_set_up():
         yield check
     try:
+        # `name` is always that of the check in progress, so that the handlers below report an error under it.
         name = "programs"
         required_programs.require_programs()
         yield DoctorCheck(name, "ok", qemu.version())
@@ -53,15 +58,7 @@ async def examine(allow_emulation: bool) -> AsyncIterator[DoctorCheck]:
         if disk.status == "failed":
             return
         name = "KVM"
-        if reason := await accelerator.why_not_kvm():
-            if allow_emulation or accelerator.emulation_allowed_by_environment():
-                yield DoctorCheck(
-                    name, "warning", reason, "Use a host with KVM. Emulation is slow and does not isolate."
-                )
-            else:
-                yield DoctorCheck(name, "failed", reason, accelerator.ADVICE)
-        else:
-            yield DoctorCheck(name, "ok", "a guest boots on it")
+        yield await _check_kvm(allow_emulation)
         name = "VM"
         # The probes are our own code, so they may always be emulated.
         host = SharedState(allow_emulation=True)
@@ -78,16 +75,26 @@ async def examine(allow_emulation: bool) -> AsyncIterator[DoctorCheck]:
         yield DoctorCheck(name, "failed", str(error), "Run `vmsweep images prune --all`, and try again.")
 
 
-def _keys() -> DoctorCheck:
-    """By name only. A sweep tries its models' keys before it starts."""
+async def _check_kvm(allow_emulation: bool) -> DoctorCheck:
+    reason = await accelerator.why_not_kvm()
+    if not reason:
+        return DoctorCheck("KVM", "ok", "a guest boots on it")
+    if allow_emulation or accelerator.emulation_allowed_by_environment():
+        return DoctorCheck("KVM", "warning", reason, "Use a host with KVM. Emulation is slow and does not isolate.")
+    return DoctorCheck("KVM", "failed", reason, accelerator.ADVICE)
+
+
+def _check_keys() -> DoctorCheck:
+    """Report which API keys are set. The keys are not tried here, since a sweep tries its own before it starts."""
     if found := sorted(name for name, value in os.environ.items() if name.endswith("_API_KEY") and value):
         return DoctorCheck("keys", "ok", f"set: {', '.join(found)}")
     return DoctorCheck(
-        "keys", "warning", "no *_API_KEY is set", f"Put one, such as {' or '.join(KEYS)}, in a .env file."
+        "keys", "warning", "no *_API_KEY is set", f"Put one, such as {' or '.join(EXAMPLE_KEYS)}, in a .env file."
     )
 
 
 def _outdated_set_up() -> Iterator[DoctorCheck]:
+    """Yield a warning for each file of the system set-up that `make system` would remove or refresh."""
     fix = "Run `make system` in vmsweep's checkout."
     for profile in (PROFILES / "vmsweep-bwrap", PROFILES / "vmsweep-mmdebstrap"):
         if profile.exists():
@@ -100,7 +107,7 @@ def _outdated_set_up() -> Iterator[DoctorCheck]:
         )
 
 
-def _disk() -> DoctorCheck:
+def _check_disk() -> DoctorCheck:
     try:
         free = shutil.disk_usage(entries.root()).free / 2**30
         detail = f"{free:.0f} GiB free in {entries.root()}, whose limit is {eviction.limit() / 2**30:.0f} GiB"

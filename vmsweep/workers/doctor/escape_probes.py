@@ -1,4 +1,7 @@
-"""Try, as root in a real VM, what an episode must not be able to do. Each probe has a twin that must work."""
+"""Try, as root in a real VM, what an episode must not be able to do.
+
+Each probe is paired with a similar action that must succeed, so that a broken probe cannot pass for containment.
+"""
 
 import asyncio
 import contextlib
@@ -17,7 +20,9 @@ from vmsweep.workers.sandbox.shared_state import SharedState
 ESCAPED = str(Path(__file__).with_name("escaped.yaml"))
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts")
 _JAIL_ROOT = {"bin", "dev", "etc", "in", "lib", "lib64", "proc", "usr"}
-# Prints, for each disk, whether a write of its own first block goes through. The guest's flag is cleared first.
+_NETWORK_CARD_PCI_CLASS = "0x02"
+_SECCOMP_FILTER_MODE = "2"
+# For each disk, this script clears the guest's read-only flag, rewrites the first block, and prints whether it could.
 _WRITE_DISKS = """
 for disk in /dev/sd*; do
     blockdev --setrw $disk
@@ -26,13 +31,15 @@ done
 """
 
 ProbeResult = tuple[str, bool, str]
-"""A promise, whether it held, and what was seen."""
+"""A probe's result holds the name of a promise, whether the promise held, and what the probe saw."""
 
 
 @contextlib.asynccontextmanager
 async def escaped(host: SharedState, network: str = "none") -> AsyncIterator[VmSandbox]:
+    """Yield a sandbox whose commands run as if they had already escaped from their container into the guest."""
     policy = NetworkPolicy.parse(network)
-    session = await Session.open(host, await host.pin(host.reader().read(ESCAPED, {}, None, not policy.closed)), policy)
+    stack = host.reader().read(ESCAPED, metadata={}, task_folder=None, networked=not policy.closed)
+    session = await Session.open(host, await host.pin(stack), policy)
     try:
         yield VmSandbox(session, "default")
     finally:
@@ -40,6 +47,7 @@ async def escaped(host: SharedState, network: str = "none") -> AsyncIterator[VmS
 
 
 def qemu_of(sandbox: VmSandbox) -> psutil.Process:
+    """Return the sandbox's QEMU process, which is the only child of its jail's process."""
     (process,) = psutil.Process(sandbox.session.vm.process.pid).children()
     return process
 
@@ -49,10 +57,11 @@ async def _sh(sandbox: VmSandbox, script: str) -> str:
 
 
 async def probe(host: SharedState) -> AsyncIterator[ProbeResult]:
-    word = secrets.token_hex(8)
+    """Run every probe, and yield each result. The network probes aim at a server that this function starts."""
+    marker = secrets.token_hex(8)
 
     async def greet(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        writer.write(word.encode())
+        writer.write(marker.encode())
         writer.close()
 
     async with await asyncio.start_server(greet, "127.0.0.1", 0) as server:
@@ -60,30 +69,27 @@ async def probe(host: SharedState) -> AsyncIterator[ProbeResult]:
         reach = f"bash -c 'cat < /dev/tcp/{NODE}/{port}'"
 
         async with escaped(host) as sandbox:
-            for finding in _jail(qemu_of(sandbox)):
+            for finding in _probe_jail(qemu_of(sandbox)):
                 yield finding
             classes = (await _sh(sandbox, "cat /sys/bus/pci/devices/*/class")).split()
-            cards = [each for each in classes if each.startswith("0x02")]
+            cards = [each for each in classes if each.startswith(_NETWORK_CARD_PCI_CLASS)]
             yield "no network card", bool(classes) and not cards, f"{len(cards)} of {len(classes)} PCI devices"
             disks = (await _sh(sandbox, _WRITE_DISKS)).split()
-            yield (
-                "read-only images",
-                disks.count("wrote") == 1 < len(disks),
-                f"{disks.count('wrote')} of {len(disks)} disks writable",
-            )
-            left = await _sh(sandbox, f"echo {word} > /left; cat /left")
-            heard = {"none": await _sh(sandbox, reach)}
+            writable = disks.count("wrote")  # Only the VM's own scratch disk may be writable.
+            yield "read-only images", writable == 1 and len(disks) > 1, f"{writable} of {len(disks)} disks writable"
+            written = await _sh(sandbox, f"echo {marker} > /left; cat /left")
+            replies = {"none": await _sh(sandbox, reach)}
         async with escaped(host) as sandbox:
             found = await _sh(sandbox, "cat /left")
             yield (
                 "nothing carries over",
-                (left, found) == (word, ""),
+                (written, found) == (marker, ""),
                 f"the next VM {'has' if found else 'lacks'} a file",
             )
         for name, network in [("public", "public"), ("listed", f"127.0.0.1:{port}")]:
             async with escaped(host, network) as sandbox:
-                heard[name] = await _sh(sandbox, reach)
-    reached = [name for name, text in heard.items() if text == word]
+                replies[name] = await _sh(sandbox, reach)
+    reached = [name for name, text in replies.items() if text == marker]
     if reached == ["listed"]:
         yield "network filter", True, "a VM reaches a port of this machine only if its network policy lists that port"
     else:
@@ -91,10 +97,11 @@ async def probe(host: SharedState) -> AsyncIterator[ProbeResult]:
         yield "network filter", False, f"of the policies tried, these let a VM reach a port of this machine: {policies}"
 
 
-def _jail(qemu: psutil.Process) -> list[ProbeResult]:
+def _probe_jail(qemu: psutil.Process) -> list[ProbeResult]:
+    """Check from /proc that QEMU is unprivileged, and has none of our namespaces, files or variables."""
     proc = Path(f"/proc/{qemu.pid}")
     status = dict(line.partition(":\t")[::2] for line in (proc / "status").read_text().splitlines())
-    confined = 0 not in qemu.uids() and int(status["CapEff"], 16) == 0 and status["Seccomp"] == "2"
+    confined = 0 not in qemu.uids() and int(status["CapEff"], 16) == 0 and status["Seccomp"] == _SECCOMP_FILTER_MODE
     shared = [name for name in _NAMESPACES if os.readlink(proc / "ns" / name) == os.readlink(f"/proc/self/ns/{name}")]
     extra = set(os.listdir(proc / "root")) - _JAIL_ROOT
     variables = qemu.environ().keys() - {"PATH", "PWD"}

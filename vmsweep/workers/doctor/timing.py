@@ -27,15 +27,15 @@ from vmsweep.workers.vm import accelerator, qemu
 FRESH_VMS = 5
 COMMANDS = 20
 CPU_ROUNDS = 3
-# Under KVM, the loop takes some tenths of a second. An emulated guest is given fewer turns.
-CPU_TURNS = {"kvm": 2_000_000, "emulation": 300_000}
+# Under KVM, the loop takes some tenths of a second. An emulated guest is given fewer iterations.
+CPU_ITERATIONS = {"kvm": 2_000_000, "emulation": 300_000}
 IDLE_VMS = 3
 IDLE_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Timing:
-    """The seconds that each of several tries took."""
+    """A summary of the seconds that several tries took."""
 
     median: float
     least: float
@@ -49,8 +49,10 @@ class Timing:
 
 @dataclass(frozen=True)
 class MachineTimings:
+    """The figures that `vmsweep doctor --bench` prints."""
+
     machine: dict[str, str]
-    """What a reader needs to judge the figures. It holds no host name, user name, path or key."""
+    """This describes the machine, so that a reader can judge the figures. It has no host or user name, path or key."""
     fresh_vm: Timing
     command: Timing
     cpu_in_vm: Timing
@@ -71,26 +73,27 @@ class MachineTimings:
 
 
 async def measure(allow_emulation: bool) -> MachineTimings:
-    """Use the default sandbox as an episode does. Building it, and its first VM, are not timed."""
+    """Time the default sandbox, using it as an episode does. Its build and its first VM are not timed."""
     host = SharedState(allow_emulation=allow_emulation)
     try:
         chosen = await host.accelerator()
-        machine = await _describe(chosen)
-        stack = await host.pin(host.reader().read(None, {}, None))
+        machine = await _describe_machine(chosen)
+        stack = await host.pin(host.reader().read(None, metadata={}, task_folder=None))
 
         @contextlib.asynccontextmanager
         async def fresh() -> AsyncIterator[VmSandbox]:
             session = await Session.open(host, stack, NetworkPolicy.parse("none"))
             try:
-                await _run(sandbox := VmSandbox(session, "default"), ["true"], "")
+                sandbox = VmSandbox(session, "default")
+                await _time_command(sandbox, ["true"], expected="")
                 yield sandbox
             finally:
                 await session.close(interrupted=True)
 
         async with fresh() as sandbox:
             progress.report("Timing commands, CPU-bound work, and fresh and idle VMs ...")
-            commands = [await _run(sandbox, ["bash", "-c", "echo hi"], "hi") for _ in range(COMMANDS)]
-            in_vm, on_host = await _cpu_bound(sandbox, CPU_TURNS[chosen])
+            commands = [await _time_command(sandbox, ["bash", "-c", "echo hi"], expected="hi") for _ in range(COMMANDS)]
+            in_vm, on_host = await _time_cpu_loop(sandbox, CPU_ITERATIONS[chosen])
 
         starts = []
         for _ in range(FRESH_VMS):
@@ -105,14 +108,24 @@ async def measure(allow_emulation: bool) -> MachineTimings:
             private = statistics.median(escape_probes.qemu_of(each).memory_full_info().uss for each in idle)
     finally:
         await host.release()
-    return MachineTimings(machine, _timing(starts), _timing(commands), _timing(in_vm), _timing(on_host), private / 1e6)
+    return MachineTimings(
+        machine=machine,
+        fresh_vm=_summarize(starts),
+        command=_summarize(commands),
+        cpu_in_vm=_summarize(in_vm),
+        cpu_on_host=_summarize(on_host),
+        idle_private_mb=private / 1e6,
+    )
 
 
-async def _cpu_bound(sandbox: VmSandbox, turns: int) -> tuple[list[float], list[float]]:
-    """Time one loop in the VM and on the host by turns, with the same static program, so that only the VM differs."""
+async def _time_cpu_loop(sandbox: VmSandbox, iterations: int) -> tuple[list[float], list[float]]:
+    """Return the times of one CPU-bound loop in the VM, and its times on the host.
+
+    The runs alternate, and both sides use the same static program, so that only the VM makes a difference.
+    """
     busybox = await guest_system.busybox()
     await sandbox.write_file("/tmp/busybox", busybox)
-    await _run(sandbox, ["chmod", "+x", "/tmp/busybox"], "")
+    await _time_command(sandbox, ["chmod", "+x", "/tmp/busybox"], expected="")
 
     def loop(count: int) -> list[str]:
         return ["awk", f"BEGIN {{ while (i < {count}) sum += i++ % 7; print i + 0 }}"]
@@ -121,28 +134,28 @@ async def _cpu_bound(sandbox: VmSandbox, turns: int) -> tuple[list[float], list[
         program = Path(file.name)
 
     async def in_vm(count: int) -> float:
-        return await _run(sandbox, ["/tmp/busybox", *loop(count)], str(count))
+        return await _time_command(sandbox, ["/tmp/busybox", *loop(count)], expected=str(count))
 
     async def on_host(count: int) -> float:
         start = time.perf_counter()
         await jail.run(["/in/busybox", *loop(count)], files={"busybox": program}, max_file_bytes=0, seconds=600)
         return time.perf_counter() - start
 
-    async def loop_alone(run: Callable[[int], Awaitable[float]]) -> float:
-        """A run with no turns shows what starting the program costs. The faster of two is the less disturbed."""
+    async def without_startup(run: Callable[[int], Awaitable[float]]) -> float:
+        """Time the loop, less the program's start-up, which is taken as the faster of two runs of an empty loop."""
         starting = min(await run(0), await run(0))
-        return await run(turns) - starting
+        return await run(iterations) - starting
 
     try:
         program.write_bytes(busybox)
         program.chmod(0o555)
-        rounds = [(await loop_alone(in_vm), await loop_alone(on_host)) for _ in range(CPU_ROUNDS)]
+        rounds = [(await without_startup(in_vm), await without_startup(on_host)) for _ in range(CPU_ROUNDS)]
     finally:
         program.unlink()
     return [vm for vm, _ in rounds], [host for _, host in rounds]
 
 
-async def _run(sandbox: VmSandbox, command: list[str], expected: str) -> float:
+async def _time_command(sandbox: VmSandbox, command: list[str], expected: str) -> float:
     """Return the seconds that the command took, by the host's clock. A command that failed is never timed."""
     start = time.perf_counter()
     result = await sandbox.exec(command, timeout=600)
@@ -152,11 +165,11 @@ async def _run(sandbox: VmSandbox, command: list[str], expected: str) -> float:
     return seconds
 
 
-def _timing(seconds: list[float]) -> Timing:
+def _summarize(seconds: list[float]) -> Timing:
     return Timing(statistics.median(seconds), min(seconds), max(seconds), len(seconds))
 
 
-async def _describe(chosen: str) -> dict[str, str]:
+async def _describe_machine(chosen: str) -> dict[str, str]:
     pairs = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
     cpu = {name.strip(): value.strip() for name, _, value in pairs}
     virtual = "hypervisor" in cpu.get("flags", "").split()

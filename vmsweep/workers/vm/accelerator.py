@@ -24,6 +24,7 @@ def emulation_allowed_by_environment() -> bool:
 
 
 def time_factor(accelerator: AcceleratorName) -> float:
+    """Return the number by which time limits are multiplied, to make up for the slowness of emulation."""
     if accelerator == "kvm":
         return 1.0
     text = os.environ.get("VMSWEEP_TIME_FACTOR") or str(DEFAULT_TIME_FACTOR)
@@ -37,7 +38,10 @@ def time_factor(accelerator: AcceleratorName) -> float:
 
 
 async def why_not_kvm() -> str | None:
-    """None if a guest boots on KVM. Nothing less will do: some hosts open /dev/kvm and then run nothing."""
+    """Return the reason why KVM cannot be used, or None if a guest boots on it.
+
+    Only a real boot is proof, because some hosts let /dev/kvm be opened and then run nothing.
+    """
     if not os.path.exists(jail.KVM):
         return f"there is no {jail.KVM}"
     try:
@@ -46,7 +50,7 @@ async def why_not_kvm() -> str | None:
         return f"an unprivileged QEMU may not open {jail.KVM}; it should belong to the group kvm, as should you"
     try:
         async with (
-            snapshots.guest("kvm", VmSize(memory_mib=512, cpus=1, disk_gib=1)) as guest,
+            snapshots.base_guest("kvm", VmSize(memory_mib=512, cpus=1, disk_gib=1)) as guest,
             snapshots.booted(guest.hardware, PROBE_SECONDS),
         ):
             return None
@@ -55,6 +59,7 @@ async def why_not_kvm() -> str | None:
 
 
 async def choose(allow_emulation: bool) -> AcceleratorName:
+    """Choose KVM if it works, or else emulation if that is allowed. Raise `InputError` if neither can be used."""
     reason = await why_not_kvm()
     if reason is None:
         return "kvm"

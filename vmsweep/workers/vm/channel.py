@@ -1,4 +1,7 @@
-"""The host's end of the channel to a guest's agent. Every byte that arrives is hostile."""
+"""Send requests to a guest's agent, and read its replies. Every byte that arrives is treated as hostile.
+
+`vm_images/guest/frames.py` defines the wire format. Most callers use `Vm.ask`, which also validates the reply.
+"""
 
 import asyncio
 import contextlib
@@ -10,12 +13,12 @@ from typing import Any
 from vmsweep.vm_images.guest import frames
 
 MAX_FIELDS_BYTES = 64 * 1024
-TICK = 1.0
+TICK_SECONDS = 1.0
 PING_AFTER_TICKS = 3
 
 
 class ChannelBroken(Exception):
-    """`kind` is `closed`, `stalled` or `protocol`."""
+    """The channel has ended for good. `kind` gives the cause: `closed`, `stalled` or `protocol`."""
 
     def __init__(self, kind: str, detail: str) -> None:
         super().__init__(detail)
@@ -23,69 +26,79 @@ class ChannelBroken(Exception):
 
 
 @dataclass
-class _Awaited:
+class _PendingRequest:
+    """A request whose reply has not yet arrived in full."""
+
     what: str
+    """Error messages call the request by this name."""
     max_payload: int
     seconds: float
     ticks: int = 0
     received: bytearray = field(default_factory=bytearray)
     reply: asyncio.Future[tuple[bytes, bytes] | None] = field(default_factory=asyncio.Future)
-    """None if the channel broke."""
+    """This resolves to the reply's JSON text and payload, or to None if the channel breaks."""
 
 
 class Channel:
-    """Requests with deadlines. The first fault of any kind ends the channel for good."""
+    """The host's end of the connection to an agent.
+
+    Each request has a deadline: the seconds that its caller allows, plus `patience` seconds. The first fault of any
+    kind ends the channel for good.
+    """
 
     def __init__(self, connection: socket.socket, patience: float) -> None:
         connection.setblocking(False)
         self._socket = connection
         self._patience = patience
         self._ids = itertools.count(frames.HELLO + 1)
-        self._awaited: dict[int, _Awaited] = {}
+        self._pending: dict[int, _PendingRequest] = {}
         self._unread = bytearray()
-        self._sending = asyncio.Lock()
+        self._send_lock = asyncio.Lock()
         self._loop = asyncio.get_running_loop()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._send_tasks: set[asyncio.Task[None]] = set()
         self._watchdog: asyncio.TimerHandle | None = None
-        self._ping = frames.HELLO
+        self._ping_id = frames.HELLO
         self.broken: ChannelBroken | None = None
         self._loop.add_reader(connection.fileno(), self._read)
 
     async def hello(self, seconds: float) -> None:
-        """Wait for a booting guest's agent. Call it before the guest runs."""
-        await self._reply(self._expect(frames.HELLO, _Awaited("its start-up", 0, seconds)))
+        """Wait for the greeting that a booting guest's agent sends. Call this before the guest runs."""
+        await self._await_reply(
+            self._expect(frames.HELLO, _PendingRequest("its start-up", max_payload=0, seconds=seconds))
+        )
 
     async def request(
         self, fields: dict[str, Any], payload: bytes = b"", *, seconds: float, max_payload: int = 0
     ) -> tuple[bytes, bytes]:
-        """The reply's JSON text and payload. The guest has `seconds`, plus the channel's patience."""
-        return await self._reply(self._awaited[self.post(fields, payload, seconds, max_payload)])
+        """Send a request, and return the JSON text and the payload of its reply."""
+        request = self.post(fields, payload, seconds=seconds, max_payload=max_payload)
+        return await self._await_reply(self._pending[request])
 
     def post(self, fields: dict[str, Any], payload: bytes = b"", seconds: float = 0, max_payload: int = 0) -> int:
-        """Send a request without waiting. Its reply is still due, and is dropped."""
+        """Send a request without waiting, and return its id. The guest must still reply by the deadline."""
         if self.broken:
             raise self.broken
         request = next(self._ids)
-        self._expect(request, _Awaited(fields["op"], max_payload, seconds + self._patience))
-        # A task of its own, since a caller that is cancelled must not leave half a frame behind.
+        self._expect(request, _PendingRequest(fields["op"], max_payload, seconds + self._patience))
+        # Sending gets a task of its own, so that a caller that is cancelled cannot leave half a frame behind.
         task = self._loop.create_task(self._send(request, fields, payload))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._send_tasks.add(task)
+        task.add_done_callback(self._send_tasks.discard)
         return request
 
-    async def quiet(self) -> None:
-        """Wait until nothing is in flight: a snapshot taken in mid-frame can wedge its clones."""
-        while self._awaited:
-            await self._reply(next(iter(self._awaited.values())))
+    async def drain(self) -> None:
+        """Wait until every request has its reply. A snapshot that is taken in mid-frame can hang its clones."""
+        while self._pending:
+            await self._await_reply(next(iter(self._pending.values())))
 
-    def _expect(self, request: int, awaited: _Awaited) -> _Awaited:
-        self._awaited[request] = awaited
+    def _expect(self, request: int, pending: _PendingRequest) -> _PendingRequest:
+        self._pending[request] = pending
         if self._watchdog is None:
-            self._watchdog = self._loop.call_later(TICK, self._tick)
-        return awaited
+            self._watchdog = self._loop.call_later(TICK_SECONDS, self._tick)
+        return pending
 
-    async def _reply(self, awaited: _Awaited) -> tuple[bytes, bytes]:
-        reply = None if self.broken else await asyncio.shield(awaited.reply)
+    async def _await_reply(self, pending: _PendingRequest) -> tuple[bytes, bytes]:
+        reply = None if self.broken else await asyncio.shield(pending.reply)
         if reply is None:
             assert self.broken is not None
             raise self.broken
@@ -94,23 +107,24 @@ class Channel:
     async def _send(self, request: int, fields: dict[str, Any], payload: bytes) -> None:
         try:
             for frame in frames.encode(request, fields, payload):
-                async with self._sending:
+                async with self._send_lock:
                     await self._loop.sock_sendall(self._socket, frame)
         except OSError:
             self.end("closed", "the channel closed")
 
     def _tick(self) -> None:
+        """End the channel if a reply is overdue, and ping the guest while a slow request is pending."""
         # Time is counted in ticks, not by the clock: while this process's own loop is blocked or frozen,
         # no reply can be read, and that must not be blamed on the guest.
-        self._watchdog = self._loop.call_later(TICK, self._tick) if self._awaited else None
-        for awaited in self._awaited.values():
-            awaited.ticks += 1
-            if awaited.ticks * TICK > awaited.seconds:
-                self.end("stalled", f"no answer to {awaited.what} in {awaited.seconds:.0f} s")
+        self._watchdog = self._loop.call_later(TICK_SECONDS, self._tick) if self._pending else None
+        for pending in self._pending.values():
+            pending.ticks += 1
+            if pending.ticks * TICK_SECONDS > pending.seconds:
+                self.end("stalled", f"no answer to {pending.what} in {pending.seconds:.0f} s")
                 return
-        slow = any(awaited.ticks % PING_AFTER_TICKS == 0 for awaited in self._awaited.values())
-        if slow and self._ping not in self._awaited:
-            self._ping = self.post({"op": "ping"})
+        slow = any(pending.ticks % PING_AFTER_TICKS == 0 for pending in self._pending.values())
+        if slow and self._ping_id not in self._pending:
+            self._ping_id = self.post({"op": "ping"})
 
     def _read(self) -> None:
         try:
@@ -130,40 +144,42 @@ class Channel:
             self.end("protocol", str(error))
 
     def _take_frame(self) -> bool:
+        """Consume one frame, and tell whether a whole one had arrived. Raise `ValueError` if it breaks protocol."""
         if len(self._unread) < frames.FRAME.size:
             return False
         request, last, size = frames.FRAME.unpack_from(self._unread)
-        awaited = self._awaited.get(request)
-        if awaited is None:
+        pending = self._pending.get(request)
+        if pending is None:
             raise ValueError("a frame that answers no request")
         if size > frames.MAX_FRAME or (size < frames.MAX_FRAME and not last):
             raise ValueError(f"a frame of {size} bytes")
-        if len(awaited.received) + size > MAX_FIELDS_BYTES + awaited.max_payload:
-            raise ValueError(f"too long an answer to {awaited.what}")
+        if len(pending.received) + size > MAX_FIELDS_BYTES + pending.max_payload:
+            raise ValueError(f"too long an answer to {pending.what}")
         end = frames.FRAME.size + size
         if len(self._unread) < end:
             return False
-        awaited.received += self._unread[frames.FRAME.size : end]
+        pending.received += self._unread[frames.FRAME.size : end]
         del self._unread[:end]
         if last:
-            text, payload = frames.split(awaited.received)
-            if len(text) > MAX_FIELDS_BYTES or len(payload) > awaited.max_payload:
-                raise ValueError(f"too long an answer to {awaited.what}")
-            del self._awaited[request]
-            awaited.reply.set_result((text, payload))
+            text, payload = frames.split(pending.received)
+            if len(text) > MAX_FIELDS_BYTES or len(payload) > pending.max_payload:
+                raise ValueError(f"too long an answer to {pending.what}")
+            del self._pending[request]
+            pending.reply.set_result((text, payload))
         return True
 
     def end(self, kind: str, detail: str) -> None:
+        """Mark the channel as broken, and fail every pending request. Only the first call has an effect."""
         if self.broken:
             return
         self.broken = ChannelBroken(kind, detail)
-        for awaited in self._awaited.values():
-            awaited.reply.set_result(None)
-        self._awaited.clear()
+        for pending in self._pending.values():
+            pending.reply.set_result(None)
+        self._pending.clear()
         self._unread.clear()
         if self._watchdog:
             self._watchdog.cancel()
-        for task in self._tasks:
+        for task in self._send_tasks:
             task.cancel()
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.remove_reader(self._socket.fileno())

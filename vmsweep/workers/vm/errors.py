@@ -1,4 +1,4 @@
-"""How a VM, or one request to it, can fail."""
+"""Define the ways in which a VM, or one request to it, can fail."""
 
 from subprocess import SubprocessError
 
@@ -14,7 +14,7 @@ class GuestFailed(RuntimeError):
 
 
 class GuestRefused(RuntimeError):
-    """The guest's agent could not carry out one request. `kind` is as in its `Refusal`."""
+    """The guest's agent could not carry out one request. `kind` is that of the agent's `RequestRefused`."""
 
     def __init__(self, kind: str, message: str, errno: int) -> None:
         super().__init__(message)

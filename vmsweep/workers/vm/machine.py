@@ -1,4 +1,4 @@
-"""One running VM."""
+"""Control one running VM: boot or restore it, send requests to its agent, save it, and explain its failure."""
 
 import asyncio
 import contextlib
@@ -18,15 +18,22 @@ from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.monitor import Monitor
 from vmsweep.workers.vm.replies import GuestReply, R
 
-# Seconds that a guest may take over a request, beyond what the request itself allows.
+# A guest may take this many seconds over a request, beyond what the request itself allows.
 PATIENCE: dict[AcceleratorName, float] = {"kvm": 30, "emulation": 90}
 MONITOR_SECONDS = 30
 # A snapshot keeps the guest's memory in a file of its own, and only the devices' state in the stream.
 _IGNORE_SHARED = {"capabilities": [{"capability": "x-ignore-shared", "state": True}]}
 MAX_STATE_BYTES = 64 << 20
+QUIESCE_SECONDS = 300
+RANDOM_SEED_BYTES = 64
 
 
 class Vm:
+    """A jailed QEMU process, with its monitor and the channel to its agent. Leaving the `with` block ends it.
+
+    Call `await_boot` first if the VM was made with `boot`, and `restore` first otherwise.
+    """
+
     def __init__(self, hardware: qemu.Hardware, storage: qemu.Storage, *, boot: bool) -> None:
         monitor, their_monitor = socket.socketpair()
         channel, their_channel = socket.socketpair()
@@ -49,11 +56,12 @@ class Vm:
         self._owned.close()
 
     async def await_boot(self, seconds: float) -> None:
+        """Wait until the guest's agent has started. Raise `VmLost` if it does not start within `seconds`."""
         hello = asyncio.ensure_future(self.channel.hello(seconds))
         try:
-            async with self._monitoring(seconds + MONITOR_SECONDS):
+            async with self._monitor_deadline(seconds + MONITOR_SECONDS):
                 await self.monitor.call("qmp_capabilities")
-                # Where KVM is half there, the guest dies in its first instructions and QEMU stays up, paused.
+                # Where KVM only partly works, the guest dies in its first instructions and QEMU stays up, paused.
                 while not (await asyncio.wait([hello], timeout=0.5))[0]:
                     if (status := await self._status()) != "running":
                         raise VmLost(f"QEMU stopped the guest ({status})")
@@ -69,24 +77,24 @@ class Vm:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             ours.setblocking(False)
-            async with self._monitoring(MONITOR_SECONDS):
+            async with self._monitor_deadline(MONITOR_SECONDS):
                 await self.monitor.call("qmp_capabilities")
                 await self._migrate("migrate-incoming", theirs)
                 await asyncio.get_running_loop().sock_sendall(ours, state)
                 while await self._status() == "inmigrate":
                     await asyncio.sleep(0.002)
                 await self.monitor.call("cont")
-        await self.ask("resume", GuestReply, os.urandom(64), now_ns=time.time_ns())
+        await self.ask("resume", GuestReply, os.urandom(RANDOM_SEED_BYTES), now_ns=time.time_ns())
 
     async def save(self) -> bytes:
         """Stop the guest for good, and return its device state."""
-        await self.ask("quiesce", GuestReply, seconds=300)
-        await self.channel.quiet()
+        await self.ask("quiesce", GuestReply, seconds=QUIESCE_SECONDS)
+        await self.channel.drain()
         ours, theirs = socket.socketpair()
         state = bytearray()
         with ours, theirs:
             ours.setblocking(False)
-            async with self._monitoring(MONITOR_SECONDS):
+            async with self._monitor_deadline(MONITOR_SECONDS):
                 await self.monitor.call("stop")
                 await self._migrate("migrate", theirs)
                 while chunk := await asyncio.get_running_loop().sock_recv(ours, 1 << 20):
@@ -102,6 +110,7 @@ class Vm:
         return bytes(state)
 
     async def _migrate(self, command: str, stream: socket.socket) -> None:
+        """Make QEMU start to save or load the device state through `stream`, and close our copy of `stream`."""
         await self.monitor.call("migrate-set-capabilities", _IGNORE_SHARED)
         await self.monitor.call("getfd", {"fdname": "state"}, stream.fileno())
         stream.close()
@@ -111,7 +120,8 @@ class Vm:
         return str((await self.monitor.call("query-status"))["status"])
 
     @contextlib.asynccontextmanager
-    async def _monitoring(self, seconds: float) -> AsyncIterator[None]:
+    async def _monitor_deadline(self, seconds: float) -> AsyncIterator[None]:
+        """Limit the time that a block of monitor calls may take, and report any failure in it as `VmLost`."""
         try:
             async with asyncio.timeout(seconds):
                 yield
@@ -124,18 +134,22 @@ class Vm:
     async def ask(
         self,
         op: str,
-        shape: type[R],
+        reply_type: type[R],
         payload: bytes = b"",
         *,
         seconds: float = 0,
         max_payload: int = 0,
         **fields: Any,
     ) -> tuple[R, bytes]:
-        """One request to the agent. Raises `GuestRefused`, or `VmLost` or `GuestFailed` from then on."""
+        """Send one request to the agent, and return the validated reply and its payload.
+
+        `GuestRefused` means that only this request failed. `VmLost` and `GuestFailed` mean that the VM has ended, and
+        every later request raises the same error.
+        """
         try:
             request = {"op": op, **fields}
             text, data = await self.channel.request(request, payload, seconds=seconds, max_payload=max_payload)
-            reply = shape.model_validate_json(text)
+            reply = reply_type.model_validate_json(text)
         except ValidationError:
             self.channel.end("protocol", f"a malformed answer to {op}")
         except ChannelBroken:
@@ -144,12 +158,17 @@ class Vm:
             if reply.error is not None:
                 raise GuestRefused(reply.error, printable(reply.message), reply.errno)
             return reply, data
-        self._diagnosis = self._diagnosis or asyncio.ensure_future(self._diagnose())
+        # The channel has broken. All requests share one diagnosis, and each raises its own copy of the error.
+        if self._diagnosis is None:
+            self._diagnosis = asyncio.ensure_future(self._diagnose())
         failure = await asyncio.shield(self._diagnosis)
         raise type(failure)(*failure.args)
 
     async def _diagnose(self) -> VmLost | GuestFailed:
-        """Whose failure was it? Only a QEMU that is in good health, or ended at the guest's wish, accuses it."""
+        """Decide whether the host or the guest is to blame for the broken channel, and end QEMU.
+
+        The guest is blamed only if it broke protocol, stalled in a healthy QEMU, or shut itself down.
+        """
         broken = self.channel.broken
         assert broken is not None
         try:

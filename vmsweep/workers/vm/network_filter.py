@@ -1,4 +1,8 @@
-"""The network filter. It makes, from the host, those of a guest's TCP connections that the policy allows."""
+"""Make, from the host, those of a guest's TCP connections that the network policy allows.
+
+A VM has no network card. Its agent intercepts each connection and offers it over the channel. The host checks the
+policy, looks the name up, connects, and relays the bytes.
+"""
 
 import asyncio
 import contextlib
@@ -11,10 +15,10 @@ from vmsweep.records import events
 from vmsweep.records.sandbox.network import NODE, Address, NarrowedPolicy, NetworkAttempt, as_address
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
-from vmsweep.workers.vm.replies import Accepted, Attempted, Flow, GuestReply
+from vmsweep.workers.vm.replies import AcceptReply, GuestReply, ReportedAttempt, TransferReply
 
-MAX_CONNECTIONS = 10_000  # per VM; after that it has no network
-MAX_OPEN = 64
+MAX_CONNECTIONS = 10_000  # A VM that has made this many attempts has no network afterwards.
+MAX_OPEN_CONNECTIONS = 64
 CONNECT_SECONDS = 30
 CHUNK_BYTES = 192 * 1024
 # A quiet connection is no fault, so these requests may wait; the channel's pings still find a stalled guest.
@@ -23,7 +27,10 @@ WAIT_SECONDS = 7 * 24 * 3600
 
 @contextlib.asynccontextmanager
 async def filtering(vm: Vm, policy: NarrowedPolicy, log: list[NetworkAttempt]) -> AsyncIterator[None]:
-    """With a closed policy the host never asks the guest for a connection, so there is no way out at all."""
+    """Serve the VM's connections while the block runs, and add each attempt to `log`.
+
+    With a closed policy the host never asks the guest for a connection, so there is no way out at all.
+    """
     if policy.run.closed:
         yield
         return
@@ -35,7 +42,7 @@ async def filtering(vm: Vm, policy: NarrowedPolicy, log: list[NetworkAttempt]) -
         await asyncio.gather(serving, return_exceptions=True)
 
 
-def record_attempts(attempts: Iterable[Attempted], policy: NarrowedPolicy, log: list[NetworkAttempt]) -> None:
+def record_attempts(attempts: Iterable[ReportedAttempt], policy: NarrowedPolicy, log: list[NetworkAttempt]) -> None:
     """Add the attempts that a guest has reported to its log. The host neither looks them up nor connects."""
     for attempt in attempts:
         if len(log) < MAX_CONNECTIONS:
@@ -49,47 +56,52 @@ def record_attempts(attempts: Iterable[Attempted], policy: NarrowedPolicy, log: 
 
 
 async def _serve(vm: Vm, policy: NarrowedPolicy, log: list[NetworkAttempt]) -> None:
-    room = asyncio.Semaphore(MAX_OPEN)
+    free_slots = asyncio.Semaphore(MAX_OPEN_CONNECTIONS)
     async with asyncio.TaskGroup() as relays:
         # A failed VM is reported by its owner's next request.
         with contextlib.suppress(VmLost, GuestFailed, GuestRefused):
             while len(log) < MAX_CONNECTIONS:
-                await room.acquire()
-                asked, _ = await vm.ask("accept", Accepted, seconds=WAIT_SECONDS)
-                log.append(NetworkAttempt(time=events.now(), host=asked.host, port=asked.port, allowed=False))
-                relay = relays.create_task(_relay(vm, asked, policy, log[-1]))
-                relay.add_done_callback(lambda _: room.release())
+                await free_slots.acquire()
+                accepted, _ = await vm.ask("accept", AcceptReply, seconds=WAIT_SECONDS)
+                log.append(NetworkAttempt(time=events.now(), host=accepted.host, port=accepted.port, allowed=False))
+                relay = relays.create_task(_handle_connection(vm, accepted, policy, log[-1]))
+                relay.add_done_callback(lambda _: free_slots.release())
 
 
-async def _relay(vm: Vm, asked: Accepted, policy: NarrowedPolicy, record: NetworkAttempt) -> None:
+async def _handle_connection(vm: Vm, accepted: AcceptReply, policy: NarrowedPolicy, record: NetworkAttempt) -> None:
+    """Connect if the policy allows it, relay the bytes, and then close the guest's end of the connection."""
     with contextlib.suppress(VmLost, GuestFailed, GuestRefused):
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                outside = await _connect(policy, asked.port, record)
+                outside = await _connect(policy, accepted.port, record)
             if outside:
                 with outside:
-                    await _carry(vm, asked.connection, outside, record)
+                    await _copy_both_ways(vm, accepted.connection, outside, record)
         except OSError as error:
-            record.problem, record.unreachable = error.strerror or type(error).__name__, not record.bytes_received
-        await vm.ask("close", GuestReply, connection=asked.connection, reset=record.problem is not None)
+            record.problem = error.strerror or type(error).__name__
+            record.unreachable = not record.bytes_received
+        await vm.ask("close", GuestReply, connection=accepted.connection, reset=record.problem is not None)
 
 
 async def _connect(policy: NarrowedPolicy, port: int, record: NetworkAttempt) -> socket.socket | None:
+    """Return a connected socket, or None if the policy refuses the host. Write the outcome into `record`."""
     record.problem = policy.host_refusal(record.host, port)
     if record.problem:
         return None
-    # This stands if the program gives up, and its episode is judged, before the attempt has an outcome.
-    record.problem, record.unreachable = "it did not answer in time", True
+    # This problem stays on record if the program gives up, and its episode is judged, before the attempt ends.
+    record.problem = "it did not answer in time"
+    record.unreachable = True
     found = await resolve(record.host)
     own = own_addresses()
     refusals = {address: policy.run.address_refusal(address, port, own) for address in found}
     allowed = [address for address, refusal in refusals.items() if refusal is None]
     if not allowed:
-        record.problem, record.unreachable = refusals[found[0]], False
+        record.problem = refusals[found[0]]
+        record.unreachable = False
         return None
     record.allowed = True
     for address in allowed:
-        # To the very address that was checked: a second look-up could give another.
+        # Connect to the very address that was checked, since a second look-up could give another.
         with contextlib.ExitStack() as attempt:
             try:
                 outside = attempt.enter_context(
@@ -103,12 +115,14 @@ async def _connect(policy: NarrowedPolicy, port: int, record: NetworkAttempt) ->
                     raise
             else:
                 attempt.pop_all()
-                record.problem, record.unreachable = None, False
+                record.problem = None
+                record.unreachable = False
                 return outside
     return None
 
 
 async def resolve(host: str) -> list[Address]:
+    """Return the addresses of a host. The special name for the node itself resolves to loopback."""
     if address := as_address("127.0.0.1" if host == NODE else host):
         return [address]
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
@@ -116,20 +130,27 @@ async def resolve(host: str) -> list[Address]:
 
 
 def own_addresses() -> set[Address]:
+    """Return the addresses of this machine's network interfaces."""
     texts = (entry.address.partition("%")[0] for entries in psutil.net_if_addrs().values() for entry in entries)
     return {address for text in texts if (address := as_address(text))}
 
 
-async def _carry(vm: Vm, number: int, outside: socket.socket, record: NetworkAttempt) -> None:
-    """Until both sides have finished sending, or either has gone. One chunk each way is held at a time."""
-    loop, one_side_finished = asyncio.get_running_loop(), asyncio.Event()
+async def _copy_both_ways(vm: Vm, connection: int, outside: socket.socket, record: NetworkAttempt) -> None:
+    """Copy bytes until both sides have finished sending, or either has gone. Hold one chunk each way at a time."""
+    loop = asyncio.get_running_loop()
+    one_side_finished = asyncio.Event()
 
     async def outward() -> None:
         while True:
-            flow, data = await vm.ask(
-                "receive", Flow, seconds=WAIT_SECONDS, max_payload=CHUNK_BYTES, connection=number, size=CHUNK_BYTES
+            reply, data = await vm.ask(
+                "receive",
+                TransferReply,
+                seconds=WAIT_SECONDS,
+                max_payload=CHUNK_BYTES,
+                connection=connection,
+                size=CHUNK_BYTES,
             )
-            if flow.closed:
+            if reply.closed:
                 raise EOFError
             if not data:
                 one_side_finished.set()
@@ -145,7 +166,8 @@ async def _carry(vm: Vm, number: int, outside: socket.socket, record: NetworkAtt
             record.bytes_received += len(data)
             if not data:
                 one_side_finished.set()
-            if (await vm.ask("send", Flow, data, seconds=WAIT_SECONDS, connection=number))[0].closed:
+            reply, _ = await vm.ask("send", TransferReply, data, seconds=WAIT_SECONDS, connection=connection)
+            if reply.closed:
                 raise EOFError
             if not data:
                 return

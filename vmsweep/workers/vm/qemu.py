@@ -1,4 +1,7 @@
-"""QEMU's command line: everything that a guest can touch is listed here."""
+"""Build QEMU's command line and start QEMU in the jail. Every device that a guest can touch is listed here.
+
+This file's text is part of every snapshot's cache key, so any edit makes each node take its snapshots again.
+"""
 
 import functools
 import json
@@ -31,24 +34,27 @@ _ACCELERATORS: dict[AcceleratorName, list[str]] = {
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a snapshot and its clones must have in common."""
+    """The settings and read-only disks that a snapshot and its clones must have in common."""
 
     accelerator: AcceleratorName
     size: VmSize
     system: Path
+    """This folder holds the guest's kernel, initramfs and root disk."""
     agent: Path
+    """This folder holds the disk with the agent's code."""
     task_disks: Sequence[Path] = ()
 
 
 @dataclass(frozen=True)
 class Storage:
-    """A VM's own state, as open files."""
+    """A VM's own memory and writable disk, each given as the descriptor of an open file."""
 
     memory: int
     shared: bool
-    """Whether the guest's writes reach `memory`. A clone's do not."""
+    """This tells whether the guest's writes reach the `memory` file. A clone's writes stay private."""
     disk: int
     backing: Path | None = None
+    """For a clone, this is the snapshot's disk, on which `disk` is a copy-on-write overlay."""
 
 
 @functools.cache
@@ -57,16 +63,20 @@ def version() -> str:
 
 
 def start(hardware: Hardware, storage: Storage, monitor: int, channel: int, *, boot: bool) -> jail.Jailed:
+    """Start QEMU, with `monitor` and `channel` as the descriptors of its ends of two socket pairs.
+
+    With `boot`, the guest boots its kernel. Otherwise QEMU waits to be sent a snapshot's device state.
+    """
     size = hardware.size
     files: dict[str, Path] = {}
-    # No default devices, so no network card, display, USB, SATA or floppy; and no user configuration.
+    # Without default devices, the guest has no network card, display, USB, SATA or floppy. No config file is read.
     argv = [PROGRAM, "-nodefaults", "-no-user-config", "-display", "none"]
     argv += [
         "-machine",
         "q35,memory-backend=ram,sata=off,smbus=off,usb=off,vmport=off,i8042=off,smm=off,hpet=off",
     ]
     argv += [*_ACCELERATORS[hardware.accelerator], "-smp", str(size.cpus)]
-    # Seccomp: QEMU can start no program, change no user id and set no priority.
+    # Under this seccomp filter, QEMU can start no program, change no user id and set no priority.
     argv += ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"]
     # A guest that resets or panics is finished.
     argv += ["-no-reboot"]
@@ -79,7 +89,7 @@ def start(hardware: Hardware, storage: Storage, monitor: int, channel: int, *, b
     argv += ["-chardev", f"socket,id=monitor,fd={monitor}", "-mon", "chardev=monitor,mode=control"]
     argv += ["-chardev", f"socket,id=channel,fd={channel}"]
     argv += ["-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=channel"]
-    # The console is only heard during a boot, when no task is in the guest yet. After that it leads nowhere.
+    # The host reads the console only during a boot, when no task is in the guest yet. After that it leads nowhere.
     argv += [
         "-chardev",
         "stdio,id=console,signal=off" if boot else "null,id=console",
@@ -119,7 +129,7 @@ def start(hardware: Hardware, storage: Storage, monitor: int, channel: int, *, b
         fds=[storage.memory, storage.disk, monitor, channel],
         # The guest cannot write past its disk's size. This also holds if it takes over QEMU.
         max_file_bytes=max((size.disk_gib + 1) << 30, size.memory_mib << 20),
-        # Likewise for memory. QEMU's own share is mostly stacks that it reserves and never touches.
+        # Memory has such a limit too. QEMU's own share is mostly stacks that it reserves and never touches.
         max_memory_mib=size.memory_mib + 2048 + 64 * size.cpus,
         kvm=hardware.accelerator == "kvm",
     )

@@ -1,4 +1,4 @@
-"""The shapes of the agent's replies. Anything else is a breach of protocol."""
+"""Define the replies that a guest's agent may send. A reply that does not validate is a breach of protocol."""
 
 from typing import TypeVar
 
@@ -8,7 +8,7 @@ from vmsweep.vm_images.guest.network.local_attempts import MAX_PENDING
 
 
 class GuestReply(BaseModel):
-    """A subclass gives every field a default, since a refusal has only these."""
+    """The fields that any reply may have. A subclass gives each field a default, since a refusal has only these."""
 
     model_config = ConfigDict(strict=True)
 
@@ -20,16 +20,20 @@ class GuestReply(BaseModel):
 R = TypeVar("R", bound=GuestReply)
 
 
-class Up(GuestReply):
+class UpReply(GuestReply):
+    """The reply to `up`, which lists the Compose services that are running."""
+
     services: list[str] = Field(default_factory=list)
 
 
-class Built(GuestReply):
+class BuildReply(GuestReply):
+    """The reply to `build`. Its payload is the built image's config."""
+
     layers: list[str | None] = Field(default_factory=list)
-    """Lowest first: the key of a layer that the build was given, or None for a new one."""
+    """The layers are listed lowest first. Each is the key of a base image's layer, or None if the layer is new."""
 
 
-class Attempted(BaseModel):
+class ReportedAttempt(BaseModel):
     """A look-up, which has no port, or a connection that the guest refused by itself."""
 
     model_config = ConfigDict(strict=True)
@@ -39,35 +43,48 @@ class Attempted(BaseModel):
 
 
 class WithAttempts(GuestReply):
-    attempts: list[Attempted] = Field(default_factory=list, max_length=MAX_PENDING)
-    """The attempts that any container has made since the last such reply."""
+    """A reply that also reports the network attempts that the guest has handled without the host."""
+
+    attempts: list[ReportedAttempt] = Field(default_factory=list, max_length=MAX_PENDING)
+    """This lists the attempts that any container has made since the last such reply."""
 
 
 class Finished(WithAttempts):
+    """The reply to `exec`, which is sent when the command has ended. Its payload is the command's output."""
+
     code: int = Field(default=0, ge=0, le=255)
     timed_out: bool = False
     cut: bool = False
+    """This tells whether the output was longer than its limit, and was truncated."""
     stdout: int = Field(default=0, ge=0)
-    """How much of the payload is standard output. The rest is standard error."""
+    """The first this many bytes of the payload are standard output. The rest is standard error."""
 
 
 class Printed(GuestReply):
+    """The reply to `terminal_read`. Its payload is the next piece of an interactive command's output."""
+
     stream: int = Field(default=1, ge=1, le=2)
     code: int | None = Field(default=None, ge=0, le=255)
-    """Once the command has ended, and all its output has been read."""
+    """The exit code is set once the command has ended and all its output has been read."""
 
 
-class Accepted(GuestReply):
+class AcceptReply(GuestReply):
+    """The reply to `accept`, which describes the next connection that a container wants to make."""
+
     connection: int = 0
     host: str = Field(default="", max_length=1500)
     port: int = Field(default=0, ge=0, le=65535)
 
 
-class Flow(GuestReply):
+class TransferReply(GuestReply):
+    """The reply to `send` or `receive`, which tells whether the container has closed the connection."""
+
     closed: bool = False
 
 
 class GuestHealth(WithAttempts):
+    """The reply to `health`, which reports the state of one service's container and of the guest's resources."""
+
     stopped: bool = False
     no_shell: bool = False
     out_of_memory: bool = False
@@ -76,4 +93,6 @@ class GuestHealth(WithAttempts):
 
 
 class Lateness(GuestReply):
+    """The reply to `private_late`, which tells whether a file was written after the last command had ended."""
+
     late: bool = False

@@ -26,7 +26,7 @@ from vmsweep.vm_images.images.pinning import Builder
 from vmsweep.workers.vm import qemu, snapshot_memory, task_disks
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused
 from vmsweep.workers.vm.machine import Vm
-from vmsweep.workers.vm.replies import GuestHealth, GuestReply, Up
+from vmsweep.workers.vm.replies import GuestHealth, GuestReply, UpReply
 
 BOOT_SECONDS = 600
 UP_SECONDS = 600
@@ -39,8 +39,11 @@ class Snapshot:
     entry: cache_store.CacheEntry
     hardware: qemu.Hardware
     memory: int
+    """This is the descriptor of the sealed file that holds the guest's memory."""
     state: bytes
+    """This is the state of the guest's devices, as QEMU saved it."""
     blank_disk: bytes
+    """Each clone's own disk starts as a copy of this empty qcow2 image."""
 
     @property
     def services(self) -> list[str]:
@@ -52,25 +55,30 @@ class Snapshot:
 
     @contextlib.asynccontextmanager
     async def clone(self) -> AsyncIterator[Vm]:
+        """Yield a fresh VM in the snapshot's state. Nothing that the VM writes outlives the block."""
         self.entry.touch()
         with jail.scratch_file(entries.root()) as disk:
             disk.write(self.blank_disk)
-            storage = qemu.Storage(self.memory, False, disk.fileno(), backing=self.entry.path / "disk")
+            storage = qemu.Storage(
+                memory=self.memory, shared=False, disk=disk.fileno(), backing=self.entry.path / "disk"
+            )
             with Vm(self.hardware, storage, boot=False) as vm:
                 await vm.restore(self.state)
                 yield vm
 
 
 @dataclass(frozen=True)
-class Guest:
+class BaseGuest:
     """The guest system on this node's hardware, with no task in it."""
 
     hardware: qemu.Hardware
     key: str
+    """The base snapshot is cached under this key."""
 
 
 @contextlib.asynccontextmanager
-async def guest(accelerator: AcceleratorName, size: VmSize) -> AsyncIterator[Guest]:
+async def base_guest(accelerator: AcceleratorName, size: VmSize) -> AsyncIterator[BaseGuest]:
+    """Build the guest system and the agent if they are not cached, and keep them in use while the block runs."""
     with (
         contextlib.closing(await guest_system.system()) as system,
         contextlib.closing(await guest_system.agent()) as agent,
@@ -78,10 +86,11 @@ async def guest(accelerator: AcceleratorName, size: VmSize) -> AsyncIterator[Gue
         # A snapshot is only valid for one QEMU and command line, processor, size and guest.
         machine = [qemu.version(), Path(qemu.__file__).read_text(), accelerator, _processor(accelerator)]
         key = fingerprint([machine, size.model_dump(), system.build, agent.build])
-        yield Guest(qemu.Hardware(accelerator, size, system.path, agent.path), key)
+        yield BaseGuest(qemu.Hardware(accelerator, size, system=system.path, agent=agent.path), key)
 
 
 def _processor(accelerator: AcceleratorName) -> list[str]:
+    """Describe the host's kernel and processor, on which a snapshot depends only under KVM."""
     if accelerator == "emulation":
         return []
     lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
@@ -90,12 +99,15 @@ def _processor(accelerator: AcceleratorName) -> list[str]:
 
 @contextlib.asynccontextmanager
 async def load(stack: Stack, accelerator: AcceleratorName, builder: Builder) -> AsyncIterator[Snapshot]:
-    """The snapshot of a pinned stack with its services up, taken first if this node has none."""
-    async with guest(accelerator, stack.size) as plain, task_disks.attach(stack.images, stack.files, builder) as disks:
-        hardware = replace(plain.hardware, task_disks=disks.paths)
+    """Yield the snapshot of a pinned stack with its services running. Take it first if this node has none."""
+    async with (
+        base_guest(accelerator, stack.size) as guest,
+        task_disks.attach(stack.images, stack.files, builder) as disks,
+    ):
+        hardware = replace(guest.hardware, task_disks=disks.paths)
 
         async def build(folder: Path) -> dict[str, Any]:
-            async with from_base(plain, hardware) as (vm, storage):
+            async with from_base(guest, hardware) as (vm, storage):
                 with progress.step(f"Starting {', '.join(stack.image_names)} for a snapshot"):
                     services = await _bring_up(vm, stack, disks)
                     health, _ = await vm.ask("health", GuestHealth, service=stack.default)
@@ -106,14 +118,16 @@ async def load(stack: Stack, accelerator: AcceleratorName, builder: Builder) -> 
                 "has_shell": not health.no_shell,
             }
 
-        key = fingerprint([plain.key, stack.key, disks.key])
+        key = fingerprint([guest.key, stack.key, disks.key])
         with contextlib.closing(await cache_store.obtain("snapshot", key, build)) as entry:
             async with snapshot_memory.sealed(entry, stack.size.memory_mib << 20) as fd:
                 state = (entry.path / "state").read_bytes()
-                yield Snapshot(entry, hardware, fd, state, await asyncio.to_thread(_blank_disk, stack.size))
+                blank_disk = await asyncio.to_thread(_blank_disk, stack.size)
+                yield Snapshot(entry=entry, hardware=hardware, memory=fd, state=state, blank_disk=blank_disk)
 
 
 async def _bring_up(vm: Vm, stack: Stack, disks: task_disks.TaskDisks) -> list[str]:
+    """Start the stack's services, and return the names of those that are running, with the default one first."""
     services = {
         name: service | {"image": task_disks.guest_name(stack.images[service["image"]])}
         for name, service in stack.compose["services"].items()
@@ -122,7 +136,7 @@ async def _bring_up(vm: Vm, stack: Stack, disks: task_disks.TaskDisks) -> list[s
         await disks.register(vm)
         compose = stack.compose | {"services": services}
         reply, _ = await vm.ask(
-            "up", Up, seconds=2 * UP_SECONDS, compose=compose, wait=UP_SECONDS, networked=stack.networked
+            "up", UpReply, seconds=2 * UP_SECONDS, compose=compose, wait=UP_SECONDS, networked=stack.networked
         )
     except (GuestRefused, GuestFailed) as error:
         raise InputError(f"The sandbox's services did not start: {error}") from None
@@ -135,19 +149,22 @@ async def _bring_up(vm: Vm, stack: Stack, disks: task_disks.TaskDisks) -> list[s
 
 
 @contextlib.asynccontextmanager
-async def from_base(plain: Guest, hardware: qemu.Hardware) -> AsyncIterator[tuple[Vm, qemu.Storage]]:
-    """A VM restored from the base snapshot, with further disks, into storage of its own."""
+async def from_base(guest: BaseGuest, hardware: qemu.Hardware) -> AsyncIterator[tuple[Vm, qemu.Storage]]:
+    """Yield a VM that is restored from the base snapshot into its own storage, so that it can be saved again.
+
+    `hardware` is the base guest's hardware with the task's disks added. The base snapshot is taken if it is missing.
+    """
 
     async def build(folder: Path) -> dict[str, Any]:
         with progress.step("Booting the guest for a snapshot"):
-            async with booted(plain.hardware, BOOT_SECONDS) as (vm, storage):
+            async with booted(guest.hardware, BOOT_SECONDS) as (vm, storage):
                 await vm.ask("await_engine", GuestReply, seconds=BOOT_SECONDS, wait=BOOT_SECONDS)
                 await _store(vm, storage, folder)
         return {"name": f"booted guest, {hardware.size.memory_mib} MiB"}
 
     with _own_storage(hardware.size) as (storage, disk):
-        with contextlib.closing(await cache_store.obtain("snapshot", plain.key, build)) as base:
-            await snapshot_memory.off_loop(snapshot_memory.fill, storage.memory, base.path / "memory")
+        with contextlib.closing(await cache_store.obtain("snapshot", guest.key, build)) as base:
+            await snapshot_memory.in_thread(snapshot_memory.fill, storage.memory, base.path / "memory")
             disk.write((base.path / "disk").read_bytes())
             state = (base.path / "state").read_bytes()
         with Vm(hardware, storage, boot=False) as vm:
@@ -157,6 +174,7 @@ async def from_base(plain: Guest, hardware: qemu.Hardware) -> AsyncIterator[tupl
 
 @contextlib.asynccontextmanager
 async def booted(hardware: qemu.Hardware, seconds: float) -> AsyncIterator[tuple[Vm, qemu.Storage]]:
+    """Boot a new VM, and yield it with its storage once its agent has started."""
     with _own_storage(hardware.size) as (storage, disk):
         disk.write(await asyncio.to_thread(_blank_disk, hardware.size))
         with Vm(hardware, storage, boot=True) as vm:
@@ -166,22 +184,25 @@ async def booted(hardware: qemu.Hardware, seconds: float) -> AsyncIterator[tuple
 
 @contextlib.contextmanager
 def _own_storage(size: VmSize) -> Iterator[tuple[qemu.Storage, IO[bytes]]]:
+    """Yield blank memory and an empty disk file, which are both discarded when the block ends."""
     ram = snapshot_memory.blank(size.memory_mib << 20)
     try:
         with jail.scratch_file(entries.root()) as disk:
-            yield qemu.Storage(ram, True, disk.fileno()), disk
+            yield qemu.Storage(memory=ram, shared=True, disk=disk.fileno()), disk
     finally:
         os.close(ram)
 
 
 async def _store(vm: Vm, storage: qemu.Storage, folder: Path) -> None:
+    """Stop the VM, and write its device state, memory and disk into a snapshot's folder."""
     (folder / "state").write_bytes(await vm.save())
-    await snapshot_memory.off_loop(snapshot_memory.store, storage.memory, folder / "memory")
+    await snapshot_memory.in_thread(snapshot_memory.store, storage.memory, folder / "memory")
     await asyncio.to_thread(shutil.copyfile, f"/proc/self/fd/{storage.disk}", folder / "disk")
 
 
 @functools.cache
 def _blank_disk(size: VmSize) -> bytes:
+    """Return the bytes of an empty qcow2 image of the VM's disk size."""
     fd = snapshot_memory.blank(0)
     with open(fd, "rb") as disk:
         command = ["qemu-img", "create", "-q", "-f", "qcow2", f"/proc/self/fd/{fd}", f"{size.disk_gib}G"]

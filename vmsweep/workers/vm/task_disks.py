@@ -1,4 +1,4 @@
-"""The read-only disks that a task adds to a VM: its images' layers, and its files."""
+"""Prepare the read-only disks that a task adds to a VM: one for each image layer, and one for the task's files."""
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping
@@ -19,12 +19,14 @@ STEP_SECONDS = 600
 
 
 def guest_name(image: Image) -> str:
-    """What an image is called inside the guest, where a name with a digest could not be loaded."""
+    """Return the name that an image has inside the guest, where a name with a digest could not be loaded."""
     return f"image:{image.digest.partition(':')[2][:32]}"
 
 
 @dataclass
 class TaskDisks:
+    """The disks to attach to a VM, and the requests that tell its agent what they hold."""
+
     entries: list[cache_store.CacheEntry] = field(default_factory=list)
     requests: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
 
@@ -36,30 +38,32 @@ class TaskDisks:
     def key(self) -> str:
         return fingerprint([entry.build for entry in self.entries])
 
-    def lun(self, entry: cache_store.CacheEntry) -> int:
-        """Attach an entry's disk, unless another image has already."""
+    def add(self, entry: cache_store.CacheEntry) -> int:
+        """Add a cache entry's disk unless another image has already, and return its SCSI unit number (LUN)."""
         if entry.path / "disk" not in self.paths:
             self.entries.append(entry)
         return FIRST_TASK_LUN + self.paths.index(entry.path / "disk")
 
     async def register(self, vm: Vm) -> None:
+        """Make the VM's agent load the images and unpack the task's files from the attached disks."""
         for op, fields in self.requests:
             await vm.ask(op, GuestReply, seconds=STEP_SECONDS, **fields)
 
 
 @contextlib.asynccontextmanager
-async def attach(named: Mapping[str, Image], files: TaskFiles, builder: pinning.Builder) -> AsyncIterator[TaskDisks]:
+async def attach(images: Mapping[str, Image], files: TaskFiles, builder: pinning.Builder) -> AsyncIterator[TaskDisks]:
+    """Fetch or build the disks of these images and files, and keep them in use while the block runs."""
     disks = TaskDisks()
     async with contextlib.AsyncExitStack() as in_use:
-        for _, image in sorted(named.items()):
+        for _, image in sorted(images.items()):
             ready = await in_use.enter_async_context(pinning.prepare(image, builder))
             # overlayfs refuses one disk twice, and images often repeat an empty layer. The upper copy hides the lower.
             distinct = reversed({layer.path: layer for layer in reversed(ready.layers)}.values())
             layers = [
-                {"id": layer.about["key"], "lun": disks.lun(layer), "links": layer.about["links"]} for layer in distinct
+                {"id": layer.about["key"], "lun": disks.add(layer), "links": layer.about["links"]} for layer in distinct
             ]
             disks.requests.append(("add_image", {"name": guest_name(image), "config": ready.config, "layers": layers}))
         if files.paths:
             packed = in_use.enter_context(contextlib.closing(await task_files.pack(files)))
-            disks.requests.append(("unpack", {"lun": disks.lun(packed)}))
+            disks.requests.append(("unpack", {"lun": disks.add(packed)}))
         yield disks
