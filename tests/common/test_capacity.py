@@ -1,4 +1,4 @@
-"""The files are laid out as the kernel lays them out, on a host with 96 cores and 384 GiB."""
+"""Test how cgroup limits are read, from files that imitate the kernel's on a host with 96 cores and 384 GiB."""
 
 import os
 import types
@@ -26,7 +26,8 @@ def _large_host(monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(total=384 * GIB))
 
 
-def seen(cgroup, mounts, files, root="/"):
+def cores_and_gib(cgroup, mounts, files, root="/"):
+    """Write a fake /proc/self and cgroup tree, and return the cores and GiB of memory that are found in them."""
     top = Path("the cgroups").absolute()
     for name, content in files.items():
         write(top / name, f"{content}\n")
@@ -47,14 +48,14 @@ def seen(cgroup, mounts, files, root="/"):
     ],
 )
 def test_a_container_has_its_own_limits_and_never_more_than_the_host(cpu, memory, expected):
-    assert seen("0::/", VERSION_2, {"cpu.max": cpu, "memory.max": memory, "memory.high": "max"}) == expected
+    assert cores_and_gib("0::/", VERSION_2, {"cpu.max": cpu, "memory.max": memory, "memory.high": "max"}) == expected
 
 
 def test_the_tightest_limit_above_the_process_counts_and_a_neighbours_does_not():
     files = {"pods/cpu.max": "9000000 100000", "pods/a/cpu.max": "400000 100000", "pods/a/ray/cpu.max": "max 100000"}
     files |= {"pods/a/memory.max": 16 * GIB, "pods/a/ray/memory.high": 12 * GIB}
     files |= {"pods/b/cpu.max": "100000 100000", "pods/b/memory.max": GIB}
-    assert seen("0::/pods/a/ray", VERSION_2, files) == (4, 12)
+    assert cores_and_gib("0::/pods/a/ray", VERSION_2, files) == (4, 12)
 
 
 @pytest.mark.parametrize(("root", "below"), [("/", "docker/abc"), ("/docker/abc", ".")])
@@ -65,9 +66,9 @@ def test_version_1_is_read_from_the_host_and_from_inside_a_container(root, below
     files = {f"cpu,cpuacct/{below}/cpu.cfs_quota_us": quota, f"cpu,cpuacct/{below}/cpu.cfs_period_us": 100000}
     files[f"memory/{below}/memory.limit_in_bytes"] = memory
     cgroup = "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n1:cpuset:/\n0::/"
-    assert seen(cgroup, VERSION_1, files, root) == expected
+    assert cores_and_gib(cgroup, VERSION_1, files, root) == expected
 
 
 def test_a_cgroup_that_is_out_of_sight_or_absent_sets_no_limit():
-    assert seen("0::/../elsewhere", VERSION_2, {"cpu.max": "100000 100000", "memory.max": GIB}) == (96, 384)
+    assert cores_and_gib("0::/../elsewhere", VERSION_2, {"cpu.max": "100000 100000", "memory.max": GIB}) == (96, 384)
     assert (capacity.cores(Path("absent")), capacity.memory_mib(Path("absent"))) == (96, 384 * 1024)

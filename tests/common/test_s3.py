@@ -1,4 +1,4 @@
-"""Downloads from a stand-in for S3 whose answers break off."""
+"""Test downloads from a stand-in for S3 whose answers break off."""
 
 import base64
 import os
@@ -35,7 +35,7 @@ def garbled(answer):
 
 @pytest.fixture
 def answers(monkeypatch):
-    """Each GET takes the first answer that is left in this list."""
+    """Serve S3's API from a list that the test fills. Each GET takes the first answer that is left in the list."""
     left = []
     monkeypatch.setattr(s3, "BODY_WAIT_SECONDS", 0)
     with http_server(lambda request, body: whole() if request.command == "HEAD" else left.pop(0)) as url:
@@ -45,22 +45,22 @@ def answers(monkeypatch):
 
 
 @pytest.fixture
-def place(answers):
+def prefix(answers):
     return s3.Prefix("s3://ours/a")
 
 
 @pytest.mark.parametrize("damage", [cut, garbled])
-def test_a_broken_body_is_read_again(place, answers, damage):
+def test_a_broken_body_is_read_again(prefix, answers, damage):
     answers += [damage(whole()), damage(whole()), whole()] * 2
-    assert place.get("x") == (CONTENT, '"1"')
-    place.download("x", Path("out/x"))
+    assert prefix.get("x") == (CONTENT, '"1"')
+    prefix.download("x", Path("out/x"))
     assert (os.listdir("out"), Path("out/x").read_bytes()) == (["x"], CONTENT)
 
 
 @pytest.mark.parametrize(
     "error", [urllib3.exceptions.SSLError("bad record mac"), urllib3.exceptions.ReadTimeoutError(None, "x", "Silent.")]
 )
-def test_so_is_one_that_stalls_or_whose_tls_fails(place, answers, monkeypatch, error):
+def test_a_body_that_stalls_or_whose_tls_fails_is_read_again(prefix, answers, monkeypatch, error):
     errors, read = [error], urllib3.HTTPResponse.read
 
     def fail_once(*arguments, **options):
@@ -70,39 +70,39 @@ def test_so_is_one_that_stalls_or_whose_tls_fails(place, answers, monkeypatch, e
 
     monkeypatch.setattr(urllib3.HTTPResponse, "read", fail_once)
     answers += [whole(b"small"), whole(b"small")]
-    assert place.get("x") == (b"small", '"1"')
+    assert prefix.get("x") == (b"small", '"1"')
 
 
-def test_an_object_that_is_replaced_between_attempts_is_not_mixed_with_the_old_one(place, answers):
+def test_an_object_that_is_replaced_between_attempts_is_not_mixed_with_the_old_one(prefix, answers):
     answers += [cut(whole()), whole(b"new", '"2"')] * 2
-    assert place.get("x") == (b"new", '"2"')
-    place.download("x", Path("x"))
+    assert prefix.get("x") == (b"new", '"2"')
+    prefix.download("x", Path("x"))
     assert Path("x").read_bytes() == b"new"
 
 
-def test_a_body_that_always_breaks_is_an_error_and_leaves_the_old_file(place, answers):
+def test_a_body_that_always_breaks_is_an_error_and_leaves_the_old_file(prefix, answers):
     answers += [cut(whole())] * s3.BODY_ATTEMPTS
     Path("x").write_text("old")
     with pytest.raises(Unavailable, match="The download of s3://ours/a/x keeps breaking off"):
-        place.download("x", Path("x"))
+        prefix.download("x", Path("x"))
     assert (os.listdir(), Path("x").read_text()) == (["x"], "old")
 
 
-def test_a_missing_or_forbidden_object_is_asked_for_once(place, answers):
+def test_a_missing_or_forbidden_object_is_asked_for_once(prefix, answers):
     answers += [(404, {}, b"<Error><Code>NoSuchKey</Code></Error>"), (403, {}, b"<Error><Code>Denied</Code></Error>")]
-    assert place.get("x") is None
+    assert prefix.get("x") is None
     with pytest.raises(Unavailable, match="Denied"), s3.explained("read x"):
-        place.get("x")
+        prefix.get("x")
 
 
-def test_a_broken_listing_is_read_again(place, answers):
+def test_a_broken_listing_is_read_again(prefix, answers):
     listing = b"<ListBucketResult><Contents><Key>a/x</Key><Size>3</Size></Contents></ListBucketResult>"
     answers += [cut(whole(listing)), whole(listing)]
-    assert place.sizes() == {"x": 3}
+    assert prefix.sizes() == {"x": 3}
 
 
 @pytest.mark.slow
-def test_a_new_node_fetches_its_kit_again_after_boto3_has_given_up(answers):
+def test_a_new_node_downloads_its_software_again_after_boto3_has_given_up(answers):
     answers += [cut(whole())] * 5 + [whole()]
     functions, _, last = (Path(launch_config.__file__).parent / "start-node.sh").read_text().strip().rpartition("\n")
     assert last.startswith("(serve)")

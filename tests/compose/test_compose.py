@@ -1,4 +1,4 @@
-"""Reading compose files, with no VM."""
+"""Test how compose files and Dockerfiles are read into stacks. No VM is needed."""
 
 from pathlib import Path
 
@@ -17,6 +17,7 @@ def read(text, metadata=None, **options):
 
 
 def service(lines, more="", **options):
+    """Read a file whose default service has the settings in `lines`, and which ends with the text `more`."""
     return read(f"services:\n  default: {{image: a, {lines}}}\n{more}", **options)
 
 
@@ -30,7 +31,7 @@ def service(lines, more="", **options):
         ("${TRICK}", "${A}"),
     ],
 )
-def test_variables(text, filled):
+def test_variables_are_filled_in_as_compose_does(text, filled):
     assert Variables({"A": "a", "EMPTY": "", "TRICK": "${A}"}).fill(text) == filled
 
 
@@ -59,7 +60,7 @@ def test_files_as_people_save_them_give_the_same_stack():
         assert StackReader().read("saved.yaml", {}, None) == clean
 
 
-def test_anchors_extends_includes_and_profiles():
+def test_anchors_extends_and_includes_are_merged_and_services_with_profiles_are_dropped():
     write("task/sub/base.yaml", "services:\n  base: {image: b, environment: [A=1, B=1], volumes: ['./data:/data']}")
     write("task/sub/more.yaml", "services:\n  more: {image: m}")
     write("task/sub/data/file", "x")
@@ -87,7 +88,7 @@ def test_a_service_that_extends_one_of_its_own_file_keeps_its_context_and_octal_
     assert (stack.builds[default["image"]].bases, default["volumes"][0]["tmpfs"]) == (("from-sub",), {"mode": 0o1777})
 
 
-def test_an_in_memory_config():
+def test_a_compose_config_object_is_read_like_a_file():
     config = ComposeConfig(services={"default": ComposeService(image="a", mem_limit="3g", cpus=1.5)})
     stack = StackReader().read(config, {}, None)
     assert (stack.image_names, stack.size.memory_mib, stack.size.cpus) == (["a"], 3584, 2)
@@ -195,7 +196,7 @@ def test_substitutes_match_any_spelling_and_must_be_used():
         StackReader(substitutes=["typo=b"]).substitutes.require_used()
 
 
-def test_what_a_dockerfile_needs():
+def test_the_images_and_files_that_a_dockerfile_uses_are_found():
     text = """
         ARG TAG=1 BASE="base"
         # FROM commented
@@ -215,7 +216,10 @@ def test_what_a_dockerfile_needs():
         COPY --chown=1 one two*.txt /to/
         ADD ["with space", "https://example.test/x", "/to/"]
     """
-    assert dockerfiles.needs(text, {"TAG": "9"}) == (["base:9", "tools:2"], ["lock", "one", "two*.txt", "with space"])
+    assert dockerfiles.find_inputs(text, {"TAG": "9"}) == (
+        ["base:9", "tools:2"],
+        ["lock", "one", "two*.txt", "with space"],
+    )
 
 
 @pytest.mark.parametrize(("copied", "unused"), [("src", "unused"), (".", "logs/a.eval")])

@@ -1,4 +1,4 @@
-"""Errors that are the user's to fix."""
+"""Define the errors that the user must fix, as opposed to bugs in vmsweep."""
 
 import difflib
 import traceback
@@ -11,10 +11,10 @@ _NEVER_RAISED_ON_PURPOSE = (ArithmeticError, AssertionError, AttributeError, Loo
 
 
 class InputError(Exception):
-    """Bad input or set-up. The message names the cause and the fix, and is shown with no traceback."""
+    """The user's input or set-up is wrong. The message names the cause and the fix, and is shown with no traceback."""
 
     def __init__(self, message: str, about: str | None = None) -> None:
-        """`about`: the name or value at fault, as the user wrote it."""
+        """Pass the faulty name or value, as the user wrote it, in `about`, so that its line in a file can be found."""
         super().__init__(message)
         self.about = about
 
@@ -39,7 +39,7 @@ def is_our_bug(error: Exception) -> bool:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not one of `known`, with the nearest one that is."""
+    """Return the error for a name that is not one of `known`. The message suggests the nearest known name."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(name, choices, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -18,7 +18,7 @@ MAX_BYTES = 8 << 30
 
 
 def describe(folder: Path, paths: Iterable[str], ignored: tuple[str, ...] = ()) -> TaskFiles:
-    """Name the files by their contents, so that a change makes a new snapshot."""
+    """Describe the files at `paths` below `folder`, with a digest of them, so that a change makes a new snapshot."""
     chosen = tuple(sorted(set(paths)))
     if not chosen:
         return TaskFiles()
@@ -34,8 +34,10 @@ def describe(folder: Path, paths: Iterable[str], ignored: tuple[str, ...] = ()) 
                 "Put them in an image."
             )
         if stat.S_ISDIR(status.st_mode) and name not in chosen:
-            continue  # a new, empty `runs` must not count as a change
-        mode = status.st_mode | 0o777 * stat.S_ISLNK(status.st_mode)  # a link's are Linux's, on a Mac too
+            continue  # A new, empty folder such as `runs` must not count as a change.
+        mode = status.st_mode
+        if stat.S_ISLNK(mode):
+            mode |= 0o777  # Linux gives every link these permissions, and the digest must be the same on a Mac.
         digest.update(os.fsencode(f"{name}\0{mode}\0"))
         if path.is_symlink():
             digest.update(os.fsencode(os.readlink(path)))
@@ -46,8 +48,12 @@ def describe(folder: Path, paths: Iterable[str], ignored: tuple[str, ...] = ()) 
 
 
 def walk(folder: Path, paths: Iterable[str], ignored: tuple[str, ...]) -> Iterator[str]:
-    """Links are never followed. Keys in `.env`, and a run's own output, never come along with a folder."""
-    # Docker applies the patterns again, exactly. With exceptions among them, a folder may hold some that are wanted.
+    """Yield the relative name of each file and folder at or below `paths`, in a fixed order.
+
+    `ignored` holds patterns in the syntax of .dockerignore. Links are never followed. A `.env` file, which may hold
+    keys, and a run's own output are always left out.
+    """
+    # A `!` pattern may bring back a file of an ignored folder, so such a folder is kept. Docker filters again, exactly.
     matcher = PatternMatcher(list(ignored))
     has_exceptions = any(pattern.startswith("!") for pattern in ignored)
     waiting = list(reversed(list(paths)))
@@ -59,7 +65,7 @@ def walk(folder: Path, paths: Iterable[str], ignored: tuple[str, ...]) -> Iterat
         if (ignore and not (is_folder and has_exceptions)) or is_output(path):
             continue
         if path.name == ".env":
-            _warn_of(path)
+            _warn_once_about_env_file(path)
             continue
         yield name
         if is_folder:
@@ -67,14 +73,14 @@ def walk(folder: Path, paths: Iterable[str], ignored: tuple[str, ...]) -> Iterat
 
 
 def is_output(path: Path) -> bool:
-    """A sweep's folder, a log, or Python's cache. Taking these would make each run's files differ from the last's."""
+    """Tell whether a path is a sweep's folder, a log or Python's cache, any of which changes with every run."""
     if path.name in ("__pycache__", "nohup.out") or path.suffix == ".eval":
         return True
     return (path / "manifest.json").exists() and (path / "events.jsonl").exists()
 
 
 @functools.cache
-def _warn_of(path: Path) -> None:
+def _warn_once_about_env_file(path: Path) -> None:
     logging.getLogger(__name__).warning(
         f"{path} may hold keys, so the sandbox does not get it. If it should, rename it."
     )

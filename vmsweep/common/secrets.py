@@ -30,7 +30,7 @@ _PLACEHOLDER = re.compile(r"[A-Za-z_-]{0,15}|[0-9]{0,15}")
 _PATH = re.compile(r"(?![A-Za-z0-9+/]{40,}=*$)[/~.].*")
 
 _known: dict[str, str] = {}
-"""For each piece of a key, the name under which the key was given."""
+"""This maps each piece of a key to the name under which the key was given."""
 
 
 def remember_environment() -> None:
@@ -57,6 +57,7 @@ def _is_key(name: str, value: str) -> bool:
 
 
 def remember(name: str, key: str) -> None:
+    """Make `redact` hide this key from here on, unless it looks like a placeholder or a path."""
     pieces = _ORDINARY_RUN.findall(key)
     if _LETTERS_AND_DIGITS.fullmatch(key):
         pieces.append(key)  # a password with much punctuation has no long run

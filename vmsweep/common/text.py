@@ -4,12 +4,12 @@ import re
 
 from vmsweep.common import secrets
 
-# Control characters but the newline and tab; the marks that reorder text; halves of surrogate pairs.
+# This matches control characters other than newline and tab, the marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def shortened(text: str, most: int) -> str:
-    """Both ends of a long text."""
+    """Return the text, with its middle left out if it is longer than `most` characters."""
     if len(text) <= most:
         return text
     return f"{text[: most // 2]}\n[{len(text) - most} characters left out]\n{text[-(most // 2) :]}"

@@ -17,15 +17,15 @@ from vmsweep.common.errors import InputError, unknown
 from vmsweep.common.user_input import size_guard, yaml_files, yaml_syntax
 from vmsweep.compose.variables import Variables, map_strings
 
-MAX_CHAIN = 50  # of files that include each other, or of services that extend each other
+MAX_CHAIN = 50  # This limits a chain of files that include each other, or of services that extend each other.
 SECTIONS = ("services", "networks", "volumes", "configs", "secrets")
-# Other lists are appended to by a service that extends another.
+# A service that extends another replaces these lists, and appends to all other lists.
 _REPLACED_LISTS = ("command", "entrypoint", "test")
 
 
 class _Constructor(SafeConstructor):
     def integer(self, node: Any) -> Any:
-        """Compose keeps one habit of YAML 1.1: a mode such as 0755 is octal."""
+        """Read an integer. Compose keeps one habit of YAML 1.1, which is that a mode such as 0755 is octal."""
         return int(node.value, 8) if re.fullmatch(r"0[0-7]+", node.value) else self.construct_yaml_int(node)
 
 
@@ -42,10 +42,10 @@ class _Reader(yaml_syntax.SeparatingTabs, Reader):
 class _Composer(Composer):
     def __init__(self, loader: Any = None) -> None:
         super().__init__(loader)
-        self._typed = size_guard.SizeGuard("it")
+        self._guard = size_guard.SizeGuard("it")
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self._typed.add(None)  # counting as we go stops the parsing of a file with far too many values
+        self._guard.add(None)  # Counting each node stops the parsing of a file with far too many values early.
         event = self.parser.peek_event()
         tag, where = getattr(event, "tag", None), f"line {event.start_mark.line + 1}"
         if tag in ("!reset", "!override"):
@@ -54,37 +54,42 @@ class _Composer(Composer):
         return super().compose_node(parent, index)
 
 
-def read(
-    path: Path, variables: Variables, depth: int = 0, allowance: size_guard.SizeGuard | None = None
-) -> dict[str, Any]:
-    return complete(_parse(yaml_files.read_text(path)), path.parent, variables, depth, path.resolve(), allowance)
+def read(path: Path, variables: Variables, depth: int = 0, guard: size_guard.SizeGuard | None = None) -> dict[str, Any]:
+    """Parse a compose file, and expand it as `expand` does."""
+    raw = _parse(yaml_files.read_text(path))
+    return expand(raw, path.parent, variables, depth=depth, own_path=path.resolve(), guard=guard)
 
 
-def complete(
+def expand(
     raw: Any,
     folder: Path,
     variables: Variables,
+    *,
     depth: int = 0,
-    own: Path | None = None,
-    allowance: size_guard.SizeGuard | None = None,
+    own_path: Path | None = None,
+    guard: size_guard.SizeGuard | None = None,
 ) -> dict[str, Any]:
-    """`allowance` bounds a file together with all that it includes and extends."""
+    """Fill in a parsed document's variables, make its paths absolute, and merge its `extends` and `include`.
+
+    Relative paths start from `folder`. `own_path` is the document's file, if it has one, and `depth` counts the files
+    that led to it. `guard` limits the size of the first file together with all that it includes and extends.
+    """
     if depth > MAX_CHAIN:
         raise InputError("its files include or extend each other in a circle")
     if not isinstance(raw, dict):
         raise InputError("it is not a mapping with a `services` key")
-    allowed = allowance or size_guard.SizeGuard("it", "aliases, variables, `include` and `extends`")
-    allowed.add(raw)
+    total_size = guard or size_guard.SizeGuard("it", "aliases, variables, `include` and `extends`")
+    total_size.add(raw)
 
     def filled(text: str) -> str:
         result = variables.fill(text)
         if len(result) > len(text):
-            allowed.add(result)
+            total_size.add(result)
         return result
 
     @functools.cache
     def other_file(name: str) -> dict[str, Any]:
-        return read(folder / name, variables, depth + 1, allowed)
+        return read(folder / name, variables, depth + 1, total_size)
 
     document: dict[str, Any] = map_strings(raw, filled)
     for section in SECTIONS:
@@ -97,19 +102,20 @@ def complete(
             entry["file"] = _absolute(folder, entry["file"])
 
     def extended(name: str, chain: int = 0) -> dict[str, Any]:
+        """Return a service, merged over the service that it extends."""
         service = dict(document["services"][name])
         parent = service.pop("extends", None)
         if parent is None:
             return service
         parent = {"service": parent} if isinstance(parent, str) else parent
-        elsewhere = "file" in parent and (folder / parent["file"]).resolve() != own
+        elsewhere = "file" in parent and (folder / parent["file"]).resolve() != own_path
         other = other_file(parent["file"]) if elsewhere else document
         if parent["service"] not in other["services"]:
             raise unknown("service to extend", parent["service"], other["services"])
         if chain > MAX_CHAIN:
             raise InputError(f"the service {name} extends itself")
         base = extended(parent["service"], chain + 1) if other is document else other["services"][parent["service"]]
-        allowed.add(base)
+        total_size.add(base)
         return _merge(copy.deepcopy(base), service)
 
     document["services"] = {name: extended(name) for name in document["services"]}
@@ -118,21 +124,24 @@ def complete(
             service["build"] = {"context": str(folder.resolve())} | service["build"]
     for entry in document.pop("include", None) or []:
         for name in _as_list(entry["path"] if isinstance(entry, dict) else entry):
-            included = read(folder / name, variables, depth + 1, allowed)
+            included = read(folder / name, variables, depth + 1, total_size)
             for section in SECTIONS:
                 document[section] = included[section] | document[section]
     return document
 
 
-def overlaid(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+def apply_overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Merge the sections of `over` into those of `base`. For any other top-level key, `base` wins."""
     return over | base | {section: _merge(base[section], over[section]) for section in SECTIONS}
 
 
 @functools.lru_cache(maxsize=64)
 def _parse(text: str) -> Any:
-    # YAML 1.2, as Compose reads it: `no` is a string, and `22:22` is not a number.
+    # Compose reads YAML 1.2, in which `no` is a string and `22:22` is not a number.
     loader = YAML(typ="safe", pure=True)
-    loader.Reader, loader.Composer, loader.Constructor = _Reader, _Composer, _Constructor
+    loader.Reader = _Reader
+    loader.Composer = _Composer
+    loader.Constructor = _Constructor
     loader.reader.separating = yaml_syntax.separating_tabs(text)
     try:
         root = yaml_syntax.only_document(loader.compose_all(text), "line {}".format)
@@ -166,7 +175,7 @@ def _normalize(service: dict[str, Any], folder: Path, variables: Variables) -> N
     if isinstance(service.get("depends_on"), list):
         service["depends_on"] = {name: {"condition": "service_started"} for name in service["depends_on"]}
     if "volumes" in service:
-        service["volumes"] = [_volume(volume, folder) for volume in _as_list(service["volumes"])]
+        service["volumes"] = [_normalize_volume(volume, folder) for volume in _as_list(service["volumes"])]
     if "env_file" in service:
         files = [entry if isinstance(entry, dict) else {"path": entry} for entry in _as_list(service["env_file"])]
         service["env_file"] = [entry | {"path": _absolute(folder, entry["path"])} for entry in files]
@@ -178,7 +187,7 @@ def _normalize(service: dict[str, Any], folder: Path, variables: Variables) -> N
 
 
 def _assignments(entries: Any, variables: Variables) -> dict[str, Any]:
-    """`NAME=value` lists or mappings. A name with no value asks for the host's variable."""
+    """Turn a `NAME=value` list or a mapping into a mapping. A name with no value takes that of the variable."""
     if isinstance(entries, list):
         pairs = (str(entry).partition("=") for entry in entries)
         entries = {name: value if equals else None for name, equals, value in pairs}
@@ -188,7 +197,8 @@ def _assignments(entries: Any, variables: Variables) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _volume(volume: Any, folder: Path) -> Any:
+def _normalize_volume(volume: Any, folder: Path) -> Any:
+    """Give a bind mount its long form and an absolute source. Return any other volume as it is."""
     if isinstance(volume, str):
         source, colon, rest = volume.partition(":")
         if not colon or not source.startswith((".", "/", "~")):
@@ -202,6 +212,7 @@ def _volume(volume: Any, folder: Path) -> Any:
 
 
 def _merge(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Merge `own` over `base`. Mappings are merged key by key, and most lists are joined without repeats."""
     merged = base | own
     for key in base.keys() & own.keys():
         if isinstance(base[key], dict) and isinstance(own[key], dict):
@@ -223,4 +234,6 @@ def _mapping(value: Any, where: str) -> dict[str, Any]:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

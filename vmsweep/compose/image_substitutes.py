@@ -1,4 +1,7 @@
-"""`--image NAME=OTHER`, where the name may be a pattern."""
+"""Apply `--image NAME=OTHER`, which makes a sandbox use the image OTHER wherever it names NAME.
+
+NAME may be a pattern with stars. The variable VMSWEEP_IMAGES holds further substitutes, separated by commas.
+"""
 
 import os
 import re
@@ -17,6 +20,8 @@ def from_environment() -> list[str]:
 
 @dataclass(frozen=True)
 class _Pattern:
+    """A substitute whose name has stars, each of which matches any text."""
+
     name: str
     other: str
 
@@ -35,8 +40,10 @@ class _Pattern:
 
 
 class Substitutes:
+    """The user's substitutes. They remember the names that were looked up, so that a mistyped one can be reported."""
+
     def __init__(self, given: Iterable[str]) -> None:
-        """Those in VMSWEEP_IMAGES may go unused. `given` may not."""
+        """Combine `given` with VMSWEEP_IMAGES. `require_used` checks only the substitutes in `given`."""
         self._others: dict[names.Reference, str] = {}
         self._patterns: list[_Pattern] = []
         for text in from_environment():
@@ -46,6 +53,7 @@ class Substitutes:
         self._matched: set[str] = set()
 
     def _add(self, text: str) -> str:
+        """Add one `NAME=OTHER`, and return its NAME."""
         name, _, other = (part.strip() for part in text.partition("="))
         if not name or not other:
             raise InputError(f"--image {text} must have the form --image NAME=OTHER.")
@@ -60,20 +68,26 @@ class Substitutes:
         return name
 
     def find_exact(self, name: str) -> str | None:
-        self._asked[reference := names.parse(name)] = name
+        """Return the substitute that was given for this very image, and ignore the patterns."""
+        reference = names.parse(name)
+        self._asked[reference] = name
         return self._others.get(reference)
 
     def find(self, name: str) -> str | None:
-        """An exact name wins over any pattern, and a later pattern over an earlier one."""
+        """Return an image's substitute. An exact name wins over any pattern, and a later pattern over an earlier."""
         other = self.find_exact(name)
         # The bundled image has a name like one of Docker Hub's, but no registry or mirror holds it.
-        for pattern in [] if names.is_bundled(name) else reversed(self._patterns):
+        if names.is_bundled(name):
+            return other
+        for pattern in reversed(self._patterns):
             if found := pattern.match(names.parse(name)):
                 self._matched.add(pattern.name)
-                other = other or pattern.fill(found)
+                if not other:
+                    other = pattern.fill(found)
         return other
 
     def require_used(self) -> None:
+        """Raise `InputError` if a given substitute has matched none of the images that were looked up."""
         for name in self._required:
             if "*" in name and name not in self._matched:
                 raise unknown("pattern of images to substitute:", name, self._asked.values())

@@ -12,11 +12,15 @@ from vmsweep.records.sandbox.stack import Build, Image, Stack, TaskFiles
 from vmsweep.vm_images.sources import names
 
 
-def find(files: TaskFiles, then_current: str) -> TaskFiles:
-    """Where they were or, since a project may have been moved, at the same place below the current folder."""
+def find(files: TaskFiles, original_cwd: str) -> TaskFiles:
+    """Find a stack's files, unchanged, on this machine. If they cannot be found, return them marked as `gone`.
+
+    Look where they were and then, since a project may have been moved, at the same place relative to the current
+    folder. `original_cwd` was the current folder when the stack was stored.
+    """
     if not files.paths:
         return files
-    here = os.path.abspath(os.path.relpath(files.folder, then_current))
+    here = os.path.abspath(os.path.relpath(files.folder, original_cwd))
     for folder in map(Path, [os.environ.get(ROOT_VARIABLE, "") + files.folder, here]):
         if all(os.path.lexists(folder / path) for path in files.paths):
             found = file_lists.describe(folder, files.paths, files.ignored)
@@ -26,7 +30,10 @@ def find(files: TaskFiles, then_current: str) -> TaskFiles:
 
 
 def relocated(stack: Stack, find: Callable[[TaskFiles], TaskFiles], substitutes: Substitutes) -> Stack:
-    """An image stays pinned, unless it or its base has a substitute other than the one that it had."""
+    """Return the stack with this machine's files, mirror and substitutes. `find` locates each set of files.
+
+    An image stays pinned, unless it or its base has a substitute other than the one that it had.
+    """
 
     source = stack.source.model_copy(update={"mirror": ImageSource.parse(None).mirror or stack.source.mirror})
 
@@ -35,17 +42,28 @@ def relocated(stack: Stack, find: Callable[[TaskFiles], TaskFiles], substitutes:
 
     def image(old: Image) -> Image:
         bases = {name: image(base) for name, base in old.bases.items()}
+        new_build = build(old.build) if old.build else None
         return old.through(source.mirror).model_copy(
-            update={"source": on_this_node(old.source), "build": old.build and build(old.build), "bases": bases}
+            update={"source": on_this_node(old.source), "build": new_build, "bases": bases}
         )
 
-    sources = {name: on_this_node(other) for name, other in stack.substitutes.items()}
-    pulled = stack.digests.keys() - stack.builds.keys()
-    others = {name: other for name in pulled if (other := substitutes.find(name)) and other != sources.get(name)}
-    images = {name: image(old) for name, old in stack.images.items() if not others.keys() & {name, *old.bases}}
+    stored = {name: on_this_node(other) for name, other in stack.substitutes.items()}
+    changed = {}
+    for name in stack.digests.keys() - stack.builds.keys():
+        other = substitutes.find(name)
+        if other and other != stored.get(name):
+            changed[name] = other
+    still_pinned = {name: image(old) for name, old in stack.images.items() if not changed.keys() & {name, *old.bases}}
     builds = {name: build(old) for name, old in stack.builds.items()}
-    where = {"substitutes": sources | others, "source": source, "images": images}
-    return stack.model_copy(update={"files": find(stack.files), "builds": builds, **where})
+    return stack.model_copy(
+        update={
+            "files": find(stack.files),
+            "builds": builds,
+            "substitutes": stored | changed,
+            "source": source,
+            "images": still_pinned,
+        }
+    )
 
 
 def on_this_node(source: str) -> str:

@@ -1,4 +1,7 @@
-"""From a sandbox's config to a stack."""
+"""Turn a sandbox's config into a `Stack`, and refuse what cannot run in a VM.
+
+The config is a compose file, a Dockerfile, Inspect's `ComposeConfig`, a task's own `Composition`, or None.
+"""
 
 import functools
 import json
@@ -23,15 +26,16 @@ from vmsweep.records.sandbox.stack import BUNDLED_IMAGE, Build, Stack, TaskFiles
 CONFIG_FILES = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
 GUEST_FOLDER = "/scratch/project"
 GUEST_DEVICES = ("/dev/net/tun", "/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
-SWE_IMAGES_KEY = "x-vmsweep-swe-images"  # with this, the built-in SWE tasks' compose file gives their default
-# What Inspect's Docker provider runs when a task has no compose file.
-_PLAIN = {"command": "tail -f /dev/null", "init": True, "network_mode": "none"}
+# Under this key, the compose file of the built-in SWE tasks names their default source of images.
+SWE_IMAGES_KEY = "x-vmsweep-swe-images"
+# Inspect's Docker provider runs a service with these settings when a task has no compose file.
+_DEFAULT_SERVICE = {"command": "tail -f /dev/null", "init": True, "network_mode": "none"}
 
 logger = logging.getLogger(__name__)
 
 
 class StackReader:
-    """Reads the stacks of one run. Files are hashed once, however many samples share them."""
+    """A reader for the stacks of one run. It hashes files once, however many samples share them."""
 
     def __init__(
         self,
@@ -56,7 +60,11 @@ class StackReader:
         task_folder: Path | None,
         networked: bool = False,
     ) -> Stack:
-        """`task_folder` is None where it is not known; then the config's own folder stands in."""
+        """Return the stack of one sample, whose `metadata` supplies variables.
+
+        Only files below `task_folder` may be mounted. If it is None, or the config's file lies outside it, that file's
+        own folder takes its place. `networked` tells whether the run's network policy allows any connection.
+        """
         variables = Variables({**self._host_variables, **from_sample(metadata)})
         folder = root = (task_folder or Path.cwd()).resolve()
         name = config if isinstance(config, str) else "The sandbox's config"
@@ -64,29 +72,31 @@ class StackReader:
         try:
             if isinstance(config, Composition):
                 name, root, allowed = config.title, Path(config.root).resolve(), config.allowed
-                document = compose_files.complete(json.loads(config.compose_json), root, variables)
+                document = compose_files.expand(json.loads(config.compose_json), root, variables)
                 if config.overlay:
                     variables.define(config.variables)
-                    document = compose_files.overlaid(document, compose_files.read(Path(config.overlay), variables))
+                    document = compose_files.apply_overlay(
+                        document, compose_files.read(Path(config.overlay), variables)
+                    )
             elif isinstance(config, str):
                 path = folder / config
                 folder = path.parent.resolve()
                 if task_folder is None or not folder.is_relative_to(root):
                     root = folder
                 if is_dockerfile(path.name):
-                    service = _PLAIN | {"build": {"context": ".", "dockerfile": path.name.replace("$", "$$")}}
-                    document = compose_files.complete({"services": {"default": service}}, folder, variables)
+                    service = _DEFAULT_SERVICE | {"build": {"context": ".", "dockerfile": path.name.replace("$", "$$")}}
+                    document = compose_files.expand({"services": {"default": service}}, folder, variables)
                 else:
                     document = compose_files.read(folder / path.name, variables)
             elif isinstance(config, ComposeConfig):
                 raw = config.model_dump(mode="json", by_alias=True, exclude_none=True)
-                document = compose_files.complete(raw, folder, variables)
+                document = compose_files.expand(raw, folder, variables)
             elif config is None:
-                plain = {"services": {"default": _PLAIN | {"image": BUNDLED_IMAGE}}}
-                document = compose_files.complete(plain, folder, variables)
+                plain = {"services": {"default": _DEFAULT_SERVICE | {"image": BUNDLED_IMAGE}}}
+                document = compose_files.expand(plain, folder, variables)
             else:
                 raise InputError(f"it is a {type(config).__name__}, not a compose file, Dockerfile or ComposeConfig")
-            stack = self._stack(document, root, networked)
+            stack = self._to_stack(document, root, networked)
         except InputError as error:
             raise InputError(f"{name} cannot run in a VM: {str(error).rstrip('.')}.") from None
         except (TypeError, AttributeError, KeyError) as error:
@@ -100,7 +110,8 @@ class StackReader:
         self._warned |= variables.blank
         return stack.model_copy(update={"allowed": allowed}) if allowed and networked else stack
 
-    def _stack(self, document: dict[str, Any], root: Path, networked: bool) -> Stack:
+    def _to_stack(self, document: dict[str, Any], root: Path, networked: bool) -> Stack:
+        """Check an expanded compose document, and turn it into a stack. The document is modified on the way."""
         # Compose starts no service that has a profile unless asked to, and Inspect never asks.
         services = {name: service for name, service in document["services"].items() if not service.get("profiles")}
         document["services"] = services
@@ -110,12 +121,10 @@ class StackReader:
         for name, service in services.items():
             _refuse_impossible(name, service)
             service.pop("pull_policy", None)
-        for section in compose_files.SECTIONS[1:]:
-            for name, entry in document[section].items():
-                if entry.get("external") or (entry.get("driver_opts") or {}).get("o", "").count("bind"):
-                    raise InputError(f"{section}.{name} lives on the host. Declare it in the file instead")
-        for network in document["networks"].values() if networked else []:
-            network.pop("internal", None)  # Docker would refuse its containers' look-ups
+        _refuse_host_resources(document)
+        if networked:
+            for network in document["networks"].values():
+                network.pop("internal", None)  # Docker would refuse the look-ups of an internal network's containers.
         builds = self._take_builds(services)
         pulled = {service["image"] for service in services.values()} - builds.keys()
         pulled.update(*(build.bases for build in builds.values()))
@@ -139,12 +148,14 @@ class StackReader:
         )
 
     def _substitute(self, name: str, source: ImageSource) -> str | None:
-        """Find the user's substitute for an image, by its own name or else by that of the build that it stands for."""
+        """Find the user's substitute for an image, by its own name or else by the name of Epoch AI's build of it."""
         rebuilt = epochs_build(name) if source.swe == "epoch" else None
-        return self.substitutes.find(name) or (rebuilt and self.substitutes.find(rebuilt))
+        if other := self.substitutes.find(name):
+            return other
+        return self.substitutes.find(rebuilt) if rebuilt else None
 
     def _take_builds(self, services: dict[str, Any]) -> dict[str, Build]:
-        """Give each service that is built an image, by a name that is its build's alone."""
+        """Replace each service's `build` with an image name that is unique to the build. Return builds by name."""
         builds: dict[str, Build] = {}
         renamed: dict[str, str] = {}
         for name, service in services.items():
@@ -155,7 +166,8 @@ class StackReader:
                 build = dockerfiles.read(spec, self._build_network, self._describe)
             except InputError as error:
                 raise InputError(f"the build of service {name}: {error}") from None
-            builds[image := f"built/{build.key[:12]}"] = build
+            image = f"built/{build.key[:12]}"
+            builds[image] = build
             renamed[service.get("image", image)] = image
             service["image"] = image
         for service in services.values():
@@ -184,17 +196,26 @@ class StackReader:
             for volume in service.get("volumes", []):
                 if isinstance(volume, dict) and volume.get("type") == "bind":
                     created = (volume.get("bind") or {}).get("create_host_path", False)
-                    take(volume, "source", f"a bind mount of service {name}", not created)
+                    take(volume, "source", f"a bind mount of service {name}", required=not created)
             for entry in service.get("env_file", []):
-                take(entry, "path", f"an env_file of service {name}", entry.get("required", True))
+                take(entry, "path", f"an env_file of service {name}", required=entry.get("required", True))
         for section in ("configs", "secrets"):
             for name, entry in document[section].items():
                 if "file" in entry:
-                    take(entry, "file", f"the file of {section}.{name}", True)
+                    take(entry, "file", f"the file of {section}.{name}", required=True)
         return self._describe(root, tuple(sorted(paths)))
 
 
+def _refuse_host_resources(document: dict[str, Any]) -> None:
+    """Refuse a network, volume, config or secret that would have to exist on the host."""
+    for section in ("networks", "volumes", "configs", "secrets"):
+        for name, entry in document[section].items():
+            if entry.get("external") or (entry.get("driver_opts") or {}).get("o", "").count("bind"):
+                raise InputError(f"{section}.{name} lives on the host. Declare it in the file instead")
+
+
 def _refuse_impossible(name: str, service: dict[str, Any]) -> None:
+    """Refuse a service that asks for something that a VM lacks, and remove the service's `platform`."""
     deploy = service.get("deploy") or {}
     reserved = (deploy.get("resources") or {}).get("reservations") or {}
     if service.get("gpus") or reserved.get("devices") or service.get("runtime") == "nvidia":

@@ -1,4 +1,4 @@
-"""Compose's `${VARIABLE}` syntax, filled in from the sample and from host variables that the user named."""
+"""Fill in Compose's `${VARIABLE}` syntax, from the sample and from the host variables that the user named."""
 
 import os
 import re
@@ -13,16 +13,17 @@ MAX_NESTING = 50
 
 
 def from_sample(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The variables that Inspect's Docker provider offers."""
+    """Return a sample's metadata as the variables that Inspect's Docker provider offers."""
     return {f"SAMPLE_METADATA_{str(key).replace(' ', '_').upper()}": value for key, value in metadata.items()}
 
 
 def passed(names: Iterable[str]) -> list[str]:
+    """Return the names of the host variables to pass to the sandbox: `names`, and those in VMSWEEP_PASS_ENV."""
     return [*names, *filter(None, re.split(r"[,\s]+", os.environ.get("VMSWEEP_PASS_ENV", "")))]
 
 
 def from_host(names: Iterable[str] = ()) -> dict[str, str]:
-    """The host variables in `names` and in VMSWEEP_PASS_ENV."""
+    """Return the values of the host variables in `names` and in VMSWEEP_PASS_ENV. Each must be set."""
     wanted = passed(names)
     if missing := [name for name in wanted if name not in os.environ]:
         raise InputError(f"The variable {missing[0]} is to be passed to the sandbox, but is not set. Set it first.")
@@ -30,18 +31,22 @@ def from_host(names: Iterable[str] = ()) -> dict[str, str]:
 
 
 class Variables:
+    """The variables that a compose file or a Dockerfile may use."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
         self.blank: set[str] = set()
-        """Names that had neither a value nor a default."""
+        """This collects the names that were used, but had neither a value nor a default."""
 
     def get(self, name: str) -> str | None:
         return str(self._values[name]) if name in self._values else None
 
     def define(self, templates: Iterable[tuple[str, str]]) -> None:
+        """Add variables, given as pairs of a name and a text that may use the existing variables."""
         self._values = {**self._values, **{name: self.fill(text) for name, text in templates}}
 
     def fill(self, text: str, depth: int = 0) -> str:
+        """Return the text with each variable replaced by its value. A value is never expanded in its turn."""
         if depth > MAX_NESTING:
             raise InputError(f"variables are nested more than {MAX_NESTING} deep")
         parts = []
@@ -60,14 +65,15 @@ class Variables:
                 parts.append(value or "")
             else:
                 end = _closing_brace(text, position)
-                parts.append(self._choose(name, operator, text[position:end], depth))
+                parts.append(self._apply_operator(name, operator, text[position:end], depth))
                 position = end + 1
             length += len(parts[-1])
             if length > size_guard.MAX_CHARACTERS:
                 raise InputError(f"the variables in {text[:40]!r} hold over {size_guard.MAX_CHARACTERS >> 20} MiB")
         return "".join(parts) + text[position:]
 
-    def _choose(self, name: str, operator: str, other: str, depth: int) -> str:
+    def _apply_operator(self, name: str, operator: str, other: str, depth: int) -> str:
+        """Evaluate `${name-other}`, `${name+other}` or `${name?other}`. With a colon, empty counts as unset."""
         value = self.get(name)
         present = bool(value) if operator.startswith(":") else value is not None
         if operator.endswith("+"):
@@ -80,6 +86,7 @@ class Variables:
 
 
 def _closing_brace(text: str, start: int) -> int:
+    """Return the position of the brace that closes the one opened before `start`."""
     depth = 1
     for position in range(start, len(text)):
         depth += {"{": 1, "}": -1}.get(text[position], 0)

@@ -18,7 +18,8 @@ def session() -> Any:
     import boto3
     import botocore.session
 
-    core, region = botocore.session.Session(), None
+    core = botocore.session.Session()
+    region = None
     if profile := _login_profile(core.full_config["profiles"], core.profile or "default"):
         region = _issuing_region(profile["login_session"]) or profile.get("region")
     return boto3.Session(botocore_session=core, region_name=region)
@@ -34,7 +35,7 @@ def configured_region() -> str | None:
 
 def _login_profile(profiles: dict[str, dict[str, str]], name: str) -> dict[str, str] | None:
     """Find the profile that `aws login` signed in to: the named one, or one from which it assumes a role."""
-    for _ in profiles:  # this ends even if profiles name each other in a circle
+    for _ in profiles:  # The loop is bounded, since profiles may name each other in a circle.
         profile = profiles.get(name, {})
         if "login_session" in profile:
             return profile

@@ -1,4 +1,4 @@
-"""A place in an S3 bucket."""
+"""Read and write the objects under a prefix of an S3 bucket, and handle the errors of AWS calls."""
 
 import contextlib
 import email.utils
@@ -15,9 +15,10 @@ from vmsweep.common import atomic
 from vmsweep.common.aws import aws_login
 from vmsweep.common.errors import Unavailable
 
-AT_ONCE = 16
+AT_ONCE = 16  # A caller may run this many transfers in parallel.
 BODY_ATTEMPTS = 6
-BODY_WAIT_SECONDS = 0.25  # before the second attempt. Each further wait is twice as long.
+BODY_WAIT_SECONDS = 0.25  # This is the wait before the second attempt. Each further wait is twice as long.
+MULTIPART_BYTES = 8 << 20  # A file of at least this size is uploaded in parts.
 
 
 class _BrokenBody(Unavailable):
@@ -26,7 +27,7 @@ class _BrokenBody(Unavailable):
 
 @contextlib.contextmanager
 def explained(what: str) -> Iterator[None]:
-    """`what` completes "Cannot"."""
+    """Turn an AWS error in the block into `Unavailable`, with a message that begins "Cannot {what}"."""
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
@@ -41,13 +42,13 @@ def explained(what: str) -> Iterator[None]:
 
 
 def code(error: BaseException) -> str | None:
-    """Of an error of AWS's."""
+    """Return the code of an AWS error, such as "NoSuchKey", or None for any other error."""
     response: dict[str, dict[str, str]] = getattr(error, "response", None) or {}
     return response.get("Error", {}).get("Code")
 
 
 def patiently(*codes: str, seconds: int = 60) -> tenacity.Retrying:
-    """AWS takes a while to hear of its own changes."""
+    """Return a retrier for errors with these codes. AWS takes a while to see the resources that it has just changed."""
     retry = tenacity.retry_if_exception(lambda error: code(error) in codes)
     return tenacity.Retrying(
         retry=retry, stop=tenacity.stop_after_delay(seconds), wait=tenacity.wait_fixed(3), reraise=True
@@ -55,8 +56,11 @@ def patiently(*codes: str, seconds: int = 60) -> tenacity.Retrying:
 
 
 class Prefix:
+    """The objects under one `s3://bucket/prefix` URL. Methods take object names that are relative to the prefix."""
+
     def __init__(self, url: str, region: str | None = None) -> None:
-        self.url, self._region = url, region
+        self.url = url
+        self._region = region
         self.bucket, _, self._prefix = url.removeprefix("s3://").partition("/")
 
     @functools.cached_property
@@ -66,54 +70,62 @@ class Prefix:
         config = Config(max_pool_connections=4 * AT_ONCE, retries={"mode": "standard"}, connect_timeout=10)
         return aws_login.session().client("s3", self._region or aws_login.configured_region(), config=config)
 
-    def _at(self, name: str) -> dict[str, str]:
+    def _location(self, name: str) -> dict[str, str]:
         return {"Bucket": self.bucket, "Key": f"{self._prefix}/{name}"}
 
     def sizes(self, below: str = "") -> dict[str, int]:
-        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=self._at(below)["Key"])
+        """Return the size in bytes of each object whose name starts with `below`."""
+        pages = self.client.get_paginator("list_objects_v2").paginate(
+            Bucket=self.bucket, Prefix=self._location(below)["Key"]
+        )
         return {
             each["Key"][len(self._prefix) + 1 :]: each["Size"] for page in pages for each in page.get("Contents", [])
         }
 
     def get(self, name: str) -> tuple[bytes, str] | None:
         """Return an object's content and its ETag, or None if there is no such object."""
+        content = io.BytesIO()
         try:
-            etag = self._read(name, content := io.BytesIO())
+            etag = self._read(name, content)
         except self.client.exceptions.NoSuchKey:
             return None
         return content.getvalue(), etag
 
     def age(self, name: str) -> float:
-        """In seconds, by the service's own clock."""
-        found = self.client.head_object(**self._at(name))
+        """Return the seconds since an object was last written, by S3's own clock."""
+        found = self.client.head_object(**self._location(name))
         now = email.utils.parsedate_to_datetime(found["ResponseMetadata"]["HTTPHeaders"]["date"])
         return float((now - found["LastModified"]).total_seconds())
 
     def put(self, name: str, data: bytes) -> None:
-        self.client.put_object(**self._at(name), Body=data)
+        self.client.put_object(**self._location(name), Body=data)
 
     def swap(self, name: str, data: bytes, etag: str | None) -> str | None:
-        """Only if it still has this ETag or, with None, does not exist. Returns the new ETag, or None."""
+        """Write an object only if it still has this ETag or, if `etag` is None, only if it does not exist.
+
+        Return the new ETag, or None if the condition did not hold.
+        """
         try:
             condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
-            return str(self.client.put_object(**self._at(name), Body=data, **condition)["ETag"])
+            return str(self.client.put_object(**self._location(name), Body=data, **condition)["ETag"])
         except self.client.exceptions.ClientError as error:
             if code(error) in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
                 return None
             raise
 
     def upload(self, name: str, path: Path) -> None:
-        """As it is when opened, even if it is replaced or grows meanwhile."""
+        """Upload a file as it is when opened, even if it is replaced or grows during the upload."""
         # boto3's upload_fileobj may choose awscrt's own S3 client, which does not keep our client's settings.
         from s3transfer.manager import TransferManager
         from s3transfer.utils import ReadFileChunk
 
         with path.open("rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) < 8 << 20:
+            size = os.fstat(file.fileno()).st_size
+            if size < MULTIPART_BYTES:
                 self.put(name, file.read())
             else:
                 with TransferManager(self.client) as manager:
-                    manager.upload(ReadFileChunk(file, size, size), self.bucket, self._at(name)["Key"]).result()
+                    manager.upload(ReadFileChunk(file, size, size), self.bucket, self._location(name)["Key"]).result()
 
     def download(self, name: str, path: Path) -> None:
         """Copy an object to `path`, which changes only when the whole object has arrived."""
@@ -138,7 +150,7 @@ class Prefix:
 
         file.seek(0)
         file.truncate()
-        found = self.client.get_object(**self._at(name))
+        found = self.client.get_object(**self._location(name))
         with contextlib.closing(found["Body"]) as body:
             try:
                 for chunk in body.iter_chunks(1 << 20):

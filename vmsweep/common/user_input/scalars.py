@@ -18,7 +18,7 @@ import yaml
 from vmsweep.common.errors import InputError
 
 Types = Set[type]
-"""Which of str, int, float and bool a value may be. The empty set means that this is not known."""
+"""Such a set says which of str, int, float and bool a value may be. It is empty if that is not known."""
 
 ANY: Types = frozenset()
 TEXT: Types = frozenset({str})
@@ -32,20 +32,22 @@ _MAX_DIGITS = 1000
 
 @dataclass(frozen=True)
 class UntypedScalar:
+    """An unquoted value whose meaning depends on the type that is wanted of it."""
+
     text: str
     where: str = field(compare=False)
-    """The file and line, or the flag, in which the value was typed."""
+    """This names the file and line, or the flag, in which the value was typed."""
     number: int | float | None = None
-    """The number that a person reads in the text."""
+    """This is the number that a person would read in the text, if there is one."""
     usual: object = None
-    """The meaning if the wanted type is not known. None if the text is ambiguous then."""
+    """The text has this meaning when the wanted type is not known. None means that the text is then ambiguous."""
 
 
 def unquoted(text: str, tag: str, where: str) -> object:
     """Return the value of an unquoted scalar, to which YAML 1.1 gives the type `tag`, such as "int"."""
     if tag == "bool":
-        switch = text.lower() in ("true", "yes", "on")
-        return switch if text.lower() in ("true", "false") else UntypedScalar(text, where, usual=switch)
+        is_true = text.lower() in ("true", "yes", "on")
+        return is_true if text.lower() in ("true", "false") else UntypedScalar(text, where, usual=is_true)
     if len(text) > _MAX_DIGITS:
         return text
     if tag == "timestamp":
@@ -55,7 +57,7 @@ def unquoted(text: str, tag: str, where: str) -> object:
         return text
     if tag in ("int", "float") and ":" in text:
         return UntypedScalar(text, where)
-    number = _number(text, tag)
+    number = _parse_number(text, tag)
     if number is None:
         return text
     if str(number) == text:
@@ -65,7 +67,7 @@ def unquoted(text: str, tag: str, where: str) -> object:
     return UntypedScalar(text, where, number, usual=number)
 
 
-def _number(text: str, tag: str) -> int | float | None:
+def _parse_number(text: str, tag: str) -> int | float | None:
     if _WHOLE.fullmatch(text):
         return int(text.replace("_", ""))
     if _DECIMAL.fullmatch(text):
@@ -79,7 +81,11 @@ def _number(text: str, tag: str) -> int | float | None:
 
 
 def settled(value: Any, wanted: Types | Callable[[], Types] = ANY) -> Any:
-    """Return `value` as plain data. `wanted` holds for the value or a list's items, and is called only if needed."""
+    """Return `value` as plain data, with each `UntypedScalar` in it replaced by its meaning.
+
+    `wanted` gives the allowed types of the value, or of a list's items. If it is a function, it is called only when
+    needed. A value that stays ambiguous raises `InputError`.
+    """
     if isinstance(value, dict):
         return {settled(key): settled(item) for key, item in value.items()}
     if isinstance(value, list):

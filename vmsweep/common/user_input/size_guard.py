@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from vmsweep.common.errors import InputError
 
@@ -11,32 +11,42 @@ MAX_CHARACTERS = 16 << 20
 MAX_DEPTH = 50
 
 
+class _Size(NamedTuple):
+    values: int
+    characters: int
+    levels: int
+
+
 class SizeGuard:
-    """Adds up the written-out size of values, and raises `InputError` as soon as the total passes a limit.
+    """A running total of the written-out size of values, which raises `InputError` as soon as it passes a limit.
 
     A value is plain data, or a node of PyYAML or of ruamel.yaml. A list or mapping that is reached several times
     is measured once, so the time taken is linear in what was typed.
     """
 
     def __init__(self, subject: str, repeated: str = "aliases", max_characters: int = MAX_CHARACTERS) -> None:
-        """`subject` and `repeated` go into the error: "SUBJECT has more than ..., with its REPEATED written out"."""
-        self._subject, self._repeated, self._max_characters = subject, repeated, max_characters
-        self._values = self._characters = 0
+        """Word the guard's error as "{subject} has more than ..., with its {repeated} written out"."""
+        self._subject = subject
+        self._repeated = repeated
+        self._max_characters = max_characters
+        self._values = 0
+        self._characters = 0
 
     def add(self, value: object) -> None:
-        values, characters, _ = self._measure(value, 0, {})
-        self._values += values
-        self._characters += characters
+        size = self._measure(value, depth=0, known={})
+        self._values += size.values
+        self._characters += size.characters
         self._check(self._values, self._characters)
 
-    def _measure(self, value: Any, depth: int, known: dict[int, tuple[int, int, int]]) -> tuple[int, int, int]:
-        """Return how many values and characters `value` holds, and how many levels it has."""
+    def _measure(self, value: Any, depth: int, known: dict[int, _Size]) -> _Size:
+        """Return the size of `value`. `known` holds, by id, the lists and mappings that were already measured."""
         if getattr(value, "id", None) == "scalar":
             value = value.value
         parts = _parts(value)
         if parts is None:
-            return 1, len(value) if isinstance(value, str) else 0, 0
-        if depth + known.get(id(value), (0, 0, 1))[2] > MAX_DEPTH:
+            return _Size(values=1, characters=len(value) if isinstance(value, str) else 0, levels=0)
+        known_levels = known[id(value)].levels if id(value) in known else 1
+        if depth + known_levels > MAX_DEPTH:
             raise too_deep(self._subject)
         if id(value) not in known:
             values, characters, levels = 1, 0, 1
@@ -46,7 +56,7 @@ class SizeGuard:
                 characters += part_characters
                 levels = max(levels, part_levels + 1)
                 self._check(values, characters)
-            known[id(value)] = values, characters, levels
+            known[id(value)] = _Size(values, characters, levels)
         return known[id(value)]
 
     def _check(self, values: int, characters: int) -> None:

@@ -19,11 +19,14 @@ MAX_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Document:
+    """A file's parsed value, with the means to find the line on which any part of the value was written."""
+
     path: Path
     value: Any
     _root: Callable[[], yaml.Node | None]
+    """This returns the file's YAML nodes, which know their lines. For JSON they are parsed only when needed."""
     _entries: dict[yaml.Node, dict[str, tuple[yaml.Node, yaml.Node]]] = field(default_factory=dict)
-    """The mappings that `place` has looked into, by key."""
+    """For each mapping that has been searched, this caches the nodes of its keys and values by the key's text."""
 
     def place(self, keys: Sequence[str | int]) -> str:
         """Name the line of the value at these keys, or at as many of the keys as the file has."""
@@ -54,7 +57,9 @@ class Document:
         try:
             yield
         except InputError as error:
-            for _, node in yaml_syntax.walk(self._root()) if error.about else ():
+            if not error.about:
+                raise
+            for _, node in yaml_syntax.walk(self._root()):
                 text = node.value if isinstance(node, yaml.ScalarNode) else ""
                 if error.about in (text, text.rpartition("@")[2], *map(str.strip, text.split(","))):
                     raise InputError(f"{_line(self.path, node.start_mark.line + 1)}: {error}") from None
@@ -62,7 +67,10 @@ class Document:
 
 
 def read(path: Path, as_written: bool = False) -> Document:
-    """With `as_written` every scalar but null is text. Otherwise the value may hold `scalars.Unsettled`."""
+    """Read a file as JSON if its name ends in .json, and as YAML otherwise.
+
+    With `as_written`, every scalar but null is text. Otherwise the value may hold `scalars.UntypedScalar` objects.
+    """
     text = read_text(path)
     if path.suffix.lower() == ".json":
         return _read_json(path, text, as_written)
@@ -97,7 +105,7 @@ def read_text(path: Path) -> str:
 def _read_json(path: Path, text: str, as_written: bool) -> Document:
     outline = functools.cache(lambda: yaml_syntax.outline(text))
 
-    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def mapping_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
             if key in found:
@@ -105,17 +113,22 @@ def _read_json(path: Path, text: str, as_written: bool) -> Document:
             found[key] = value
         return found
 
-    def fraction(typed: str) -> object:
+    def untyped_float(typed: str) -> object:
         return scalars.UntypedScalar(typed, str(path), float(typed), usual=float(typed))
 
-    def constant(name: str) -> None:
+    def refuse_constant(name: str) -> None:
         raise InputError(f"{name} is not a number that JSON allows.", about=name)
 
     try:
         with Document(path, None, outline).blamed():
-            value = json.loads(text, object_pairs_hook=mapping, parse_float=fraction, parse_constant=constant)
+            value = json.loads(
+                text,
+                object_pairs_hook=mapping_without_repeats,
+                parse_float=untyped_float,
+                parse_constant=refuse_constant,
+            )
         size_guard.SizeGuard(str(path)).add(value)
-        json.dumps(value, ensure_ascii=False, default=str).encode()  # fails on half of an escaped character
+        json.dumps(value, ensure_ascii=False, default=str).encode()  # This fails on a lone surrogate.
     except json.JSONDecodeError as error:
         advice = ""
         if text.startswith("```"):
@@ -134,6 +147,7 @@ def _read_json(path: Path, text: str, as_written: bool) -> Document:
 
 
 def _line_of_repeat(path: Path, root: yaml.Node | None, key: str) -> str:
+    """Name the line on which a mapping gives `key` for the second time."""
     for _, node in yaml_syntax.walk(root):
         if isinstance(node, yaml.MappingNode):
             lines = [name.start_mark.line + 1 for name, _ in node.value if name.value == key]

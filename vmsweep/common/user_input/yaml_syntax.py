@@ -9,8 +9,8 @@ import yaml
 from vmsweep.common.errors import InputError
 from vmsweep.common.user_input import scalars, size_guard
 
-Place = Callable[[int], str]
-"""Names a line, counted from 1, for the start of an error message."""
+LineNamer = Callable[[int], str]
+"""Such a function names a line, counted from 1, for the start of an error message."""
 
 _STANDARD = "tag:yaml.org,2002:"
 _KNOWN_TAGS = {_STANDARD + name for name in ("str", "int", "float", "bool", "null", "map", "seq", "merge")}
@@ -38,8 +38,10 @@ class SeparatingTabs:
 
 def separating_tabs(text: str) -> frozenset[int]:
     """Return the positions of the tabs that neither indent a line nor follow a backslash."""
+    if "\t" not in text:
+        return frozenset()
     found: list[int] = []
-    for blanks in _BLANKS.finditer(text) if "\t" in text else ():
+    for blanks in _BLANKS.finditer(text):
         start, end = blanks.span()
         before, after = text[start - 1 : start], text[end : end + 1]
         indents = before in "\r\n" and after not in "\r\n" and (after, text[start]) != ("#", "\t")
@@ -50,7 +52,7 @@ def separating_tabs(text: str) -> frozenset[int]:
 
 
 def refuse_tag(tag: str | None, where: str) -> None:
-    """YAML takes a leading `!` for a tag and drops it, which turns `! grep` into `grep`."""
+    """Refuse a tag that is not standard. YAML takes a leading `!` for a tag, which turns `! grep` into `grep`."""
     if tag is not None and tag not in _KNOWN_TAGS:
         raise InputError(
             f"{where}: YAML takes {tag.replace(_STANDARD, '!!')} for a tag, and not for part of the value. "
@@ -58,7 +60,7 @@ def refuse_tag(tag: str | None, where: str) -> None:
         )
 
 
-def only_document(roots: Iterable[Any], place: Place) -> Any:
+def only_document(roots: Iterable[Any], place: LineNamer) -> Any:
     """Return the root node of the one document that is not empty, so that a final `---` does no harm."""
     found = None
     for root in roots:
@@ -90,24 +92,28 @@ def whole_characters(text: str) -> str:
 
 
 class _Loader(SeparatingTabs, yaml.SafeLoader):
-    def __init__(self, text: str, subject: str, place: Place, as_written: bool) -> None:
+    """A YAML loader that refuses unknown tags, notes unused anchors, and leaves ambiguous scalars untyped."""
+
+    def __init__(self, text: str, subject: str, place: LineNamer, as_written: bool) -> None:
         super().__init__(text)
         self.separating = separating_tabs(text)
-        self.place, self.as_written = place, as_written
-        self.typed = size_guard.SizeGuard(subject)
+        self.place = place
+        self.as_written = as_written
+        self.guard = size_guard.SizeGuard(subject)
         self.unused_anchors: dict[yaml.Node, str] = {}
         self.tagged: set[yaml.Node] = set()
 
     def peek(self, index: int = 0) -> str:
         character = super().peek(index)
-        return " " if character == "\t" and self.flow_level else character  # between brackets nothing is indentation
+        return " " if character == "\t" and self.flow_level else character  # Between brackets, no tab indents.
 
     def check_plain(self) -> bool:
+        """Let an unquoted value begin with `@`, as `@FILE` does, although YAML reserves that character."""
         return self.peek() == "@" or bool(super().check_plain())
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()  # type: ignore[no-untyped-call]
-        self.typed.add(None)  # counting as we go stops the parsing of a file with far too many values
+        self.guard.add(None)  # Counting each node stops the parsing of a file with far too many values early.
         if isinstance(event, yaml.AliasEvent):
             node = super().compose_node(parent, index)
             assert node is not None
@@ -146,11 +152,11 @@ class _Loader(SeparatingTabs, yaml.SafeLoader):
 
 
 def parse(
-    text: str, subject: str, place: Place, *, as_written: bool = False, is_flag: bool = False
+    text: str, subject: str, place: LineNamer, *, as_written: bool = False, is_flag: bool = False
 ) -> tuple[Any, yaml.Node | None]:
-    """Return the value and its root node. Raises `yaml.YAMLError` for bad syntax, and `InputError` for the rest.
+    """Return the value and its root node. Raise `yaml.YAMLError` for bad syntax, and `InputError` for other mistakes.
 
-    With `as_written` every scalar but null is text. Otherwise the value may hold `scalars.Unsettled`.
+    With `as_written`, every scalar but null is text. Otherwise the value may hold `scalars.UntypedScalar` objects.
     `is_flag` marks one line that was typed for a flag, in which nobody means to write a comment.
     """
     loader = _Loader(text, subject, place, as_written)
@@ -165,7 +171,9 @@ def parse(
     size_guard.SizeGuard(subject).add(root)
     for key, node in walk(root):
         if isinstance(node, yaml.MappingNode):
-            _check_keys(node, text, place)
+            if node.flow_style:
+                _check_flow_keys(node, text, place)
+            _refuse_repeats(node, place)
         elif isinstance(node, yaml.SequenceNode) and node.flow_style:
             _check_numbers(node, text, place)
         elif isinstance(node, yaml.ScalarNode) and not node.style:
@@ -174,7 +182,7 @@ def parse(
 
 
 def outline(text: str) -> yaml.Node | None:
-    """Return the nodes of JSON text, whose only use is to find lines. None if YAML cannot parse the text."""
+    """Return the YAML nodes of JSON text, which serve to find lines, or None if YAML cannot parse the text."""
     try:
         return _Loader(text.replace("\t", " "), "", str, as_written=True).get_single_node()
     except (yaml.YAMLError, RecursionError, InputError):
@@ -182,7 +190,7 @@ def outline(text: str) -> yaml.Node | None:
 
 
 def walk(root: yaml.Node | None) -> Iterator[tuple[str, yaml.Node]]:
-    """Yield each node once, in the order of the text, with the key that it is under. A key is under no key."""
+    """Yield each node once, in the order of the text, with the key that it is under. A key's own node gets ""."""
     waiting, seen = [("", root)], set()
     while waiting:
         key, node = waiting.pop()
@@ -197,7 +205,7 @@ def walk(root: yaml.Node | None) -> Iterator[tuple[str, yaml.Node]]:
                 waiting += [(name.value if isinstance(name, yaml.ScalarNode) else "", item), ("", name)]
 
 
-def _refuse_repeats(mapping: yaml.MappingNode, place: Place) -> None:
+def _refuse_repeats(mapping: yaml.MappingNode, place: LineNamer) -> None:
     seen = set()
     for key, _ in mapping.value:
         if isinstance(key, yaml.ScalarNode):
@@ -206,10 +214,10 @@ def _refuse_repeats(mapping: yaml.MappingNode, place: Place) -> None:
             seen.add(key.value)
 
 
-def _check_keys(mapping: yaml.MappingNode, text: str, place: Place) -> None:
-    """Between braces a comma ends a value, so YAML reads `{a: 0,15}` as `a: 0` and a key `15` with no value."""
+def _check_flow_keys(mapping: yaml.MappingNode, text: str, place: LineNamer) -> None:
+    """Refuse a key between braces that was not meant as one. YAML reads `{a: 0,15}` as `a: 0` and a key `15`."""
     previous = None
-    for key, value in mapping.value if mapping.flow_style else ():
+    for key, value in mapping.value:
         is_bare = isinstance(key, yaml.ScalarNode) and not key.style and value.value == "" and not value.style
         if is_bare and ":" not in text[key.end_mark.index : value.start_mark.index]:
             where = place(key.start_mark.line + 1)
@@ -221,10 +229,9 @@ def _check_keys(mapping: yaml.MappingNode, text: str, place: Place) -> None:
             if ":" in key.value:
                 raise InputError(f"{where}: YAML reads {key.value} as one key. Put a space after the colon.")
         previous = value
-    _refuse_repeats(mapping, place)
 
 
-def _check_numbers(sequence: yaml.SequenceNode, text: str, place: Place) -> None:
+def _check_numbers(sequence: yaml.SequenceNode, text: str, place: LineNamer) -> None:
     """Refuse a list whose commas are plainly inside its numbers, as in `[100,000]` or `[0,5, 0,7]`."""
     typed = text[sequence.start_mark.index : sequence.end_mark.index]
     if _NUMBERS.fullmatch(typed) and (found := _THOUSANDS.search(typed) or _PAIRS.fullmatch(typed)):
@@ -234,13 +241,13 @@ def _check_numbers(sequence: yaml.SequenceNode, text: str, place: Place) -> None
         )
 
 
-def _check_unquoted(key: str, node: yaml.ScalarNode, text: str, loader: _Loader, in_a_flag: bool) -> None:
+def _check_unquoted(key: str, node: yaml.ScalarNode, text: str, loader: _Loader, is_flag: bool) -> None:
     """Refuse free text whose first word YAML takes for an anchor, or whose end it takes for a comment."""
     where = loader.place(node.start_mark.line + 1)
     if re.match(r"[\w./-]+:\N{NO-BREAK SPACE}", node.value) and not key.endswith("prompt") and key not in _TEXT_KEYS:
         raise InputError(f"{where}: there is a no-break space after the colon. Type a plain space, or use quotes.")
     is_prose = key.endswith("prompt") or key in _TEXT_KEYS or bool(re.search(r"\w \w", node.value))
-    if node in loader.unused_anchors and (is_prose or in_a_flag or key in _COMMAND_KEYS):
+    if node in loader.unused_anchors and (is_prose or is_flag or key in _COMMAND_KEYS):
         raise InputError(
             f"{where}: YAML takes &{loader.unused_anchors[node]} for an anchor, which nothing uses. "
             "Remove it, or put the whole value in quotes."
@@ -254,8 +261,8 @@ def _check_unquoted(key: str, node: yaml.ScalarNode, text: str, loader: _Loader,
     could_be_text = is_prose and key not in _COMMAND_KEYS and gap == " "
     begins_a_word = bool(comment[1:2].strip())
     splits_a_prompt = key.endswith("prompt") and " " in node.value and node.value[-1].isalnum()
-    if in_a_flag or splits_quotes or (could_be_text and (begins_a_word or splits_a_prompt)):
-        advice = "" if in_a_flag or splits_quotes else " If it is a comment, put two spaces before the #."
+    if is_flag or splits_quotes or (could_be_text and (begins_a_word or splits_a_prompt)):
+        advice = "" if is_flag or splits_quotes else " If it is a comment, put two spaces before the #."
         raise InputError(
             f"{where}: YAML takes {comment[:40]!r} for a comment, and drops it. Put the whole value in quotes.{advice}"
         )
