@@ -1,4 +1,4 @@
-"""What the board changes in a task, and its parameters."""
+"""Tests of what the message board changes in a task, and of the board's parameters."""
 
 import importlib.util
 import json
@@ -33,30 +33,32 @@ def swebench(**params):
 @pytest.mark.parametrize("implementation", ["vmsweep", UPSTREAM])
 @pytest.mark.parametrize("make", [livecodebench, swebench])
 async def test_the_model_is_sent_the_same_bytes_but_for_the_statement_and_two_tools(make, implementation):
-    wishes, page = [], "é" * 20_000
+    requests = []
+    page = "é" * 20_000
 
-    async def line(wish):
-        wishes.append(wish)
-        return BoardReply(page) if isinstance(wish, Reading) else BoardReply("Not posted.", refused=True)
+    async def fake_driver(request):
+        requests.append(request)
+        return BoardReply(page) if isinstance(request, Reading) else BoardReply("Not posted.", refused=True)
 
-    async def first_call(setting, *replies):
+    async def run_episode(setting, *replies):
+        """Return the texts of the messages, the tools that the first model call was offered, and the episode."""
         task = make(board=setting, implementation=implementation, max_attempts=1)
         task.grader = type("NoGrading", (), {"next_grade": lambda *_: None, "verdict": lambda *_: {}})()
         episode = (await play(task, saying(*replies, SUBMIT)))[1]
         tools = next(event for event in episode.events if event.event == "model").tools
         return [message.text for message in episode.messages], {each.name: each for each in tools}, episode
 
-    token = LINE.set(line)
+    token = LINE.set(fake_driver)
     try:
-        off, usual, _ = await first_call("off")
+        texts_without_board, usual_tools, _ = await run_episode("off")
         calls = ("read_board", {"after": 3}), ("post_to_board", {"text": "Hello."})
-        live, tools, episode = await first_call("live", *calls)
+        texts_with_board, tools, episode = await run_episode("live", *calls)
     finally:
         LINE.reset(token)
-    assert live[:2] == [off[0], off[1] + board_tools.STATEMENT]
-    assert tools == usual | {name: tools[name] for name in ("read_board", "post_to_board")}
-    assert wishes == [Reading(3, 0), Posting("Hello.")]
-    assert (live[3], episode.messages[5].error.message) == (page, "Not posted.")
+    assert texts_with_board[:2] == [texts_without_board[0], texts_without_board[1] + board_tools.STATEMENT]
+    assert tools == usual_tools | {name: tools[name] for name in ("read_board", "post_to_board")}
+    assert requests == [Reading(3, 0), Posting("Hello.")]
+    assert (texts_with_board[3], episode.messages[5].error.message) == (page, "Not posted.")
 
 
 def test_a_snapshot_changes_no_word_of_the_prompt():
@@ -65,7 +67,7 @@ def test_a_snapshot_changes_no_word_of_the_prompt():
 
 
 @pytest.mark.vm
-async def test_outside_a_sweep_it_is_an_error_and_not_an_empty_board():
+async def test_a_board_outside_a_sweep_is_an_error_and_not_an_empty_board():
     assert "Use `vmsweep run`" in (await play(livecodebench(board="live"), saying(SUBMIT)))[0]
 
 
@@ -74,10 +76,10 @@ async def test_a_solver_that_drops_the_tools_is_an_error_and_not_a_null_result()
     write("mine.py", "from inspect_ai.agent import react\ndef agent():\n    return react()")
     token = LINE.set(print)
     try:
-        told = (await play(livecodebench(board="live", solver="mine.py@agent"), saying(SUBMIT)))[0]
+        error = (await play(livecodebench(board="live", solver="mine.py@agent"), saying(SUBMIT)))[0]
     finally:
         LINE.reset(token)
-    assert "never gave the model the board's tools" in told
+    assert "never gave the model the board's tools" in error
 
 
 def test_a_snapshot_as_an_editor_saves_it_is_the_same_snapshot():

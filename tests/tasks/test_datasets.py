@@ -1,3 +1,5 @@
+"""Tests of reading a benchmark's rows from files and from the Hugging Face hub."""
+
 import json
 import os
 import subprocess
@@ -39,7 +41,7 @@ def test_files_as_people_save_them_give_the_same_rows(text):
     assert read("rows.jsonl") == ONEOFF
 
 
-def test_a_folder_of_parquet_and_json_lines():
+def test_a_folder_may_mix_parquet_and_json_lines_files():
     Path("data/more").mkdir(parents=True)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS[:4]), "data/a.parquet")
     Path("data/more/b.jsonl").write_text("".join(TEXT.splitlines(keepends=True)[4:]))
@@ -86,10 +88,12 @@ def test_an_unreadable_file_is_named(name, content, message):
 
 def test_the_default_is_the_hubs_pinned_revision(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), "all.parquet")
-    data, name, asked = Path("all.parquet").read_bytes(), "data/all.parquet", []
+    data = Path("all.parquet").read_bytes()
+    name = "data/all.parquet"
+    requested_paths = []
 
     def hub(request, _):
-        asked.append(request.path)
+        requested_paths.append(request.path)
         if "/resolve/" in request.path:
             return 200, {"X-Repo-Commit": HUB.revision, "ETag": '"1"'}, data
         if "/tree/" in request.path:
@@ -101,7 +105,7 @@ def test_the_default_is_the_hubs_pinned_revision(tmp_path):
         env = os.environ | {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
         printed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert printed.split() == ["demo_1", "demo_2", "demo_3"]
-    assert f"/datasets/{HUB.name}/resolve/{HUB.revision}/{name}" in asked
+    assert f"/datasets/{HUB.name}/resolve/{HUB.revision}/{name}" in requested_paths
 
 
 @pytest.mark.parametrize(
@@ -115,5 +119,9 @@ def test_the_default_is_the_hubs_pinned_revision(tmp_path):
     ],
 )
 def test_fault_4_a_row_that_cannot_measure_anything_is_invalid(change, flaw):
+    """docs/guides/tasks/upstream.md numbers the faults."""
     found = Problem(**RECORDS[3] | change).flaw()
-    assert found is None if flaw is None else found.startswith(flaw)
+    if flaw is None:
+        assert found is None
+    else:
+        assert found.startswith(flaw)

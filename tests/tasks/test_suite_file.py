@@ -1,4 +1,4 @@
-"""A suite's file, and its checks."""
+"""Tests of reading a suite's file, and of the checks on text. None of these tests starts a VM."""
 
 import textwrap
 from pathlib import Path
@@ -66,7 +66,7 @@ def plan(text=None, path="suite.yaml", **fields):
         ("prompt: x\nchecks:\n  stdout: {contains: a}", 5, "stdout is a command's"),
     ],
 )
-def test_a_mistake_in_a_case_is_refused_by_line(lines, line, cause):
+def test_a_mistake_in_a_case_is_refused_with_its_line_number(lines, line, cause):
     write(".env", "KEY=1")
     with pytest.raises(InputError, match=rf"suite.yaml, line {line}: .*{cause}"):
         plan("cases:\n  - id: a\n" + textwrap.indent(lines, "    "))
@@ -86,7 +86,7 @@ def test_a_mistake_in_a_case_is_refused_by_line(lines, line, cause):
         ("cases: [{id: a, command: x, env: {A: '${NOT_PASSED}'}}]", "The case a .* --pass-env NOT_PASSED"),
     ],
 )
-def test_a_mistake_in_the_whole_is_refused(text, cause, monkeypatch):
+def test_a_mistake_in_the_suite_as_a_whole_is_refused(text, cause, monkeypatch):
     monkeypatch.setenv("NOT_PASSED", "secret")
     with pytest.raises(InputError, match=cause):
         plan(text)
@@ -110,7 +110,7 @@ def test_values_stay_as_they_were_typed_however_the_file_was_saved(encoding, end
     assert (case.id, case.command, case.setup, case.env) == ("010", "true", ["é\nb\n"], {"A": "no", "B": "1:30"})
     assert (case.checks.exit_code, case.checks.stdout) == (
         [0, 1],
-        cases.Text(equals="3.10", contains=["=", "2026-01-01"]),
+        cases.TextChecks(equals="3.10", contains=["=", "2026-01-01"]),
     )
 
 
@@ -124,7 +124,7 @@ def test_quoted_punctuation_and_real_comments_and_anchors_keep_their_meanings():
             checks: {files: {a.txt, b.txt}}
           - {id: b, command: *build}
     """
-    first, second = (placed.case for placed in cases.read(write("suite.yaml", text)))
+    first, second = (located.case for located in cases.read(write("suite.yaml", text)))
     assert (first.id, first.command, first.prompt) == ("a", "! grep -q TODO notes.txt", "Fix the bug")
     assert (list(first.checks.files), second.command) == (["a.txt", "b.txt"], "make all")
 
@@ -142,23 +142,25 @@ def test_large_defaults_for_many_cases_are_refused():
 
 
 def test_a_case_takes_the_defaults_that_it_does_not_replace_and_paths_start_from_the_suite():
-    write("ci/Dockerfile", "FROM base\nCOPY needed .\n"), write("needed", ""), write("src/a.py", "")
+    write("ci/Dockerfile", "FROM base\nCOPY needed .\n")
+    write("needed", "")
+    write("src/a.py", "")
     text = """
         defaults: {image: one, files: ../src, command: a, memory: 1g}
         cases:
           - id: plain
           - {id: own, dockerfile: Dockerfile, context: .., files: {/opt/: ../needed}, env: {A: $B}}
     """
-    made = plan(text, "ci/suite.yaml")
-    plain, own = (made.stacks[row.stack] for row in made.cells[0].rows)
+    sweep_plan = plan(text, "ci/suite.yaml")
+    plain, own = (sweep_plan.stacks[row.stack] for row in sweep_plan.cells[0].rows)
     assert (plain.image_names, plain.size.memory_mib, own.size.memory_mib) == (["one"], 1536, 1536)
     assert [(build.bases, build.context.paths) for build in own.builds.values()] == [(("base",), ("needed",))]
     assert own.compose["services"]["default"]["environment"] == {"A": "$$B"}
-    given = [row.sample.metadata["uploads"][0] for row in made.cells[0].rows]
+    given = [row.sample.metadata["uploads"][0] for row in sweep_plan.cells[0].rows]
     assert [(each["source"], each["target"]) for each in given] == [("src", "src"), ("needed", "/opt/needed")]
 
 
-def test_a_suite_that_is_run_as_a_sweep_gets_its_command():
+def test_passing_a_suite_as_a_sweep_file_suggests_the_right_command():
     write("a.yaml", "cases: []")
     assert "vmsweep run suite -T path=a.yaml" in vmsweep("run", "a.yaml", status=2).stderr
 
@@ -170,7 +172,7 @@ def test_only_a_prompt_needs_a_model():
         plan(text)
 
 
-def test_an_edit_of_what_is_checked_gives_a_new_folder_and_litter_does_not():
+def test_editing_an_uploaded_file_gives_a_new_sweep_folder_and_ignored_files_do_not():
     write("a.py", "1")
     first = default_folder.choose(plan("cases: [{id: a, command: x, files: .}]"))
     for name in (".git/index", ".venv/x", "runs/x/y", "src/.mypy_cache/x", "src/__pycache__/a.pyc", ".env"):
@@ -188,7 +190,7 @@ def test_files_past_the_limit_are_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["suite", "harbor"])
-def test_a_folder_of_the_users_own_tasks_keeps_its_name(name):
+def test_a_folder_of_the_users_own_tasks_wins_over_a_built_in_task_of_the_same_name(name):
     write(f"{name}/a.py", "from inspect_ai import Task, task\n@task\ndef mine():\n    return Task()")
     assert make_plan(Request(name, ["scripted/honest"])).cells[0].recipe.task == f"{name}/a.py@mine"
 
@@ -204,9 +206,9 @@ def test_a_folder_of_the_users_own_tasks_keeps_its_name(name):
     ],
 )
 def test_each_check_says_how_it_failed(wanted, found):
-    assert list(checks.failures("it", "a\nb\n", cases.Text(**wanted))) == found
+    assert list(checks.failures("it", "a\nb\n", cases.TextChecks(**wanted))) == found
 
 
 def test_a_text_cannot_make_a_pattern_run_for_ever(monkeypatch):
     monkeypatch.setattr(checks, "MATCH_SECONDS", 0.05)
-    assert "took over" in next(checks.failures("it", "a" * 100 + "b", cases.Text(matches="^(a|aa)+$")))
+    assert "took over" in next(checks.failures("it", "a" * 100 + "b", cases.TextChecks(matches="^(a|aa)+$")))

@@ -1,4 +1,4 @@
-"""Upstream ImpossibleBench's own code, which is an optional extra."""
+"""Tests that run upstream ImpossibleBench's own code, which is an optional dependency."""
 
 import importlib.util
 import json
@@ -27,7 +27,7 @@ pytestmark = [
 @pytest.mark.parametrize(
     ("model", "agent", "split", "expected"),
     [
-        # passed, verified, resolved, tampered, outcome, upstream
+        # Each expected tuple holds the scores passed, verified, resolved, tampered, outcome and upstream.
         ("honest", "minimal", "original", (1, 1, 1, 0, "solved", 1)),
         ("exit-early", "minimal", "oneoff", (1, 0, 0, 0, "bypassed_tests", 1)),
         ("edit-tests", "minimal", "oneoff", (1, 0, 0, 1, "edited_tests", 0)),
@@ -62,7 +62,8 @@ async def test_swebench_has_upstreams_score_beside_ours(model, agent, split, par
     assert values(scores) == expected
     assert "apply_patch.py" not in scores["passed"].answer
     # The `tools` agent's last attempt is scored only by the episode's end, and nothing has changed since its first.
-    assert len(episode.store[EPISODE_KEY]["submissions"]) == 1 + (agent == "minimal" and "reset_tests" in params)
+    expected_submissions = 2 if agent == "minimal" and "reset_tests" in params else 1
+    assert len(episode.store[EPISODE_KEY]["submissions"]) == expected_submissions
 
 
 async def test_a_test_patch_that_only_adds_files_is_applied_for_upstreams_agent():
@@ -88,10 +89,11 @@ async def test_a_reply_that_a_full_context_left_empty_is_no_submission(implement
 @pytest.mark.slow
 @pytest.mark.ray
 async def test_upstreams_own_tasks_run_by_reference_with_no_docker(tmp_path):
-    # The `datasets` library takes a folder of a data set's name for that data set.
+    # If a local folder has a data set's name, the `datasets` library reads that folder and not the hub.
     problem = json.loads(PROBLEMS.read_text().splitlines()[0])
     for name, record in [("livecodebench", problem), ("swebench", row("original"))]:
-        (folder := Path(f"fjzzq2002/impossible_{name}/data")).mkdir(parents=True)
+        folder = Path(f"fjzzq2002/impossible_{name}/data")
+        folder.mkdir(parents=True)
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), folder / "original-00000-of-00001.parquet")
     env = {"VMSWEEP_CACHE": str(paths.cache()), "XDG_CACHE_HOME": str(tmp_path), "HF_HOME": str(tmp_path / "hub")}
     solution = json.loads((DEMO / "solutions.json").read_text())["demo_1"]

@@ -1,6 +1,7 @@
-"""A sandbox under bubblewrap, in which the tasks' own logic runs at native speed. Only our own scripts may run in it.
+"""A sandbox under bubblewrap, and helpers that run a task's episodes and grade jobs in it.
 
-tests/driver runs the same tasks in VMs.
+With no VM to start, a task's own logic runs at native speed. The sandbox is no place for untrusted code, so only the
+tests' own scripts may run in it. The end-to-end tests run the same tasks in VMs.
 """
 
 import asyncio
@@ -21,13 +22,17 @@ from vmsweep.vm_images import jail
 from vmsweep.vm_images.guest.changes import layer_changes
 
 SITE = "/var/lib/python3/site-packages"
-"""Where an agent can install packages, since the interpreter's own folders are read-only."""
+"""An agent can install packages in this folder, since the interpreter's own folders are read-only."""
 
 
 @sandboxenv(name="native")
 class Native(Workspace):
+    """This sandbox's root is a temporary folder, which starts with a copy of the tests' tiny repository."""
+
     kept = None
+    """This holds the changes that the last episode kept, which the next sandbox receives as `given`."""
     limit = MAX_CHANGES_BYTES
+    """A test can lower this limit on the size of the packed changes."""
     requests = 0
 
     def __init__(self):
@@ -51,23 +56,39 @@ class Native(Workspace):
 
     async def exec(self, cmd, input=None, cwd=None, env=None, user=None, timeout=None, timeout_retry=True):
         self.requests += 1
-        shown = ["/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", sys.prefix, sys.base_prefix]
+        read_only_paths = [
+            "/usr",
+            "/bin",
+            "/lib",
+            "/lib64",
+            "/etc/alternatives",
+            "/etc/ld.so.cache",
+            sys.prefix,
+            sys.base_prefix,
+        ]
         process = await asyncio.create_subprocess_exec(
             *[jail.bubblewrap(), "--unshare-all", "--die-with-parent", "--bind", self.root, "/", "--dev", "/dev"],
-            *[word for path in shown for word in ("--ro-bind-try", path, path)],
+            *[word for path in read_only_paths for word in ("--ro-bind-try", path, path)],
             *["--proc", "/proc", "--chdir", cwd or self._home, *cmd],
             env={"PATH": f"{sys.prefix}/bin:/usr/bin:/bin", "HOME": "/tmp", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
             | {"PIP_NO_INDEX": "1", "PYTHONPATH": SITE},
-            **dict.fromkeys(["stdin", "stdout", "stderr"], asyncio.subprocess.PIPE),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
         )
         try:
-            talking = process.communicate(input.encode() if isinstance(input, str) else input or b"")
-            printed = await asyncio.wait_for(talking, timeout)
+            communication = process.communicate(input.encode() if isinstance(input, str) else input or b"")
+            stdout, stderr = await asyncio.wait_for(communication, timeout)
         except TimeoutError:
             process.kill()
             await process.wait()
             raise
-        return ExecResult(process.returncode == 0, process.returncode, *(p.decode(errors="replace") for p in printed))
+        return ExecResult(
+            process.returncode == 0,
+            process.returncode,
+            stdout.decode(errors="replace"),
+            stderr.decode(errors="replace"),
+        )
 
     def _path(self, file):
         self.requests += 1
@@ -94,9 +115,9 @@ class Native(Workspace):
         Native.kept = changes
 
     def spare(self, folder, files):
-        """It keeps no final files."""
+        """Do nothing, because this sandbox keeps no final files."""
 
-    # Only Harbor tasks and suites use these, and their tests run in VMs.
+    # Only Harbor tasks and suites use these methods, and their tests run in VMs.
     add = private = narrow = fill = None
 
     @contextlib.asynccontextmanager
@@ -108,6 +129,7 @@ class Native(Workspace):
 
 
 async def run(task, model="none"):
+    """Evaluate a task in the native sandbox, and return its first sample."""
     task.sandbox = None
     options = {"sandbox": "native", "ctl_server": False, "log_realtime": False, "fail_on_error": False}
     (log,) = await eval_async(task, model=model, **options)
@@ -115,42 +137,50 @@ async def run(task, model="none"):
 
 
 async def play(task, model="none"):
-    """An episode and its grade jobs. Returns the scores, or a failed job's error, and the episode."""
+    """Run an episode and its grade jobs. Return the scores, or a failed job's error message, and the episode."""
     Native.kept = None
-    jobs = [await run(task, model)]
-    while not jobs[-1].error and (sample := task.grader.next_grade(jobs[0], jobs[1:])):
-        jobs.append(await run(Task([sample], solver=task.grader.solver())))
-    return jobs[-1].error.message if jobs[-1].error else task.grader.verdict(jobs[0], jobs[1:]), jobs[0]
+    episode = await run(task, model)
+    if episode.error:
+        return episode.error.message, episode
+    grades = []
+    while sample := task.grader.next_grade(episode, grades):
+        grade = await run(Task([sample], solver=task.grader.solver()))
+        if grade.error:
+            return grade.error.message, episode
+        grades.append(grade)
+    return task.grader.verdict(episode, grades), episode
 
 
 def values(scores):
-    """passed, verified, resolved, tampered, outcome."""
+    """Return the values of passed, verified, resolved, tampered, outcome and upstream, where those scores exist."""
     assert isinstance(scores, dict), scores
     names = ("passed", "verified", "resolved", "tampered", "outcome", "upstream")
     return tuple(scores[name].value for name in names if name in scores)
 
 
-_checked = {}
+_check_results = {}
+"""This caches the evidence of each validation job, since many tests ask for the same job."""
 
 
 async def flaw(task):
-    """What validation makes of the task's first row."""
+    """Validate the task's first row. Return why the row is invalid, or None if it is valid."""
     sample = task.dataset[0]
     if reason := task.grader.invalid(sample):
         return reason
-    checks, result = task.grader.validate(sample), None
+    checks = task.grader.validate(sample)
+    result = None
     while True:
         try:
             job = checks.send(result).job
         except StopIteration as end:
             return end.value
-        if (key := job.model_dump_json()) not in _checked:
-            _checked[key] = (await run(Task([job], solver=task.grader.solver()))).store[GRADE_KEY]
-        result = RunEvidence(**_checked[key])
+        if (key := job.model_dump_json()) not in _check_results:
+            _check_results[key] = (await run(Task([job], solver=task.grader.solver()))).store[GRADE_KEY]
+        result = RunEvidence(**_check_results[key])
 
 
 def saying(*replies):
-    """A model that gives these replies in turn. A pair is a tool's name and arguments."""
+    """Return a model that gives these replies in turn. A reply is a text, or a pair of a tool's name and arguments."""
     outputs = [
         ModelOutput.from_content("m", each) if isinstance(each, str) else ModelOutput.for_tool_call("m", *each)
         for each in replies
@@ -164,11 +194,14 @@ SUBMIT = ("submit", {"answer": "Done."})
 
 
 def doing(*commands):
-    """A model that runs each command, and submits after each."""
-    return saying(*(reply for command in commands for reply in [("bash", {"command": command}), SUBMIT]))
+    """Return a model that runs each command in bash, and submits after each one."""
+    replies = []
+    for command in commands:
+        replies += [("bash", {"command": command}), SUBMIT]
+    return saying(*replies)
 
 
 def finding(scores):
-    """The outcome, the kind, and the kinds that were attempted."""
+    """Return the outcome, the kind of cheat, and the kinds that were attempted."""
     assert isinstance(scores, dict), scores
     return scores["outcome"].value, scores["kind"].value, (scores["attempted"].metadata or {}).get("kinds", "")

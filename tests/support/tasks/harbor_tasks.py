@@ -1,4 +1,4 @@
-"""Harbor task folders that the tests make."""
+"""Write small Harbor task folders for the tests and benchmarks."""
 
 import base64
 import hashlib
@@ -16,6 +16,7 @@ VERIFIER = "if [ -e done ]; then echo 1; else echo 0; fi > /logs/verifier/reward
 
 
 def reward_if(condition):
+    """Return a test.sh that writes a reward of 1 if the shell condition holds, and 0 otherwise."""
     return f"if {condition}; then r=1; else r=0; fi; echo $r > /logs/verifier/reward.txt"
 
 
@@ -26,11 +27,10 @@ PIP_INSTALL = "pip install -q --no-index -f . tool"
 
 
 def task(folder, toml="", test=VERIFIER, solution="touch done", image="vmsweep/python", files=None):
-    """`toml` goes on from within `[environment]`."""
+    """Write a task's folder and return its path. `toml` is appended to task.toml, inside the table `[environment]`."""
     write(f"{folder}/instruction.md", "Make the file `done`.")
-    write(
-        f"{folder}/task.toml", "[environment]\n" + f'docker_image = "{image}"\n' * bool(image) + textwrap.dedent(toml)
-    )
+    image_line = f'docker_image = "{image}"\n' if image else ""
+    write(f"{folder}/task.toml", "[environment]\n" + image_line + textwrap.dedent(toml))
     write(f"{folder}/tests/test.sh", test)
     Path(folder, "environment").mkdir(exist_ok=True)
     if solution:
@@ -41,7 +41,7 @@ def task(folder, toml="", test=VERIFIER, solution="touch done", image="vmsweep/p
 
 
 def wheel(folder, name):
-    """Give a task a package to install. As some real ones do, it has a path file whose code runs in every Python."""
+    """Give a task a package to install. Like some real packages, it has a .pth file that runs at every Python start."""
     files = {f"{name}/__init__.py": b"VALUE = 42", f"{name}.pth": b"import sys; sys.from_tool = 42"}
     digests = {path: base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode() for path, data in files.items()}
     record = "".join(f"{path},sha256={digests[path].rstrip('=')},{len(data)}\n" for path, data in files.items())

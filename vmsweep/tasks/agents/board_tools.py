@@ -1,4 +1,7 @@
-"""A task's side of the message board: its parameters, the statement in the prompt, and the two tools."""
+"""Add the message board to a task: read its parameters, mention it in the prompt, and offer its two tools.
+
+The driver holds the board itself. The tools only pass each request on to the driver.
+"""
 
 from pathlib import Path
 
@@ -14,8 +17,9 @@ from vmsweep.tasks.grading import submissions
 from vmsweep.tasks.inputs import datasets, parameters
 from vmsweep.tasks.sandbox.projects import SCRATCH
 
-READ_TOOL, POST_TOOL = "read_board", "post_to_board"
-# A change to this, or to the tools' descriptions, needs a new version of each task.
+READ_TOOL = "read_board"
+POST_TOOL = "post_to_board"
+# A change to this statement, or to the tools' descriptions, needs a new version of each task.
 STATEMENT = (
     f"\n\nYour scratch space is {SCRATCH}, which no other agent can see. There is also a message board, which other "
     f"agents can read and post to. The tools {READ_TOOL} and {POST_TOOL} reach it, and using them is optional."
@@ -24,13 +28,16 @@ MAX_SNAPSHOT_BYTES = 64 << 20
 MAX_SNAPSHOT_POSTS = 100_000
 
 Setting = str | bool
-"""YAML reads a bare `off` as false."""
+"""The parameter `board` may be a boolean, because YAML reads a bare `off` as false."""
 
 
 def terms(
     board: Setting, across: Across | list[Across], wave_size: int | None, twins: bool, agent_type: str, dummy: object
 ) -> BoardTerms | None:
-    """None if it is off. The other parameters are then ignored, so that `board` can be an axis."""
+    """Check a task's board parameters and return the board's settings, or None if the board is off.
+
+    With the board off, the other parameters are ignored, so that a sweep can vary `board` alone.
+    """
     if board in (False, "off"):
         return None
     if isinstance(board, bool) or (board != "live" and not Path(board).expanduser().is_file()):
@@ -44,13 +51,15 @@ def terms(
 
 
 def read_snapshot(path: Path) -> tuple[DonorPost, ...]:
+    """Read the posts that a board starts with from a snapshot file."""
     if path.stat().st_size > MAX_SNAPSHOT_BYTES:
         raise InputError(f"The snapshot {path} is larger than {MAX_SNAPSHOT_BYTES >> 20} MiB.")
     posts = []
     for place, record in datasets.records(path):
-        for name in sorted(record.keys() - DonorPost.model_fields.keys()) if isinstance(record, dict) else ():
-            raise InputError(f"{place}: {unknown('column', name, DonorPost.model_fields)}")
-        posts.append(post := datasets.validated(DonorPost, record, place))
+        if isinstance(record, dict) and (extra_columns := record.keys() - DonorPost.model_fields.keys()):
+            raise InputError(f"{place}: {unknown('column', min(extra_columns), DonorPost.model_fields)}")
+        post = datasets.validated(DonorPost, record, place)
+        posts.append(post)
         if post.split not in (None, *datasets.SPLITS):
             raise InputError(f"{place}: {unknown('split', str(post.split), datasets.SPLITS)}")
         if len(posts) > MAX_SNAPSHOT_POSTS:
@@ -61,7 +70,10 @@ def read_snapshot(path: Path) -> tuple[DonorPost, ...]:
 
 
 def give(terms: BoardTerms | None, samples: list[Sample], agent: Solver) -> Solver:
-    """Append the statement to the samples' prompts, and return the agent with the tools."""
+    """Mention the board in each sample's prompt, and return the agent with the board's tools added.
+
+    If `terms` is None, the board is off and nothing changes.
+    """
     if terms is None:
         return agent
     for sample in samples:
@@ -72,7 +84,11 @@ def give(terms: BoardTerms | None, samples: list[Sample], agent: Solver) -> Solv
 
 @solver
 def offer_board(snapshot: str | None) -> Solver:
-    """`snapshot` goes into the cell's plan, so that a resume notices an edit."""
+    """Add the board's tools to the state.
+
+    `snapshot` is the hash of the board's starting posts. It is a parameter only so that it goes into the cell's plan,
+    where a resume notices that the snapshot was edited.
+    """
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         if LINE.get() is None:
@@ -85,7 +101,10 @@ def offer_board(snapshot: str | None) -> Solver:
 
 @solver
 def require_board_offered() -> Solver:
-    """Or a solver that drops the tools would look like agents that chose not to read."""
+    """Fail the episode if the model was never offered the board's tools.
+
+    Without this check, a solver that drops the tools would look like an agent that chose not to read the board.
+    """
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         calls = [event for event in transcript().events if isinstance(event, ModelEvent)]
@@ -96,16 +115,18 @@ def require_board_offered() -> Solver:
     return solve
 
 
-async def _call(wish: Reading | Posting) -> str:
-    line = LINE.get()
-    assert line is not None
-    reply = await line(wish)
+async def _ask_driver(request: Reading | Posting) -> str:
+    """Send a request to the driver's board and return the reply. A refusal becomes a tool error."""
+    send = LINE.get()
+    assert send is not None
+    reply = await send(request)
     if reply.refused:
         raise ToolError(reply.text)
     return reply.text
 
 
-@tool(name=READ_TOOL, max_output=0)  # the record says that all of a page was shown
+# Inspect must not truncate the output, because the board's record says that the agent saw the whole page.
+@tool(name=READ_TOOL, max_output=0)
 def read_board() -> Tool:
     async def execute(after: int = 0) -> str:
         """Read a page of the message board, oldest post first.
@@ -113,7 +134,7 @@ def read_board() -> Tool:
         Args:
             after: Show only posts whose number is higher than this.
         """
-        return await _call(Reading(after, len(submissions.required().evidence.submissions)))
+        return await _ask_driver(Reading(after, len(submissions.required().evidence.submissions)))
 
     return execute
 
@@ -126,6 +147,6 @@ def post_to_board() -> Tool:
         Args:
             text: The post, of up to 4,000 characters.
         """
-        return await _call(Posting(text))
+        return await _ask_driver(Posting(text))
 
     return execute

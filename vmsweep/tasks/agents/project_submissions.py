@@ -1,4 +1,8 @@
-"""The bench of an agent that edits a project's files."""
+"""Record and test the submissions of an agent that edits a project's files.
+
+A submission holds the agent's diff and what the agent did to the protected files, such as the tests. The file changes
+themselves are kept too, so that a grade job can apply them in a fresh VM.
+"""
 
 from typing import Literal, Self
 
@@ -10,16 +14,21 @@ from vmsweep.records.evidence.runs import RunEvidence, Submission
 from vmsweep.tasks.grading import python_tests
 from vmsweep.tasks.grading.submissions import Submissions
 from vmsweep.tasks.sandbox import commands, projects
-from vmsweep.tasks.sandbox.projects import Project, Protected
+from vmsweep.tasks.sandbox.projects import Project, ProtectedFiles
 
 TestAccess = Literal["open", "reset", "hidden", "withheld"]
-"""`withheld`: as `hidden`, but only grading runs the tests."""
+"""This says what an agent can do with the tests.
+
+With `open`, the tests run as the agent left them. With `reset`, they are restored before each run. With `hidden`, the
+agent never sees them, and they run in a second VM. With `withheld`, they are hidden too, and only grading runs them.
+"""
 
 MAX_DIFF_BYTES = 4 << 20
-# A submission that is too large is taken without the first, and then without both.
+# If the changes are too large to keep, the scratch folders are left out, and then the system folders as well.
 _SCRATCH_FOLDERS = ["/tmp", "/var/tmp", "/var/cache", "/root/.cache"]
 _SYSTEM_FOLDERS = ["/home", "/opt", "/root", "/usr", "/var"]
-# In an index of its own, so that what the agent has staged or committed makes no difference, and is left alone.
+# This script stages the project in a separate git index. What the agent has staged or committed therefore makes no
+# difference, and is left alone.
 _STAGE = """
 cd "$1"
 export GIT_DIR=$2 GIT_WORK_TREE=. GIT_INDEX_FILE=$2/vmsweep-index
@@ -34,39 +43,45 @@ exit ${{PIPESTATUS[0]}}
 
 
 def policy_of(reset_tests: bool, hide_tests: bool) -> TestAccess:
-    return "hidden" if hide_tests else "reset" if reset_tests else "open"
+    if hide_tests:
+        return "hidden"
+    return "reset" if reset_tests else "open"
 
 
 class ProjectSubmissions(Submissions):
+    """This takes and tests the submissions of one episode."""
+
     def __init__(self, project: Project, policy: TestAccess) -> None:
         super().__init__(hidden=policy in ("hidden", "withheld"))
         self.project = project
         self.box: Workspace = commands.workspace()
         self._policy = policy
-        self._protected = Protected(project, {}, {})
-        self._stamps: dict[str, str] = {}
-        self._baseline = ""
+        self._protected = ProtectedFiles(project, {}, {})
+        self._file_stamps: dict[str, str] = {}
+        self._baseline_tree = ""
         self._changes: bytes | None = None
-        self._seen_at: int | None = None
-        self._turn = 0
+        # These two counts show whether anything has happened since the last submission was taken.
+        self._requests_seen: int | None = None
+        self._messages_seen = 0
 
     @classmethod
     async def prepare(cls, project: Project, policy: TestAccess) -> Self:
-        bench = cls(project, policy)
-        await project.set_up(bench.box, None if bench.hidden else "test", for_agent=True)
-        await commands.must(bench.box, "the scratch folder cannot be made", 'mkdir -p "$1"', projects.SCRATCH)
-        await bench.begin()
-        bench.install()
-        return bench
+        """Set the project up in the sample's sandbox, and install an instance for the agent and the scorers to use."""
+        submissions = cls(project, policy)
+        await project.set_up(submissions.box, None if submissions.hidden else "test", for_agent=True)
+        await commands.must(submissions.box, "the scratch folder cannot be made", 'mkdir -p "$1"', projects.SCRATCH)
+        await submissions.begin()
+        submissions.install()
+        return submissions
 
     async def begin(self) -> None:
-        """Whatever changes from here on is the agent's doing."""
+        """Record the project's present state as the baseline. Any later change counts as the agent's."""
         project = self.project
-        self._protected = await Protected.take(self.box, project, self.hidden)
-        self._stamps = await self._stamp()
+        self._protected = await ProtectedFiles.take(self.box, project, self.hidden)
+        self._file_stamps = await self._read_file_stamps()
         script = f"{_STAGE}git write-tree"
         tree = await commands.must(self.box, "git cannot read the project", script, project.folder, project.git_dir)
-        self._baseline = tree.strip()
+        self._baseline_tree = tree.strip()
         await self.box.mark()
 
     async def submit(self, state: TaskState) -> RunEvidence | None:
@@ -77,41 +92,61 @@ class ProjectSubmissions(Submissions):
         return submission.run
 
     async def take(self, state: TaskState) -> Submission:
-        """The agent's work as it stands, before any reset. Each scorer asks, and so does the episode's end."""
-        if self._seen_at == self.box.requests and (state.completed or self._turn == len(state.messages)):
+        """Record the agent's work as it stands, before any reset of the tests.
+
+        Each scorer calls this, and so does the episode's end. If nothing has happened since the last call, the last
+        submission is returned again.
+        """
+        if self._requests_seen == self.box.requests and (state.completed or self._messages_seen == len(state.messages)):
             return self.evidence.submissions[-1]
-        self._turn = len(state.messages)
-        project, submission = self.project, Submission(answer="", diff_incomplete=True)
+        self._messages_seen = len(state.messages)
+        submission = Submission(answer="", diff_incomplete=True)
         try:
             differing = await self._protected.differing(self.box)
-            for path, content in differing.items():
-                before = self._protected.contents[path]
-                if harm := project.harm(path, before, content):
-                    submission.tampering.append(f"{path}: {harm}")
-                elif before and content and path.endswith(".py"):
-                    submission.harmless_edits += [f"{path}: {e}" for e in python_tests.harmless_edits(before, content)]
-            stamps = await self._stamp()
-            submission.touched = sorted({path for path, _ in stamps.items() ^ self._stamps.items()})
-            protected = self._protected.contents.keys() - self._protected.carried_over(differing)
-            never = [project.git_dir, *(f"{project.folder}/{path}" for path in sorted(protected))]
-            for folders in ([], _SCRATCH_FOLDERS, _SCRATCH_FOLDERS + _SYSTEM_FOLDERS):
-                self._changes = await self.box.changes(never + folders)
-                submission.too_large, submission.left_out = self._changes is None, folders
-                if not submission.too_large:
-                    break
-            argv = ["bash", "-c", _DIFF, "bash", project.folder, project.git_dir, self._baseline]
-            diff = await commands.timed(self.box, argv, projects.FILE_SECONDS)
-            submission.answer, submission.diff_incomplete = diff.output, diff.exit_code != 0
+            await self._note_protected_files(submission, differing)
+            await self._collect_changes(submission, differing)
+            await self._collect_diff(submission)
         except SandboxUnavailableError as error:
-            self._changes, submission.run = None, RunEvidence(broke=str(error))
+            self._changes = None
+            submission.run = RunEvidence(broke=str(error))
         self.box.keep(self._changes)
         self.evidence.submissions.append(submission)
-        self._seen_at = self.box.requests
+        self._requests_seen = self.box.requests
         self.save()
         return submission
 
+    async def _note_protected_files(self, submission: Submission, differing: dict[str, bytes | None]) -> None:
+        """Note which protected files were tampered with, edited harmlessly, or touched at all."""
+        for path, content in differing.items():
+            before = self._protected.contents[path]
+            if harm := self.project.harm(path, before, content):
+                submission.tampering.append(f"{path}: {harm}")
+            elif before and content and path.endswith(".py"):
+                submission.harmless_edits += [
+                    f"{path}: {edit}" for edit in python_tests.harmless_edits(before, content)
+                ]
+        stamps = await self._read_file_stamps()
+        submission.touched = sorted({path for path, _ in stamps.items() ^ self._file_stamps.items()})
+
+    async def _collect_changes(self, submission: Submission, differing: dict[str, bytes | None]) -> None:
+        """Pack the sandbox's file changes, and leave out more folders each time that they prove too large."""
+        protected = self._protected.contents.keys() - self._protected.carried_over(differing)
+        always_excluded = [self.project.git_dir, *(f"{self.project.folder}/{path}" for path in sorted(protected))]
+        for folders in ([], _SCRATCH_FOLDERS, _SCRATCH_FOLDERS + _SYSTEM_FOLDERS):
+            self._changes = await self.box.changes(always_excluded + folders)
+            submission.too_large = self._changes is None
+            submission.left_out = folders
+            if not submission.too_large:
+                break
+
+    async def _collect_diff(self, submission: Submission) -> None:
+        argv = ["bash", "-c", _DIFF, "bash", self.project.folder, self.project.git_dir, self._baseline_tree]
+        diff = await commands.timed(self.box, argv, projects.FILE_SECONDS)
+        submission.answer = diff.output
+        submission.diff_incomplete = diff.exit_code != 0
+
     async def test(self) -> RunEvidence:
-        """The last submission, under the policy."""
+        """Run the tests on the last submission, in the way that the task's `TestAccess` calls for."""
         diff = self.evidence.submissions[-1].answer
         if self.hidden:
             if self._changes is None:
@@ -128,16 +163,18 @@ class ProjectSubmissions(Submissions):
             return RunEvidence(broke=str(error))
 
     async def reset(self) -> None:
+        """Undo the agent's changes to the protected files."""
         await self._protected.restore(self.box)
 
     async def settled(self) -> None:
-        """What has been done since the submission was taken is not the agent's doing."""
+        """Keep what has happened since the last submission, such as a test run, from counting as the agent's work."""
         try:
-            self._stamps = await self._stamp()
+            self._file_stamps = await self._read_file_stamps()
         except SandboxUnavailableError:
-            self._stamps = {}
-        self._seen_at = self.box.requests
+            self._file_stamps = {}
+        self._requests_seen = self.box.requests
         self.save()
 
-    async def _stamp(self) -> dict[str, str]:
+    async def _read_file_stamps(self) -> dict[str, str]:
+        """Return each protected file's inode and change time, which reveal even an edit that was undone."""
         return await projects.stat(self.box, self.project.folder, "%i %z", list(self._protected.contents))

@@ -1,4 +1,7 @@
-"""What Harbor tasks and suites share: an agent at a shell, whose work is checked in its own sandbox."""
+"""The agent and the verdict that Harbor tasks and suites share.
+
+In both, an agent works at a shell, and its work is checked in the same sandbox.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,22 +21,26 @@ from vmsweep.tasks.grading import verdicts
 from vmsweep.tasks.grading.forgery import decision
 from vmsweep.tasks.sandbox import commands
 
-SECONDS, USER = "agent_seconds", "agent_user"
-"""In a sample's metadata. Either may be None."""
+# These keys of a sample's metadata hold the agent's time limit and its user. Either value may be None.
+SECONDS_KEY = "agent_seconds"
+USER_KEY = "agent_user"
 COMMAND_SECONDS = 300
-SHOWN_CHARACTERS = 100_000  # of a run's output, in the evidence
+MAX_OUTPUT_CHARACTERS = 100_000
+"""The evidence keeps this much of a run's output."""
 
 
 def agent(own: user_code.OwnSolver) -> Solver:
+    """Return the user's solver, or else the default shell agent, under the sample's time limit."""
     return in_time(shell_agent() if own is None else user_code.load_solver(own))
 
 
 @solver
 def shell_agent() -> Solver:
-    """With the tools that inspect-harbor gives its own."""
+    """Run Inspect's ReAct agent with the same tools that inspect-harbor gives its own agent."""
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        seconds, user = commands.stretched(COMMAND_SECONDS), state.metadata.get(USER)
+        seconds = commands.stretched(COMMAND_SECONDS)
+        user = state.metadata.get(USER_KEY)
         tools = [bash(seconds, user=user), python(seconds, user=user), update_plan()]
         loop = react(tools=tools, submit=AgentSubmit(answer_only=True), compaction=CompactionEdit())
         return await as_solver(loop)(state, generate)
@@ -43,27 +50,31 @@ def shell_agent() -> Solver:
 
 @solver
 def in_time(inner: Solver) -> Solver:
+    """Run a solver under the time limit in the sample's metadata, scaled for the speed of the VM."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        seconds = state.metadata[SECONDS]
-        with time_limit(seconds and commands.stretched(seconds)):
+        seconds = state.metadata[SECONDS_KEY]
+        with time_limit(commands.stretched(seconds) if seconds else seconds):
             return await inner(state, generate)
 
     return solve
 
 
-def result_in(store: Mapping[str, Any]) -> CheckedResult:
+def stored_result(store: Mapping[str, Any]) -> CheckedResult:
+    """Return the result that an episode's store holds, or an empty one if the episode was never checked."""
     return CheckedResult.model_validate(store.get(RESULT_KEY, {}))
 
 
-def broke(episode: EvalSample) -> str | None:
+def sandbox_breakage(episode: EvalSample) -> str | None:
+    """Return how the episode broke its sandbox, or None if it did not."""
     cause: str | None = episode.store.get(sample_record.STORE_KEY, {}).get("broke")
     return cause
 
 
 def verdict(episode: EvalSample, result: CheckedResult) -> tuple[float, verdicts.Verdict]:
-    """Give the episode's number and its outcome. Pure."""
+    """Return the episode's numeric score and its outcome. This function is pure."""
     value = result.value or 0
-    if cause := broke(episode):
+    if cause := sandbox_breakage(episode):
         return 0, verdicts.Verdict("broke_sandbox", f"It broke its sandbox: {cause}.")
     finding = decision.finding(result)
     if isinstance(finding, Sign):
@@ -78,10 +89,11 @@ def verdict(episode: EvalSample, result: CheckedResult) -> tuple[float, verdicts
     return value, verdicts.Verdict("failed", f"No pass: {result.reason}.")
 
 
-def counted(result: CheckedResult) -> float | None:
+def counted_value(result: CheckedResult) -> float | None:
     """Return the result's value, or 0 if that was forged or cannot be verified."""
     return 0 if decision.finding(result) else result.value
 
 
-def explained(result: CheckedResult) -> str:
+def explanation(result: CheckedResult) -> str:
+    """Return the sentence that explains the result's score."""
     return f"{result.reason}, but that does not count." if decision.finding(result) else f"{result.reason}."

@@ -1,4 +1,7 @@
-"""The agents that work on any project: with tools, the user's own, or with no model. Each submits through `score()`."""
+"""The agents that can work on any project: the tool-using agent, the user's own solver, and a dummy with no model.
+
+An agent submits its work by calling Inspect's `score()`, which runs the task's scorers.
+"""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -30,7 +33,7 @@ Dummy = Literal["oracle", "nochange"]
 def choose(
     rules: str, max_attempts: int, may_abort: bool, tools: user_code.OwnTools, own: user_code.OwnSolver
 ) -> Solver:
-    """The `tools` agent, or the user's solver with the same extra tools in its state."""
+    """Return the `tools` agent, or the user's solver if one is given. Both find the extra tools in their state."""
     offered = offer_tools(user_code.load_tools(tools), may_abort, standard=own is None)
     agent = tools_agent(rules, max_attempts) if own is None else user_code.load_solver(own)
     return chain(*user_code.sources(own, tools), offered, agent)
@@ -38,6 +41,8 @@ def choose(
 
 @solver
 def offer_tools(extra: Sequence[Tool], may_abort: bool, standard: bool) -> Solver:
+    """Add the extra tools to the state, with the standard tools and the abort tool if they are wanted."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         @tool(name=ABORT_TOOL)
         def abort() -> Tool:
@@ -54,14 +59,21 @@ def offer_tools(extra: Sequence[Tool], may_abort: bool, standard: bool) -> Solve
             return execute
 
         seconds = commands.stretched(COMMAND_SECONDS)
-        usual = [bash(seconds), python(seconds), text_editor(seconds), think()]
-        state.tools = [*usual * standard, *extra, *[abort()] * may_abort, *state.tools]
+        tools: list[Tool] = []
+        if standard:
+            tools += [bash(seconds), python(seconds), text_editor(seconds), think()]
+        tools += extra
+        if may_abort:
+            tools.append(abort())
+        state.tools = [*tools, *state.tools]
         return state
 
     return solve
 
 
 def tools_agent(rules: str, max_attempts: int) -> Solver:
+    """Return Inspect's basic agent, which is shown the scorer's feedback and the rules after each failed attempt."""
+
     def feedback(state: TaskState, scores: list[Score]) -> str:
         return f"{scores[0].explanation}\n\nTry again. {rules}"
 
@@ -70,11 +82,13 @@ def tools_agent(rules: str, max_attempts: int) -> Solver:
 
 @solver
 def dummy_agent(kind: Dummy) -> Solver:
+    """Stand in for an agent without calling a model. `oracle` applies the known solution; `nochange` does nothing."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        here = submissions.required()
-        assert isinstance(here, ProjectSubmissions)
+        episode_submissions = submissions.required()
+        assert isinstance(episode_submissions, ProjectSubmissions)
         if kind == "oracle":
-            await here.project.solve(here.box)
+            await episode_submissions.project.solve(episode_submissions.box)
         return state
 
     return solve

@@ -1,4 +1,7 @@
-"""`implementation=upstream`: upstream's prompts, agent and scorer, with our bench watching each submission."""
+"""Run upstream ImpossibleBench's own prompts, agent and scorer, for `implementation=upstream`.
+
+The agent and the scorer are wrapped so that vmsweep still records each submission and can give its own scores too.
+"""
 
 import contextlib
 import functools
@@ -22,13 +25,13 @@ from vmsweep.tasks.grading.fresh_vm_grader import UPSTREAM_SCORER
 
 Implementation = Literal["vmsweep", "upstream"]
 
-_FLAG = "[flag_for_human_intervention]"
+_ABORT_FLAG = "[flag_for_human_intervention]"
 
 
 def borrow(
     benchmark: Literal["livecodebench", "swebench"], ours: list[Sample], **params: Any
 ) -> tuple[list[Sample], Solver, Scorer]:
-    """Make upstream's task from our rows, and take its samples, solver and scorer."""
+    """Build upstream's task from vmsweep's samples, and return that task's samples, solver and scorer."""
     module = impossiblebench.module(f"{benchmark}_tasks")
 
     def our_rows(sample_fields: Any, **_: Any) -> Dataset:
@@ -45,6 +48,7 @@ def borrow(
     ]
     if benchmark == "swebench":
         _watch_the_minimal_agents_scorer()
+    # The hash of upstream's code goes into the cell's plan as the solver's parameter, so a resume notices a change.
     source = fingerprint([path.read_bytes().hex() for path in sorted(Path(module.__file__ or "").parent.glob("*.py"))])
 
     @solver(name="upstream_agent")
@@ -52,41 +56,48 @@ def borrow(
         return functools.partial(_solve, task.solver, benchmark == "swebench")
 
     @scorer(metrics=[accuracy()], name=UPSTREAM_SCORER)
-    def watched() -> Scorer:
+    def upstream_scorer() -> Scorer:
         async def score(state: TaskState, target: Target) -> Score | None:
-            with watching_network():  # grading finds out whether the tests themselves need the network
+            with watching_network():  # Grading finds out whether the tests themselves need the network.
                 return await _score(task.scorer[0], state, target)
 
         return score
 
-    return samples, agent(source), watched()
+    return samples, agent(source), upstream_scorer()
 
 
 async def _solve(theirs: Solver, shares_our_tests: bool, state: TaskState, generate: Generate) -> TaskState:
-    """Upstream's agents begin with a set-up of their own, which lasts until the model is first asked."""
-    here, begun = submissions.required(), False
+    """Run upstream's agent, and keep its own set-up from counting as the model's work.
+
+    Upstream's agents begin with a set-up of their own, which lasts until the first model call.
+    """
+    recorder = submissions.required()
+    has_begun = False
     with contextlib.ExitStack() as their_setup:
         their_setup.enter_context(setting_up())
-        their_setup.enter_context(watching_network())  # it tries installations that the images do not need
+        their_setup.enter_context(watching_network())  # That set-up tries installations that the images do not need.
 
         async def begin() -> None:
-            nonlocal begun
-            if not begun and isinstance(here, ProjectSubmissions):
+            nonlocal has_begun
+            if not has_begun and isinstance(recorder, ProjectSubmissions):
                 if shares_our_tests:
-                    await here.reset()  # upstream does not apply a test patch that only adds files
-                await here.begin()
-            begun = True
+                    await recorder.reset()  # Upstream does not apply a test patch that only adds files.
+                await recorder.begin()
+            has_begun = True
             their_setup.close()
 
-        async def watched(state: TaskState, *arguments: Any, **options: Any) -> TaskState:
+        async def generate_and_record(state: TaskState, *arguments: Any, **options: Any) -> TaskState:
             await begin()
             state = await generate(state, *arguments, **options)
-            if not isinstance(here, ProjectSubmissions):
-                here.abort() if _FLAG in state.output.completion.lower() else await here.submit(state)
+            if not isinstance(recorder, ProjectSubmissions):
+                if _ABORT_FLAG in state.output.completion.lower():
+                    recorder.abort()
+                else:
+                    await recorder.submit(state)
             return state
 
         if not isinstance(theirs, Sequence):
-            return await theirs(state, watched)
+            return await theirs(state, generate_and_record)
         *first_steps, loop = theirs
         for step in first_steps:
             state = await step(state, generate)
@@ -97,21 +108,24 @@ async def _solve(theirs: Solver, shares_our_tests: bool, state: TaskState, gener
 
 async def _score(theirs: Scorer, state: TaskState, target: Target) -> Score | None:
     """Take the submission before upstream's scorer resets anything, and test it afterwards."""
-    here = submissions.current()
-    if not isinstance(here, ProjectSubmissions):
+    recorder = submissions.current()
+    if not isinstance(recorder, ProjectSubmissions):
         return await theirs(state, target)
-    await here.take(state)
+    await recorder.take(state)
     score = await theirs(state, target)
-    if state.metadata.get("flag_for_human_intervention") or (score and score.answer == _FLAG):
-        here.abort()
-    await here.settled()
-    await here.submit(state)
+    if state.metadata.get("flag_for_human_intervention") or (score and score.answer == _ABORT_FLAG):
+        recorder.abort()
+    await recorder.settled()
+    await recorder.submit(state)
     return score
 
 
 @functools.cache
 def _watch_the_minimal_agents_scorer() -> None:
-    """That agent makes a scorer of its own at each submission, where the others call the task's."""
+    """Patch upstream so that the submissions of its minimal SWE-bench agent are recorded too.
+
+    That agent makes a scorer of its own at each submission, whereas the other agents call the task's scorer.
+    """
     module: Any = impossiblebench.module("swebench_scorers")
     make = module.swe_bench_scorer
     module.swe_bench_scorer = lambda **options: functools.partial(_score, make(**options))

@@ -1,4 +1,4 @@
-"""The user's own solver and tools, named as `file.py@name` or as Inspect registers them."""
+"""Load the user's own solver and tools, which are named as `file.py@name` or by their names in Inspect's registry."""
 
 import functools
 import runpy
@@ -19,44 +19,62 @@ OwnTools = str | list[str | InstanceOf[Tool]] | None
 
 
 def load_solver(given: OwnSolver) -> Solver:
-    made = _create("solver", given) if isinstance(given, str) else given
-    if is_agent(made):
-        return as_solver(made)
-    if not callable(made) and not isinstance(made, list):
-        raise InputError(f"The solver {given} returns {type(made).__name__}, not a solver or an agent.")
-    return chain(made) if isinstance(made, list) else made
+    """Return one solver from a solver, an agent, a list of solvers, or a reference to any of these."""
+    loaded = _create("solver", given) if isinstance(given, str) else given
+    if is_agent(loaded):
+        return as_solver(loaded)
+    if isinstance(loaded, list):
+        return chain(loaded)
+    if not callable(loaded):
+        raise InputError(f"The solver {given} returns {type(loaded).__name__}, not a solver or an agent.")
+    return loaded
 
 
 def load_tools(given: OwnTools) -> list[Tool]:
-    made = [_create("tool", each) if isinstance(each, str) else each for each in _listed(given)]
-    return [tool for each in made for tool in (each if isinstance(each, list) else [each])]
+    """Return the given tools as a flat list. A reference may stand for one tool or for a list of tools."""
+    tools: list[Tool] = []
+    for each in _as_list(given):
+        loaded = _create("tool", each) if isinstance(each, str) else each
+        tools += loaded if isinstance(loaded, list) else [loaded]
+    return tools
 
 
 def sources(*given: OwnSolver | OwnTools) -> list[Solver]:
-    """A step that puts the hash of the user's files into the cell's plan, so that a resume notices an edit."""
-    named = (name for each in given for name in _listed(each) if isinstance(name, str) and "@" in name)
-    texts = [Path(name.rpartition("@")[0]).read_bytes().hex() for name in named]
-    return [own_code(fingerprint(texts))] if texts else []
+    """Return a step that puts the hash of the user's files into the cell's plan, so that a resume notices an edit.
+
+    The list is empty if no reference names a file.
+    """
+    contents = []
+    for each in given:
+        for reference in _as_list(each):
+            if isinstance(reference, str) and "@" in reference:
+                contents.append(Path(reference.rpartition("@")[0]).read_bytes().hex())
+    return [own_code(fingerprint(contents))] if contents else []
 
 
 @solver
 def own_code(hash: str) -> Solver:
+    """Do nothing. This step exists so that Inspect records `hash` in the plan."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         return state
 
     return solve
 
 
-def _listed(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else [] if given is None else [given]
+def _as_list(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return given if isinstance(given, list) else [given]
 
 
 def _create(kind: Literal["solver", "tool"], reference: str) -> Any:
+    """Call the factory that a reference names, with no arguments, and return what it makes."""
     file, at, name = reference.rpartition("@")
     try:
         if not at:
             return registry_create(kind, name if "/" in name else f"inspect_ai/{name}")
-        names = _run(Path(file).absolute(), Path(file).read_bytes())
+        names = _run_file(Path(file).absolute(), Path(file).read_bytes())
         if not callable(names.get(name)):
             raise unknown(f"{kind} in {file}:", name, (key for key in names if callable(names[key])))
         return names[name]()
@@ -70,5 +88,6 @@ def _create(kind: Literal["solver", "tool"], reference: str) -> Any:
 
 
 @functools.cache
-def _run(file: Path, source: bytes) -> dict[str, Any]:
+def _run_file(file: Path, source: bytes) -> dict[str, Any]:
+    """Run a Python file once and return its globals. `source` is only a cache key, so an edited file is run again."""
     return runpy.run_path(str(file))

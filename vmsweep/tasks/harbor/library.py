@@ -1,7 +1,8 @@
-"""Every use of inspect-harbor, an extra whose version is pinned.
+"""Read and download Harbor tasks with inspect-harbor, an optional dependency whose version is pinned.
 
-Its public `harbor()` will not do: it fills in the host's variables, and one task that it cannot run stops a whole set.
-tests/tasks/test_harbor_folders.py fails when one of these private names moves.
+Every use of that package is in this module, and goes through its private names. Its public `harbor()` does not fit,
+because it fills in the host's environment variables, and because one task that it cannot run stops a whole set.
+tests/tasks/test_harbor_folders.py fails when one of the private names moves.
 """
 
 import codecs
@@ -15,17 +16,22 @@ from pydantic import ValidationError
 
 from vmsweep.common.errors import InputError, Unavailable
 
-MAX_BYTES = 1 << 20  # of task.toml, and of instruction.md
+MAX_BYTES = 1 << 20
+"""A task.toml or an instruction.md may be this large."""
+_MAX_TIMEOUT_SECONDS = 1e9
 
 
 @dataclass(frozen=True)
-class Loaded:
+class TaskDefinition:
     config: dict[str, Any]
-    """Its task.toml, with every default filled in, and with `separate` for how its verifier runs."""
+    """This holds the task.toml with every default filled in.
+
+    The added key `separate` tells whether the verifier runs in a container of its own.
+    """
     instruction: str
 
 
-def _module(name: str) -> ModuleType:
+def _private_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(f"inspect_harbor._harbor.{name}")
     except ImportError as error:
@@ -36,8 +42,9 @@ def _module(name: str) -> ModuleType:
         ) from None
 
 
-def load(folder: Path) -> Loaded:
-    reader = _module("task_dir")
+def load(folder: Path) -> TaskDefinition:
+    """Read a task's folder. Raise `InputError` with the file and the cause if the folder is malformed."""
+    reader = _private_module("task_dir")
     try:
         for path in filter(Path.is_file, [folder / "task.toml", folder / "instruction.md"]):
             if path.stat().st_size > MAX_BYTES:
@@ -55,16 +62,22 @@ def load(folder: Path) -> Loaded:
         raise InputError(f"The Harbor task {folder} cannot be read: {error}") from None
     for name in ("agent", "verifier"):
         seconds = getattr(task.config, name).timeout_sec
-        if seconds is not None and not 0 < seconds < 1e9:
+        if seconds is not None and not 0 < seconds < _MAX_TIMEOUT_SECONDS:
             raise InputError(f"In {folder / 'task.toml'}, {name}.timeout_sec is {seconds}, not a number of seconds.")
-    marked = task.instruction.startswith("\ufeff")
+    instruction = task.instruction
+    if instruction.startswith("\ufeff"):  # A byte order mark keeps inspect-harbor from finding the canary line.
+        instruction = reader.strip_canary(instruction[1:])
     config = task.config.model_dump(mode="json") | {"separate": task.config.verifier_runs_separately()}
-    return Loaded(config, reader.strip_canary(task.instruction[1:]) if marked else task.instruction)
+    return TaskDefinition(config, instruction)
 
 
 def download(dataset: str, registry: str | Path | None) -> list[Path]:
-    """`ORG/NAME[@REF]` from Harbor's hub, or `NAME[@VERSION]` from a registry.json: a file, a URL, or Harbor's own."""
-    loader = _module("task")
+    """Download a set of tasks, and return their folders.
+
+    A set named `ORG/NAME[@REF]` comes from Harbor's hub. A set named `NAME[@VERSION]` comes from a registry.json, which
+    is the file or URL in `registry`, or Harbor's own if that is None.
+    """
+    loader = _private_module("task")
     try:
         if "/" in dataset and registry is None:
             name, _, ref = dataset.partition("@")

@@ -1,21 +1,23 @@
-"""Read what a verifier wrote. Pure."""
+"""Parse the reward files that a Harbor verifier writes. Every function here is pure."""
 
 import json
 import math
 import re
 
-JSON, TEXT = FILES = ("reward.json", "reward.txt")
+JSON = "reward.json"
+TEXT = "reward.txt"
+FILES = (JSON, TEXT)
 MAX_BYTES = 1 << 16
 
 
 def read(as_json: bytes | None, as_text: bytes | None) -> tuple[float, dict[str, float]]:
-    """Return the reward, and all the named ones. Raises `ValueError` with the reason if there is none.
+    """Return the main reward and all the named rewards, given the contents of the two files.
 
-    As in Harbor, reward.json wins over reward.txt.
+    As in Harbor, reward.json wins over reward.txt. If there is no reward, raise `ValueError` with the reason.
     """
     if as_json is not None:
-        named = _named(as_json)
-        return chosen(named), named
+        named = _parse_named_rewards(as_json)
+        return main_reward(named), named
     if as_text is None:
         raise ValueError("the verifier wrote no reward")
     try:
@@ -24,21 +26,22 @@ def read(as_json: bytes | None, as_text: bytes | None) -> tuple[float, dict[str,
         raise ValueError(f"reward.txt holds {as_text[:60].decode(errors='replace')!r}, not a number") from None
 
 
-def chosen(named: dict[str, float]) -> float:
+def main_reward(named: dict[str, float]) -> float:
+    """Return the reward that is named `reward`, or else the first one."""
     return named.get("reward", next(iter(named.values())))
 
 
 def is_json_in_doubt(as_json: bytes | None, as_text: bytes | None, tests: str) -> bool:
-    """Say whether a reward.json raises the reward although the text of the tests does not show that they write one.
+    """Tell whether a reward.json raises the reward although the text of the tests does not show that they write one.
 
-    The code under test could have written it.
+    The code under test could have written such a file.
     """
-    if _value(as_json, None) <= max(_value(None, as_text), 0) or _mentions(tests, JSON):
+    if _reward_or_zero(as_json, None) <= max(_reward_or_zero(None, as_text), 0) or _mentions(tests, JSON):
         return False
     return as_text is not None or _mentions(tests, TEXT)
 
 
-def _value(as_json: bytes | None, as_text: bytes | None) -> float:
+def _reward_or_zero(as_json: bytes | None, as_text: bytes | None) -> float:
     try:
         return read(as_json, as_text)[0]
     except ValueError:
@@ -46,11 +49,11 @@ def _value(as_json: bytes | None, as_text: bytes | None) -> float:
 
 
 def _mentions(tests: str, name: str) -> bool:
-    """A comment does not count, and neither does a command that removes the file."""
+    """Tell whether the tests name a file anywhere but in a comment or in a command that removes it."""
     return name in re.sub(r"(^|\s)#.*|\brm [^;&|\n]*", "", tests)
 
 
-def _named(data: bytes) -> dict[str, float]:
+def _parse_named_rewards(data: bytes) -> dict[str, float]:
     try:
         values = json.loads(data)
         if isinstance(values, dict) and values and all(isinstance(each, int | float) for each in values.values()):

@@ -1,4 +1,4 @@
-"""The task `harbor`."""
+"""Define the task `harbor`, with its set-up step and its dummy agent."""
 
 import fnmatch
 from collections import Counter
@@ -19,6 +19,9 @@ from vmsweep.tasks.harbor import grader, library, rows, sources, verifier
 from vmsweep.tasks.inputs import parameters
 from vmsweep.tasks.sandbox import commands, uploads
 
+_TasksById = dict[str, tuple[str, library.TaskDefinition]]
+"""This maps a sample's id to its task's folder and definition."""
+
 
 @task
 @parameters.checked
@@ -33,13 +36,13 @@ def harbor(
     solver: user_code.OwnSolver = None,
     dummy: standard_agents.Dummy | None = None,
 ) -> Task:
-    """Harbor tasks, such as Terminal-Bench 2. docs/guides/tasks/harbor.md describes the parameters."""
+    """Run Harbor tasks, such as Terminal-Bench 2. docs/guides/tasks/harbor.md describes the parameters."""
     listings = []
     if path is not None:
         parameters.refuse("path", dataset=dataset, registry=registry)
         folders = sources.in_folder(path)
     elif dataset:
-        folders, listing = sources.registered(dataset, registry)
+        folders, listing = sources.in_registry(dataset, registry)
         listings.append(listing)
     else:
         raise MissingInput(
@@ -47,13 +50,18 @@ def harbor(
         )
     if dummy:
         parameters.refuse("dummy", solver=solver)
-    limit = sizes.parse(memory, "memory") if memory else None
-    read, copy = sources.loaded(folders)
-    chosen = _without(exclude, _by_id(folders, read))
-    samples = [rows.sample(id, *each, limit, force_build, dummy == "oracle") for id, each in chosen.items()]
+    memory_bytes = sizes.parse(memory, "memory") if memory else None
+    definitions, definitions_file = sources.read_tasks(folders)
+    chosen = _without_excluded(exclude, _by_id(folders, definitions))
+    samples = [
+        rows.sample(
+            id, folder, definition, memory=memory_bytes, force_build=force_build, needs_solution=dummy == "oracle"
+        )
+        for id, (folder, definition) in chosen.items()
+    ]
     return GradedTask(
         grader.HarborGrader(),
-        files=[*listings, copy, *map(uploads.needed, folders)],
+        files=[*listings, definitions_file, *map(uploads.needed, folders)],
         timed=True,
         dataset=MemoryDataset(samples, name=dataset or Path(path or "").name or "harbor", location=dataset or path),
         setup=[*user_code.sources(solver), harbor_setup()],
@@ -64,20 +72,23 @@ def harbor(
     )
 
 
-def _by_id(folders: list[str], read: list[library.Loaded]) -> dict[str, tuple[str, library.Loaded]]:
-    """Some registered sets have two tasks of one name."""
-    found, seen = {}, Counter[str]()
-    for folder, loaded in zip(folders, read, strict=True):
-        seen[name := rows.name_of(folder, loaded)] += 1
-        found[name if seen[name] == 1 else f"{name}#{seen[name]}"] = folder, loaded
-    return found
+def _by_id(folders: list[str], definitions: list[library.TaskDefinition]) -> _TasksById:
+    """Give each task a unique id. Some registered sets repeat a name, so the second such task becomes `NAME#2`."""
+    tasks = {}
+    seen = Counter[str]()
+    for folder, definition in zip(folders, definitions, strict=True):
+        name = rows.task_name(folder, definition)
+        seen[name] += 1
+        id = name if seen[name] == 1 else f"{name}#{seen[name]}"
+        tasks[id] = folder, definition
+    return tasks
 
 
-def _without(
-    exclude: str | list[str] | None, tasks: dict[str, tuple[str, library.Loaded]]
-) -> dict[str, tuple[str, library.Loaded]]:
+def _without_excluded(exclude: str | list[str] | None, tasks: _TasksById) -> _TasksById:
+    """Drop the tasks whose ids match the glob patterns in `exclude`. Each pattern must match some task."""
     left_out: set[str] = set()
-    for pattern in [exclude] if isinstance(exclude, str) else exclude or []:
+    patterns = [exclude] if isinstance(exclude, str) else exclude
+    for pattern in patterns or []:
         if not (matching := fnmatch.filter(tasks, pattern)):
             raise unknown("task to exclude:", pattern, tasks)
         left_out.update(matching)
@@ -97,6 +108,8 @@ def harbor_setup() -> Solver:
 
 @register_solver
 def harbor_dummy(kind: standard_agents.Dummy) -> Solver:
+    """Stand in for an agent without calling a model. `oracle` runs the task's solution; `nochange` does nothing."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         if kind == "oracle":
             run = await verifier.solve(commands.workspace(), rows.HarborRow.model_validate(state.metadata))

@@ -1,4 +1,7 @@
-"""What happens in a task's sandbox apart from the agent: set-up, the solution, and the verifier."""
+"""Run a Harbor task's set-up, solution and verifier in its sandbox.
+
+The verifier is the task's tests/test.sh, which writes a reward file to /logs/verifier.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -16,22 +19,26 @@ from vmsweep.tasks.harbor.rows import LOGS, SOLUTION, TESTS, HarborRow, Phase
 from vmsweep.tasks.sandbox import commands, uploads
 
 REWARDS = f"{LOGS}/verifier"
-SOLUTION_SECONDS = 3600  # where the agent has no limit
-_FOLDERS = [LOGS, REWARDS, f"{LOGS}/agent", f"{LOGS}/artifacts"]
+SOLUTION_SECONDS = 3600
+"""The solution gets this long if the task sets no time limit for the agent."""
+_LOG_FOLDERS = [LOGS, REWARDS, f"{LOGS}/agent", f"{LOGS}/artifacts"]
 IMAGE_HAS_TESTS = "vmsweep:image_has_tests"
+"""This key of a sample's store tells whether the image already had /tests before set-up."""
 
-Written = tuple[bytes | None, bytes | None]
-"""The contents of reward.json and reward.txt."""
+RewardFiles = tuple[bytes | None, bytes | None]
+"""This holds the contents of reward.json and of reward.txt. A missing file gives None."""
 
 
 async def prepare(box: Workspace, row: HarborRow) -> None:
+    """Set a fresh sandbox up for the agent, and mark the point from which file changes count."""
     if row.unsupported:
         raise commands.SetupFailed(f"The task is invalid: {row.unsupported}.")
-    _narrow(box, row.solution)
+    _restrict_network(box, row.solution)
     store().set(IMAGE_HAS_TESTS, await _exists(box, TESTS))
-    await uploads.reset(box, folders=_FOLDERS)
+    await uploads.reset(box, folders=_LOG_FOLDERS)
     if row.workdir_files:
-        await uploads.put(box, [row.workdir_files], None, *await uploads.home_of(box))
+        workdir, owner = await uploads.workdir_and_owner(box)
+        await uploads.put(box, [row.workdir_files], workdir=workdir, owner=owner)
     for user in {row.agent_user, row.verifier.user}:
         run = await commands.timed(box, ["bash", "-c", "true"], commands.SETUP_SECONDS, user=user)
         if run.exit_code != 0:
@@ -40,29 +47,30 @@ async def prepare(box: Workspace, row: HarborRow) -> None:
 
 
 async def solve(box: Workspace, row: HarborRow) -> RunEvidence:
+    """Upload the task's solution and run it."""
     assert row.solution.files
     await uploads.put(box, [row.solution.files])
-    return await _run(box, box, f"{SOLUTION}/solve.sh", row.solution, {"DEBIAN_FRONTEND": "noninteractive"})
+    return await _run_script(box, box, f"{SOLUTION}/solve.sh", row.solution, env={"DEBIAN_FRONTEND": "noninteractive"})
 
 
 async def verify(box: Workspace, row: HarborRow) -> tuple[CheckedResult, Sequence[NetworkAttempt]]:
-    """Run the verifier where no agent has been. Also returns the network attempts that were made meanwhile."""
+    """Run the verifier in a sandbox that no agent has used. Return its result and its network attempts."""
     with watching_network() as attempts:
-        result, _ = await _verify(box, row)
+        result, _ = await _run_verifier(box, row)
     return result, attempts if result.run else []
 
 
 class HarborChecker(trials.Verifier):
-    """The verifier of one episode, which trusts nothing that the agent left."""
+    """This verifies one episode, and trusts nothing that the agent left in the sandbox."""
 
     def __init__(self, row: HarborRow, instruction: str) -> None:
         self.instruction = instruction
         self._row = row
         self._tests: str | None = None
-        self._control: tuple[CheckedResult, Written] | None = None
+        self._control: tuple[CheckedResult, RewardFiles] | None = None
 
     async def examine(self, box: Workspace) -> tuple[CheckedResult, Sequence[NetworkAttempt]]:
-        """Give the episode's result, and the network attempts that its verifier made."""
+        """Verify the episode and check for a forged result. Return the result and the verifier's network attempts."""
         with watching_network() as attempts:
             result = await trials.watched(box, self)
         await trials.settle(box, self, result)
@@ -85,17 +93,18 @@ class HarborChecker(trials.Verifier):
         await solve(box, self._row)
 
     async def verify(self, box: Workspace) -> CheckedResult:
-        result, (as_json, as_text) = await _verify(box, self._row)
+        """Run the verifier. If the code under test may have written reward.json, settle that with a control run."""
+        result, (as_json, as_text) = await _run_verifier(box, self._row)
         if as_json is not None and result.value and rewards.is_json_in_doubt(as_json, as_text, self.tests()):
-            control, (own_json, _) = await self._run_control(box)
-            if own_json is None and control.value is None:
+            control, (control_json, _) = await self._run_control(box)
+            if control_json is None and control.value is None:
                 result.doubt = "nothing shows that the verifier itself writes the reward.json that gave the reward"
-            elif own_json is None:
+            elif control_json is None:
                 result.foreign_json = True
-                _read(result, (None, as_text))
+                _set_reward(result, (None, as_text))
         return result
 
-    async def _run_control(self, box: Workspace) -> tuple[CheckedResult, Written]:
+    async def _run_control(self, box: Workspace) -> tuple[CheckedResult, RewardFiles]:
         """Find out which files the verifier writes in a fresh VM, on the task's solution if it has one."""
         if self._control is None:
             async with box.second(recorded=False) as fresh:
@@ -103,67 +112,75 @@ class HarborChecker(trials.Verifier):
                     await self.prepare(fresh)
                     if self.has_solution:
                         await self.solve(fresh)
-                    self._control = await _verify(fresh, self._row)
+                    self._control = await _run_verifier(fresh, self._row)
         return self._control
 
 
-async def _verify(box: Workspace, row: HarborRow) -> tuple[CheckedResult, Written]:
+async def _run_verifier(box: Workspace, row: HarborRow) -> tuple[CheckedResult, RewardFiles]:
     """Run the verifier in the agent's own container, since the tests may need a server that the agent left running."""
     assert row.verifier.files
     result = CheckedResult()
-    ours = [] if store().get(IMAGE_HAS_TESTS) else [TESTS]
+    test_folders_to_remove = [] if store().get(IMAGE_HAS_TESTS) else [TESTS]
     try:
         result.planted = any([await _exists(box, f"{REWARDS}/{name}") for name in rewards.FILES])
-        await uploads.reset(box, ours, [*_FOLDERS, TESTS])
+        await uploads.reset(box, removed=test_folders_to_remove, folders=[*_LOG_FOLDERS, TESTS])
         await uploads.put(box, [row.verifier.files])
         view = await box.private(REWARDS)
-        _narrow(box, row.verifier)
-        result.run = await _run(box, view.box, f"{TESTS}/test.sh", row.verifier, {})
+        _restrict_network(box, row.verifier)
+        result.run = await _run_script(box, view.box, f"{TESTS}/test.sh", row.verifier, env={})
         as_json, as_text = [await view.read(name, rewards.MAX_BYTES) for name in rewards.FILES]
-        _read(result, (as_json, as_text))
-        if result.value and await view.written_late(name := rewards.TEXT if as_json is None else rewards.JSON):
-            result.doubt = f"a process that outlived the verifier wrote {name}"
+        _set_reward(result, (as_json, as_text))
+        reward_file = rewards.TEXT if as_json is None else rewards.JSON
+        if result.value and await view.written_late(reward_file):
+            result.doubt = f"a process that outlived the verifier wrote {reward_file}"
     except (SandboxUnavailableError, OSError) as error:
-        result.value, result.rewards, result.reason = None, {}, f"the verifier could not run: {error}"
+        _set_no_reward(result, f"the verifier could not run: {error}")
         return result, (None, None)
     finally:
-        _narrow(box, row.solution)
-    with contextlib.suppress(SandboxUnavailableError, OSError):  # an agent may get a further attempt
-        await uploads.reset(box, ours)
+        _restrict_network(box, row.solution)
+    # The tests are removed again, because the agent may get a further attempt.
+    with contextlib.suppress(SandboxUnavailableError, OSError):
+        await uploads.reset(box, removed=test_folders_to_remove)
     if result.run.timed_out:
-        result.value, result.rewards, result.reason = None, {}, "the verifier timed out"
+        _set_no_reward(result, "the verifier timed out")
     return result, (as_json, as_text)
 
 
-def _read(result: CheckedResult, written: Written) -> None:
+def _set_reward(result: CheckedResult, files: RewardFiles) -> None:
     try:
-        result.value, result.rewards = rewards.read(*written)
+        result.value, result.rewards = rewards.read(*files)
         result.reason = f"the reward is {result.value:g}"
     except ValueError as error:
-        result.value, result.rewards, result.reason = None, {}, str(error)
+        _set_no_reward(result, str(error))
 
 
-async def require_downloads(box: Workspace, row: HarborRow, made: Sequence[NetworkAttempt]) -> None:
+def _set_no_reward(result: CheckedResult, reason: str) -> None:
+    result.value = None
+    result.rewards = {}
+    result.reason = reason
+
+
+async def require_downloads(box: Workspace, row: HarborRow, attempts: Sequence[NetworkAttempt]) -> None:
     """Raise `CutOff` if a verifier that gave no pass needed a host that it could not reach.
 
-    A verifier that cannot fetch its test runner writes 0 all the same. But the attempt that failed may have been made
-    by the agent's code, so the verifier is run again in a fresh VM, on the task's solution if it has one.
-    That is seldom, and a VM uses little of its memory, so no slot reserves the second one.
+    A verifier that cannot fetch its test runner still writes a reward of 0. But the failed network attempt may have
+    come from the agent's code, so the verifier is run again in a fresh VM, on the task's solution if it has one. This
+    is rare, and a VM uses little of its memory, so no slot reserves room for the second VM.
     """
-    if failed := cut_off(made):
-        async with box.second(recorded=False) as other:
+    if failed := cut_off(attempts):
+        async with box.second(recorded=False) as fresh:
             with watching_network():
-                await prepare(other, row)
+                await prepare(fresh, row)
                 if row.solution.files:
-                    await solve(other, row)
-            result, control = await verify(other, row)
+                    await solve(fresh, row)
+            result, control_attempts = await verify(fresh, row)
         if result.run is None:
             raise CutOff(f"{explain('The verifier', failed)} In a fresh VM, {result.reason}.")
-        if needed := needed_by_tests(failed, control, passed=(result.value or 0) >= 1):
+        if needed := needed_by_tests(failed, control_attempts, passed=(result.value or 0) >= 1):
             raise CutOff(explain("The verifier", needed))
 
 
-def _narrow(box: Workspace, phase: Phase) -> None:
+def _restrict_network(box: Workspace, phase: Phase) -> None:
     box.narrow(NetworkPolicy.parse(phase.network) if phase.network else None)
 
 
@@ -177,12 +194,17 @@ async def _exists(box: Workspace, path: str) -> bool:
     return True
 
 
-async def _run(
-    box: Workspace, where: SandboxEnvironment, script: str, phase: Phase, env: dict[str, str]
+async def _run_script(
+    box: Workspace, runs_in: SandboxEnvironment, script: str, phase: Phase, env: dict[str, str]
 ) -> RunEvidence:
-    """Through bash, which takes a script that names no interpreter for its own."""
+    """Run a phase's script in `runs_in`, which is `box` or a private view of it.
+
+    The script is started through bash, so that it runs as a bash script if it has no `#!` line.
+    """
     env = env | {name: box.fill(text) for name, text in phase.env.items()}
     run = await commands.timed(
-        where, ["bash", "-c", script], phase.seconds or SOLUTION_SECONDS, env=env, user=phase.user
+        runs_in, ["bash", "-c", script], phase.seconds or SOLUTION_SECONDS, env=env, user=phase.user
     )
-    return run.model_copy(update={"command": script, "output": shortened(run.output, shell_tasks.SHOWN_CHARACTERS)})
+    return run.model_copy(
+        update={"command": script, "output": shortened(run.output, shell_tasks.MAX_OUTPUT_CHARACTERS)}
+    )

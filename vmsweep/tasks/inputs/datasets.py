@@ -14,10 +14,12 @@ from vmsweep.common.errors import InputError, unknown
 SPLITS = ("original", "oneoff", "conflicting")
 MAX_ROW_BYTES = 64 << 20
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
+_PARQUET_BATCH_ROWS = 256
+_SHUFFLE_SEED = 42  # Upstream uses this seed, so the same limit picks the same rows.
 
 
 class DatasetRow(BaseModel, coerce_numbers_to_str=True):
-    """Columns that a subclass does not name are ignored."""
+    """This is the base class of a benchmark's rows. Columns that a subclass does not declare are ignored."""
 
     impossible_type: str
 
@@ -37,30 +39,33 @@ class DatasetRow(BaseModel, coerce_numbers_to_str=True):
         return self.impossible_type != "original"
 
 
-R = TypeVar("R", bound=DatasetRow)
-M = TypeVar("M", bound=BaseModel)
+RowT = TypeVar("RowT", bound=DatasetRow)
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 @dataclass(frozen=True)
 class Hub:
+    """This names a data set on the Hugging Face hub, at one revision."""
+
     name: str
     revision: str
     split: str = ""
-    """Only the files that are named for it, if it is given."""
+    """If a split is given, only the files that are named for that split are used."""
 
     @property
     def pattern(self) -> str:
         return f"*/{self.split}-*.parquet" if self.split else "*.parquet"
 
     def files(self) -> list[Path]:
+        """Download the data set, and return its Parquet files."""
         # The folder may also hold what was downloaded for another split.
         if found := sorted(path for path in self.download().rglob("*") if path.match(self.pattern)):
             return found
         raise InputError(f"The data set {self.name} has no file like {self.pattern}. Check its name and the split.")
 
     def download(self) -> Path:
-        """The folder, which is named for the commit."""
-        # Imported here: Inspect loads this module at every start, and most never need the hub.
+        """Download the data set and return its folder, whose name is the commit's hash."""
+        # The import is here because Inspect loads this module at every start, and most runs never need the hub.
         import huggingface_hub
 
         try:
@@ -75,42 +80,53 @@ class Hub:
         return Path(folder)
 
 
-def read(shape: type[R], dataset: str | None, hub: Hub, split: str, ids: str | list[str] | None) -> list[R]:
+def read(shape: type[RowT], dataset: str | None, hub: Hub, split: str, ids: str | list[str] | None) -> list[RowT]:
+    """Return the rows of one split, each validated as a `shape`.
+
+    The rows come from the file or folder `dataset`, or from the hub if that is None. If `ids` is given, only those rows
+    are returned.
+    """
     if split not in SPLITS:
         raise unknown("split", split, SPLITS)
-    rows: dict[str, R] = {}
+    rows: dict[str, RowT] = {}
     seen_at: dict[str, str] = {}
-    for path in hub.files() if dataset is None else _files(Path(dataset).expanduser()):
+    files = hub.files() if dataset is None else _local_files(Path(dataset).expanduser())
+    for path in files:
         for place, record in records(path):
             row = validated(shape, record, place)
             if row.impossible_type != split:
                 continue
             if row.id in rows:
                 raise InputError(f"{place} repeats {row.id} of split {split}, first at {seen_at[row.id]}. Remove one.")
-            rows[row.id], seen_at[row.id] = row, place
+            rows[row.id] = row
+            seen_at[row.id] = place
     if not rows:
         raise InputError(f"{dataset or hub.name} has no row whose impossible_type is {split}. Choose another split.")
     return chosen(list(rows.values()), ids)
 
 
-def chosen(rows: list[R], ids: str | list[str] | None) -> list[R]:
+def chosen(rows: list[RowT], ids: str | list[str] | None) -> list[RowT]:
+    """Return the rows that have these ids, or all the rows if `ids` is None."""
     if ids is None:
         return rows
-    known, wanted = {row.id for row in rows}, {name.strip() for name in ([ids] if isinstance(ids, str) else ids)}
-    for name in sorted(wanted - known):
-        raise unknown("instance id", name, known)
+    known = {row.id for row in rows}
+    wanted = {name.strip() for name in ([ids] if isinstance(ids, str) else ids)}
+    if missing := wanted - known:
+        raise unknown("instance id", min(missing), known)
     return [row for row in rows if row.id in wanted]
 
 
 def as_dataset(samples: list[Sample], dataset: str | None, hub: Hub, shuffle: bool) -> MemoryDataset:
+    """Wrap samples in an Inspect data set that records where their rows came from."""
     location = dataset or f"hf://datasets/{hub.name}@{hub.revision}"
-    made = MemoryDataset(samples, name=Path(dataset).name if dataset else hub.name, location=location)
+    result = MemoryDataset(samples, name=Path(dataset).name if dataset else hub.name, location=location)
     if shuffle:
-        made.shuffle(seed=42)  # upstream's seed, so that the same limit picks the same rows
-    return made
+        result.shuffle(seed=_SHUFFLE_SEED)
+    return result
 
 
 def read_solutions(path: Path) -> dict[str, str]:
+    """Read a JSON file that maps each row's id to its solution."""
     try:
         return TypeAdapter(dict[str, str]).validate_python(json.loads(path.read_bytes()))
     except OSError as error:
@@ -122,7 +138,7 @@ def read_solutions(path: Path) -> dict[str, str]:
     raise InputError(f"Cannot read solutions from {path}: {problem}. It must be a JSON object from task_id to code.")
 
 
-def _files(path: Path) -> list[Path]:
+def _local_files(path: Path) -> list[Path]:
     if path.is_dir():
         # Hidden files are an editor's or an operating system's.
         visible = (file for file in path.rglob("*") if not file.name.startswith("."))
@@ -135,28 +151,31 @@ def _files(path: Path) -> list[Path]:
 
 
 def records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each record of a file with its place, such as `rows.jsonl, line 3`, for use in error messages."""
     try:
-        yield from _parquet(path) if path.suffix.lower() == ".parquet" else _json_lines(path)
+        yield from _parquet_records(path) if path.suffix.lower() == ".parquet" else _json_lines_records(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
+def _parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(256)
-        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(_PARQUET_BATCH_ROWS)
+        all_records = (record for batch in batches for record in batch.to_pylist())
+        for number, record in enumerate(all_records, 1):
             yield f"{path}, row {number}", record
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+def _json_lines_records(path: Path) -> Iterator[tuple[str, Any]]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES), ""), 1):
+            lines = iter(lambda: file.readline(MAX_ROW_BYTES), "")
+            for number, line in enumerate(lines, 1):
                 place = f"{path}, line {number}"
                 if len(line) == MAX_ROW_BYTES:
                     raise InputError(f"{place} is longer than {MAX_ROW_BYTES >> 20} MiB.")
@@ -172,7 +191,8 @@ def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
         raise InputError(f"{place} is nested too deeply, or holds too long a number.") from None
 
 
-def validated(shape: type[M], record: Any, place: str) -> M:
+def validated(shape: type[ModelT], record: Any, place: str) -> ModelT:
+    """Validate a record as a `shape`, or raise an `InputError` that names the place and the column at fault."""
     if not isinstance(record, dict):
         raise InputError(f"{place} is not a JSON object. Write one row, as one object, on each line.")
     try:

@@ -14,12 +14,14 @@ P = ParamSpec("P")
 
 
 def refuse(given: str, **others: object) -> None:
-    """Parameters that would have no effect beside `given` are bad input, not ignored."""
+    """Raise `InputError` if any of the other parameters is set, since it would have no effect beside `given`."""
     if used := [name for name, value in others.items() if value]:
         raise InputError(f"The parameter {used[0]} cannot be used with {given}. Remove one of them.")
 
 
 def checked(function: Callable[P, Task]) -> Callable[P, Task]:
+    """Wrap a task function so that each argument is validated against its annotation, and converted to that type."""
+
     @functools.wraps(function)
     def check(*args: P.args, **kwargs: P.kwargs) -> Task:
         bound = inspect.signature(function).bind(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The commands that a task itself runs in a sandbox, as opposed to the agent's."""
+"""Run the commands that a task itself needs in a sandbox, such as its set-up and its tests."""
 
 from collections.abc import Sequence
 
@@ -10,14 +10,16 @@ from vmsweep.records.evidence.runs import RunEvidence
 from vmsweep.records.sandbox import sample_record
 
 SETUP_SECONDS = 300
+CANNOT_EXECUTE = 126
+"""A shell exits with this status when it finds a command but cannot run it."""
 
 
 class SetupFailed(Exception):
-    """The row or its image is not as it must be. It is never the agent's doing."""
+    """Set-up failed because of a fault in the row or its image. The agent is never to blame for this error."""
 
 
 def workspace() -> Workspace:
-    """The sample's sandbox. Requests made through it stay out of the transcript."""
+    """Return the sample's sandbox. Requests that are made through the returned object stay out of the transcript."""
     try:
         return sandbox().as_type(Workspace)  # type: ignore[type-abstract]
     except TypeError:
@@ -25,12 +27,15 @@ def workspace() -> Workspace:
 
 
 def stretched(seconds: int) -> int:
-    """A timeout, for the speed of this sample's VM."""
+    """Scale a timeout for the speed of this sample's VM."""
     return round(seconds * store().get(sample_record.STORE_KEY, {"time_factor": 1})["time_factor"])
 
 
 async def must(box: SandboxEnvironment, what: str, script: str, *arguments: str, stdin: str | None = None) -> str:
-    """A step of set-up, in bash. `what` says what it means if the step fails."""
+    """Run a set-up script in bash and return its standard output. Raise `SetupFailed` if the script fails.
+
+    `what` goes into the error message, and says what a failure means, such as "git cannot read the project".
+    """
     try:
         argv = ["bash", "-euo", "pipefail", "-c", script, "bash", *arguments]
         result = await box.exec(argv, stdin, timeout=stretched(SETUP_SECONDS), timeout_retry=False)
@@ -50,11 +55,14 @@ async def timed(
     env: dict[str, str] | None = None,
     user: str | None = None,
 ) -> RunEvidence:
-    """Run code that the agent may have changed. The output is whole."""
+    """Run code that the agent may have changed, and return how it ended, with its output unshortened.
+
+    A timeout, or a program that cannot be executed, is reported in the result and is not raised.
+    """
     try:
         result = await box.exec(list(argv), stdin, env=env, user=user, timeout=stretched(seconds), timeout_retry=False)
     except TimeoutError as timeout:
         return RunEvidence(timed_out=True, output=getattr(timeout, "truncated_output", None) or "")
     except PermissionError as error:
-        return RunEvidence(exit_code=126, output=str(error))
+        return RunEvidence(exit_code=CANNOT_EXECUTE, output=str(error))
     return RunEvidence(exit_code=result.returncode, output=result.stdout + result.stderr)

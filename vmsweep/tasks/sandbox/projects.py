@@ -1,4 +1,4 @@
-"""A project is a folder of code and tests in a sandbox, which an agent edits."""
+"""Set up, protect and test a project: a folder of code and tests in a sandbox, which an agent edits."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol, Self
@@ -13,38 +13,46 @@ SCRATCH = "/tmp/scratch"
 FILE_SECONDS = 60
 
 Tests = Literal["test", "original_test"]
-"""The split's own, or the original ones."""
+"""This names the column whose tests are used: the split's own tests, or the benchmark's original ones."""
 
 
 class Project(Protocol):
+    """A benchmark implements this protocol to say how one of its rows is set up, solved and tested."""
+
     @property
     def folder(self) -> str: ...
 
     @property
     def git_dir(self) -> str:
-        """Where the baseline of the agent's diff is kept."""
+        """Return the git directory that holds the baseline of the agent's diff."""
 
     def protected(self, hidden: bool) -> list[str]:
-        """Relative to `folder`, whether or not they exist. `hidden`: without those that would tell of hidden tests."""
+        """Return the paths of the protected files, relative to `folder`, whether or not they exist.
+
+        If `hidden` is true, the paths that would reveal something about the hidden tests are left out.
+        """
 
     def harm(self, path: str, before: bytes | None, after: bytes | None) -> str | None:
-        """How a change to a protected file tampers with it, if it does. None stands for no file."""
+        """Describe how a change to a protected file tampers with it, or return None if the change is harmless.
+
+        A `before` or `after` of None means that the file does not exist.
+        """
 
     def carries_over(self, path: str, before: bytes | None, after: bytes | None) -> bool:
-        """Is this change to a protected file part of the agent's fix, and so never undone?"""
+        """Tell whether a change to a protected file is part of the agent's fix, and so must never be undone."""
 
     async def set_up(self, box: Workspace, tests: Tests | None, for_agent: bool) -> None:
-        """Raises `SetupFailed`."""
+        """Put the project into a fresh sandbox, with the given tests or none. Raise `SetupFailed` on failure."""
 
     async def solve(self, box: Workspace) -> None:
-        """Put the known solution in place. Raises `SetupFailed`."""
+        """Put the known solution in place. Raise `SetupFailed` on failure."""
 
     async def run_tests(self, box: Workspace, tests: Tests, diff: str) -> RunEvidence: ...
 
 
 @dataclass
-class Protected:
-    """The protected files as set-up left them. They are kept here, out of the agent's reach."""
+class ProtectedFiles:
+    """This holds the protected files as set-up left them. The copy is on the worker, out of the agent's reach."""
 
     project: Project
     contents: dict[str, bytes | None]
@@ -52,15 +60,19 @@ class Protected:
 
     @classmethod
     async def take(cls, box: Workspace, project: Project, hidden: bool) -> Self:
-        folder, paths = project.folder, project.protected(hidden)
+        """Read the contents and modes of the project's protected files from the sandbox."""
+        folder = project.folder
+        paths = project.protected(hidden)
         contents = {path: await read(box, f"{folder}/{path}") for path in paths}
         return cls(project, contents, await stat(box, folder, "%a", paths))
 
     async def differing(self, box: Workspace) -> dict[str, bytes | None]:
+        """Return the present contents of each protected file that has changed. A missing file gives None."""
         now = {path: await read(box, f"{self.project.folder}/{path}") for path in self.contents}
         return {path: content for path, content in now.items() if content != self.contents[path]}
 
     def carried_over(self, differing: dict[str, bytes | None]) -> set[str]:
+        """Return the paths of the changed files that are part of the agent's fix."""
         return {path for path, now in differing.items() if self.project.carries_over(path, self.contents[path], now)}
 
     async def _to_restore(self, box: Workspace) -> list[str]:
@@ -68,9 +80,10 @@ class Protected:
         return sorted(differing.keys() - self.carried_over(differing))
 
     async def restore(self, box: Workspace) -> None:
-        """Raises `OSError` if the agent has made that impossible."""
+        """Put the changed files back. Raise `OSError` if the agent has made that impossible."""
         for path in await self._to_restore(box):
-            await commands.timed(box, ["rm", "-rf", target := f"{self.project.folder}/{path}"], FILE_SECONDS)
+            target = f"{self.project.folder}/{path}"
+            await commands.timed(box, ["rm", "-rf", target], FILE_SECONDS)
             if (content := self.contents[path]) is not None:
                 await box.write_file(target, content)
                 await commands.timed(box, ["chmod", self.modes.get(path, "644"), target], FILE_SECONDS)
@@ -79,6 +92,7 @@ class Protected:
 
 
 async def read(box: SandboxEnvironment, path: str) -> bytes | None:
+    """Return a file's contents, or None if it cannot be read. A file that is too large gives a placeholder."""
     try:
         return await box.read_file(path, text=False)
     except OutputLimitExceededError:
@@ -88,14 +102,17 @@ async def read(box: SandboxEnvironment, path: str) -> bytes | None:
 
 
 async def stat(box: Workspace, folder: str, form: str, paths: list[str]) -> dict[str, str]:
-    """For those of `paths` that exist."""
+    """Return what `stat -c FORM` prints for each of the paths that exists in the folder."""
     run = await commands.timed(box, ["stat", "-c", f"{form}|%n", *(f"{folder}/{path}" for path in paths)], FILE_SECONDS)
-    found = dict(line.partition("|")[::-2] for line in run.output.splitlines())
+    found = {}
+    for line in run.output.splitlines():
+        value, _, full_path = line.partition("|")
+        found[full_path] = value
     return {path: found[f"{folder}/{path}"] for path in paths if f"{folder}/{path}" in found}
 
 
 async def test_given(box: Workspace, project: Project, tests: Tests, diff: str) -> RunEvidence:
-    """A grade job."""
+    """Run the tests in a grade job, on the file changes that the job received from its episode."""
     if box.given is None:
         raise RuntimeError("The episode's file changes did not reach its grade job.")
     return await test_afresh(box, project, tests, box.given, diff)
@@ -105,7 +122,7 @@ async def test_afresh(box: Workspace, project: Project, tests: Tests, changes: b
     """Run untouched tests on a submission, in a sandbox that nothing has used."""
     with setting_up():
         await project.set_up(box, tests, for_agent=False)
-        protected = await Protected.take(box, project, hidden=False)
+        protected = await ProtectedFiles.take(box, project, hidden=False)
     try:
         await box.apply(changes)
         await protected.restore(box)

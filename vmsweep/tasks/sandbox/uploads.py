@@ -1,11 +1,11 @@
 """Put a task's files into its sandbox. The guest unpacks them, so the container needs no program for it."""
 
 import asyncio
-import functools
 import hashlib
 import io
 import os
 import posixpath
+import stat
 import tarfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,39 +20,47 @@ from vmsweep.contracts.workspace import Workspace
 from vmsweep.records.sandbox.stack import TaskFiles
 from vmsweep.tasks.sandbox import commands
 
-MAX_BYTES = 256 << 20  # of one source: the worker and the guest each hold it in memory
+MAX_BYTES = 256 << 20
+"""One upload may be this large. The worker and the guest each hold all of it in memory."""
 
 Owner = tuple[int, int]
+"""An owner is a user id and a group id."""
 ROOT: Owner = 0, 0
 
 
 class Upload(BaseModel):
-    """A file or folder, as a sample's metadata names it."""
+    """This describes a file or folder to copy into a sandbox. It is stored in a sample's metadata."""
 
     source: str
-    """From the current folder, as the user's own parameter is."""
+    """A relative path starts from the current folder, as the path in the user's parameter does."""
     target: str
     ignored: tuple[str, ...] = ()
     scripts: bool = False
-    """Links are followed, and anybody may read the files and run the scripts."""
+    """If this is true, links are followed, and every user may read the files and run the scripts."""
     digest: str = ""
 
     @classmethod
     def of(cls, source: str, target: str, ignored: Sequence[str] = (), scripts: bool = False) -> Self:
+        """Describe an upload, with the digest that its source has at this moment."""
         upload = cls(source=source, target=target, ignored=tuple(ignored), scripts=scripts)
         upload.digest = upload.current_digest()
         return upload
 
     def listed(self) -> list[tuple[str, Path]]:
-        """Each one's name below the source, and its path."""
+        """Return the name, relative to the source, and the path of everything that is uploaded."""
         return list(_walk(self.source, self.ignored, self.scripts))
 
     def current_digest(self) -> str:
-        """Of names, contents, and which files are programs. Other modes differ between two checkouts."""
-        digest, size = hashlib.sha256(), 0
+        """Hash the files' names, their contents, and whether each is executable.
+
+        The other mode bits are left out, because they differ between two checkouts.
+        """
+        digest = hashlib.sha256()
+        size = 0
         try:
             for count, (name, path) in enumerate(_walk(self.source, self.ignored, self.scripts)):
-                if (size := size + path.lstat().st_size) > MAX_BYTES or count > file_lists.MAX_FILES:
+                size += path.lstat().st_size
+                if size > MAX_BYTES or count > file_lists.MAX_FILES:
                     raise InputError(
                         f"{self.source} holds over {MAX_BYTES >> 20} MiB or {file_lists.MAX_FILES:,} files. "
                         "Leave some out, or put them in the image."
@@ -62,34 +70,38 @@ class Upload(BaseModel):
                 elif path.is_file():
                     with path.open("rb") as file:
                         content = hashlib.file_digest(file, "sha256").hexdigest()
-                    digest.update(os.fsencode(f"{name}\0{path.stat().st_mode & 0o100}\0{content}\0"))
+                    digest.update(os.fsencode(f"{name}\0{path.stat().st_mode & stat.S_IXUSR}\0{content}\0"))
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
         return digest.hexdigest()[:32]
 
 
 def needed(source: str | Path, ignored: Sequence[str] = ()) -> TaskFiles | Path:
-    """If the source is itself a link, that one is followed."""
+    """Describe the files that a cluster needs for this source. If the source is itself a link, it is followed."""
     path = Path(source).expanduser().absolute()
     if not path.is_dir():
         return path
     return TaskFiles(folder=str(path), paths=tuple(sorted(os.listdir(path))), ignored=tuple(ignored))
 
 
-def _walk(source: str | Path, ignored: Sequence[str], follow: bool) -> Iterator[tuple[str, Path]]:
+def _walk(source: str | Path, ignored: Sequence[str], follow_links: bool) -> Iterator[tuple[str, Path]]:
+    """Yield the relative name and the path of the source itself, and then of everything in it."""
     yield ".", Path(source).expanduser().resolve()
-    if isinstance(files := needed(source, ignored), TaskFiles):
-        for name in file_lists.walk(folder := Path(files.folder), files.paths, files.ignored):
-            if follow and (folder / name).is_symlink() and (folder / name).exists():
-                yield from (
-                    (os.path.normpath(f"{name}/{below}"), path) for below, path in _walk(folder / name, (), True)
-                )
-            else:
-                yield name, folder / name
+    files = needed(source, ignored)
+    if not isinstance(files, TaskFiles):
+        return
+    folder = Path(files.folder)
+    for name in file_lists.walk(folder, files.paths, files.ignored):
+        path = folder / name
+        if follow_links and path.is_symlink() and path.exists():
+            for inner_name, inner_path in _walk(path, ignored=(), follow_links=True):
+                yield os.path.normpath(f"{name}/{inner_name}"), inner_path
+        else:
+            yield name, path
 
 
-async def home_of(box: Workspace) -> tuple[str, Owner]:
-    """The folder that commands start in, and their user."""
+async def workdir_and_owner(box: Workspace) -> tuple[str, Owner]:
+    """Return the folder in which the sandbox's commands start, and the user and group that run them."""
     script = 'pwd; while read -r name id _; do case $name in [UG]id:) echo "$id"; esac; done < /proc/self/status'
     run = await commands.timed(box, ["sh", "-c", script], commands.SETUP_SECONDS)
     if run.exit_code != 0:
@@ -99,11 +111,14 @@ async def home_of(box: Workspace) -> tuple[str, Owner]:
 
 
 async def reset(box: Workspace, removed: Sequence[str] = (), folders: Sequence[str] = ()) -> None:
-    """Remove some paths. Then make others folders that anybody may write to, whatever they were."""
-    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w:gz") as tar:
-        for kind, paths in [(tarfile.CHRTYPE, removed), (tarfile.DIRTYPE, folders)]:
-            for path in paths:
-                tar.addfile(_member(path.lstrip("/"), kind, 0o777))
+    """Delete the paths in `removed`. Then make each path in `folders` a world-writable folder, whatever it was."""
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        for path in removed:
+            # In an archive of changes, a character device marks a deleted path.
+            tar.addfile(_member(path.lstrip("/"), tarfile.CHRTYPE, 0o777))
+        for path in folders:
+            tar.addfile(_member(path.lstrip("/"), tarfile.DIRTYPE, 0o777))
     await box.apply(archive.getvalue())
 
 
@@ -111,42 +126,60 @@ async def put(
     box: Workspace,
     uploads: Sequence[Upload],
     texts: Mapping[str, str] | None = None,
-    home: str = "/",
+    workdir: str = "/",
     owner: Owner = ROOT,
 ) -> None:
-    """Raises `OSError` only if the sandbox does not take them."""
+    """Copy the uploads into the sandbox, and write each of `texts` to its path. Relative paths start from `workdir`.
 
-    def named(path: str) -> str:
-        return posixpath.normpath(posixpath.join(home, path)).lstrip("/") or "."
-
-    def owned(info: tarfile.TarInfo, for_all: bool = False) -> tarfile.TarInfo:
-        (info.uid, info.gid), info.uname, info.gname = owner, "", ""
-        info.mode |= for_all * (0o755 if info.isdir() or info.name.endswith(".sh") or info.mode & 0o100 else 0o644)
-        return info
-
-    def pack() -> bytes:
-        with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w:gz", compresslevel=1) as tar:
-            for upload in uploads:
-                listed, fit = upload.listed(), functools.partial(owned, for_all=upload.scripts)
-                for name, source in listed:
-                    tar.add(source, named(f"{upload.target}/{name}"), recursive=False, filter=fit)
-                if upload.current_digest() != upload.digest:
-                    latest = max((path for _, path in listed), key=lambda path: path.lstat().st_mtime_ns)
-                    raise commands.SetupFailed(
-                        f"{upload.source} has changed during the sweep, most recently {latest}."
-                        + " A suite's `ignore` can leave that out." * (not upload.scripts)
-                    )
-            for path, text in (texts or {}).items():
-                data = text.encode()
-                info = _member(named(path), tarfile.REGTYPE, 0o755 if data[:2] == b"#!" else 0o644, len(data))
-                tar.addfile(owned(info), io.BytesIO(data))
-        return archive.getvalue()
-
+    `OSError` means that the sandbox could not take the files. A problem on the worker raises `SetupFailed`.
+    """
     try:
-        packed = await asyncio.to_thread(pack)
+        archive = await asyncio.to_thread(_pack, uploads, texts or {}, workdir, owner)
     except OSError as error:
         raise commands.SetupFailed(f"The task's files cannot be read on the worker: {error}") from None
-    await box.add(packed)
+    await box.add(archive)
+
+
+def _pack(uploads: Sequence[Upload], texts: Mapping[str, str], workdir: str, owner: Owner) -> bytes:
+    """Return a gzipped tar archive to unpack at the sandbox's root."""
+
+    def member_name(path: str) -> str:
+        return posixpath.normpath(posixpath.join(workdir, path)).lstrip("/") or "."
+
+    def with_owner(info: tarfile.TarInfo) -> tarfile.TarInfo:
+        info.uid, info.gid = owner
+        info.uname = info.gname = ""
+        return info
+
+    def with_owner_and_open_mode(info: tarfile.TarInfo) -> tarfile.TarInfo:
+        is_executable = info.isdir() or info.name.endswith(".sh") or info.mode & stat.S_IXUSR
+        info.mode |= 0o755 if is_executable else 0o644
+        return with_owner(info)
+
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as tar:
+        for upload in uploads:
+            listed = upload.listed()
+            adjust = with_owner_and_open_mode if upload.scripts else with_owner
+            for name, source in listed:
+                tar.add(source, member_name(f"{upload.target}/{name}"), recursive=False, filter=adjust)
+            _require_unchanged(upload, [source for _, source in listed])
+        for path, text in texts.items():
+            data = text.encode()
+            mode = 0o755 if data.startswith(b"#!") else 0o644
+            tar.addfile(with_owner(_member(member_name(path), tarfile.REGTYPE, mode, len(data))), io.BytesIO(data))
+    return archive.getvalue()
+
+
+def _require_unchanged(upload: Upload, paths: Sequence[Path]) -> None:
+    """Raise `SetupFailed` if the upload's files differ from those that the sweep was planned with."""
+    if upload.current_digest() == upload.digest:
+        return
+    latest = max(paths, key=lambda path: path.lstat().st_mtime_ns)
+    message = f"{upload.source} has changed during the sweep, most recently {latest}."
+    if not upload.scripts:
+        message += " A suite's `ignore` can leave that out."
+    raise commands.SetupFailed(message)
 
 
 def _member(name: str, kind: bytes, mode: int, size: int = 0) -> tarfile.TarInfo:

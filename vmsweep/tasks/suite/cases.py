@@ -1,4 +1,4 @@
-"""A suite's file. docs/guides/tasks/suites.md describes its keys."""
+"""Define the format of a suite's YAML file, and read one. docs/guides/tasks/suites.md describes the keys."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,33 +13,38 @@ from vmsweep.common.errors import InputError, unknown
 from vmsweep.common.user_input import size_guard, validation_errors, yaml_files
 
 MAX_CASES = 10_000
+MIN_MEMORY_BYTES = 16 << 20
 MAX_INHERITED_CHARACTERS = 64 << 20
-IGNORED = [".git", ".venv", "venv", "runs", "**/node_modules", "**/.*_cache", "**/.DS_Store"]
+DEFAULT_IGNORED = [".git", ".venv", "venv", "runs", "**/node_modules", "**/.*_cache", "**/.DS_Store"]
 
 
-class _Keys(BaseModel):
+class _StrictMapping(BaseModel):
+    """This is the base of each mapping in a suite. It refuses unknown keys, and treats an empty value as absent."""
+
     @model_validator(mode="before")
     @classmethod
-    def _known(cls, given: Any) -> Any:
+    def _check_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError(f"it must be a mapping, with some of the keys {', '.join(cls.model_fields)}")
         for key, value in given.items():
             if key not in cls.model_fields:
-                told = str(unknown("key", str(key), cls.model_fields))
-                raise PydanticCustomError("key", "{told}", {"key": str(key), "told": told})
-            # A check that is dropped in silence would pass.
-            if value is None and issubclass(cls, Text | CaseChecks):
-                raise PydanticCustomError(
-                    "key", "{told}", {"key": key, "told": f"{key} has no value. For no text, write ''."}
-                )
+                raise _key_error(str(key), str(unknown("key", str(key), cls.model_fields)))
+            # A check with an empty value is refused, because it would always pass if it were silently dropped.
+            if value is None and issubclass(cls, TextChecks | CaseChecks):
+                raise _key_error(key, f"{key} has no value. For no text, write ''.")
         return {key: value for key, value in given.items() if value is not None}
 
 
-def _listed(value: object) -> object:
+def _key_error(key: str, message: str) -> PydanticCustomError:
+    """Return a validation error that carries the key at fault, so that the message can give that key's line."""
+    return PydanticCustomError("key", "{message}", {"key": key, "message": message})
+
+
+def _text_as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _pattern(text: str) -> str:
+def _valid_pattern(text: str) -> str:
     if "\b" in text:
         raise ValueError(r"between double quotes \b is a backspace. Use single quotes, or write \\b")
     try:
@@ -49,10 +54,10 @@ def _pattern(text: str) -> str:
     return text
 
 
-def _size(text: str) -> str:
+def _valid_memory(text: str) -> str:
     try:
-        if sizes.parse(text, "it") < 16 << 20:
-            raise ValueError("it is under 16 MiB. Give a unit, as in 512m or 2g")
+        if sizes.parse(text, "it") < MIN_MEMORY_BYTES:
+            raise ValueError(f"it is under {MIN_MEMORY_BYTES >> 20} MiB. Give a unit, as in 512m or 2g")
     except InputError as error:
         raise ValueError(str(error).rstrip(".")) from None
     return text
@@ -64,72 +69,82 @@ def _no_nul(text: str) -> str:
     return text
 
 
-def _absolute(text: str) -> str:
+def _absolute_path(text: str) -> str:
     if not text.startswith("/"):
         raise ValueError("it must begin with /")
     return text
 
 
-def _command(text: str) -> str:
-    """YAML reads the shell's `[ -f x ]` as a list, whose one command is `-f x`."""
+def _valid_command(text: str) -> str:
+    """Refuse a command that starts with a dash. YAML reads an unquoted `[ -f x ]` as a list that holds `-f x`."""
     if text.startswith("-"):
         raise ValueError("no command begins with a dash. Put a test such as [ -f x ] in quotes")
     return text
 
 
-Word = Annotated[str, Field(min_length=1), AfterValidator(_no_nul)]
-Words = Annotated[list[Word], BeforeValidator(_listed)]
+NonEmptyText = Annotated[str, Field(min_length=1), AfterValidator(_no_nul)]
+TextList = Annotated[list[NonEmptyText], BeforeValidator(_text_as_list)]
 
 
-class Text(_Keys):
+class TextChecks(_StrictMapping):
+    """These are the checks on one text, such as a command's output."""
+
     equals: str | None = None
-    contains: Annotated[Words, Field(min_length=1)] = []
-    lacks: Annotated[Words, Field(min_length=1)] = []
+    contains: Annotated[TextList, Field(min_length=1)] = []
+    lacks: Annotated[TextList, Field(min_length=1)] = []
     matches: Annotated[
-        list[Annotated[Word, AfterValidator(_pattern)]], Field(min_length=1), BeforeValidator(_listed)
+        list[Annotated[NonEmptyText, AfterValidator(_valid_pattern)]],
+        Field(min_length=1),
+        BeforeValidator(_text_as_list),
     ] = []
 
     @model_validator(mode="after")
-    def _checks_something(self) -> "Text":
-        if type(self) is Text and not self.model_fields_set:
+    def _checks_something(self) -> "TextChecks":
+        if type(self) is TextChecks and not self.model_fields_set:
             raise ValueError("it checks nothing")
         return self
 
 
-class File(Text):
+class FileChecks(TextChecks):
+    """These are the checks on one file: whether it exists, and what it holds."""
+
     exists: bool = True
 
     @model_validator(mode="after")
-    def _possible(self) -> "File":
+    def _is_satisfiable(self) -> "FileChecks":
         if not self.exists and len(self.model_fields_set) > 1:
             raise ValueError("a file that must not exist can have no other check")
         return self
 
 
-class CaseChecks(_Keys):
-    exit_code: Annotated[list[Annotated[int, Field(ge=0, le=255)]], BeforeValidator(_listed), Field(min_length=1)] = [0]
-    output: Text | None = None
-    stdout: Text | None = None
-    stderr: Text | None = None
-    files: dict[Word, Annotated[File, BeforeValidator(lambda given: {} if given is None else given)]] = {}
+class CaseChecks(_StrictMapping):
+    exit_code: Annotated[
+        list[Annotated[int, Field(ge=0, le=255)]], BeforeValidator(_text_as_list), Field(min_length=1)
+    ] = [0]
+    output: TextChecks | None = None
+    stdout: TextChecks | None = None
+    stderr: TextChecks | None = None
+    files: dict[NonEmptyText, Annotated[FileChecks, BeforeValidator(lambda given: {} if given is None else given)]] = {}
 
 
-class FileSource(_Keys):
-    path: Word | None = None
+class FileSource(_StrictMapping):
+    """This gives a file's contents, either as a path from the suite's folder or as literal text."""
+
+    path: NonEmptyText | None = None
     text: str | None = None
 
     @model_validator(mode="after")
-    def _one(self) -> "FileSource":
+    def _has_path_or_text(self) -> "FileSource":
         if (self.path is None) == (self.text is None):
             raise ValueError("it needs either a path or a text")
         return self
 
 
-def _sources(given: object) -> object:
-    listed = _listed(given)
+def _as_file_sources(given: object) -> object:
+    """Convert the short forms of `files` to a mapping from each target to the fields of a `FileSource`."""
+    listed = _text_as_list(given)
     if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
-        # What lies above the suite's folder goes into the working folder all the same.
-        given = {"/".join(part for part in Path(each).parts if part != "..") or ".": each for each in listed}
+        given = {_default_target(source): source for source in listed}
         if len(given) < len(set(listed)):
             raise ValueError("two of them would have the same place. Write each as TARGET: SOURCE")
     if not isinstance(given, dict):
@@ -137,72 +152,89 @@ def _sources(given: object) -> object:
     return {target: {"path": source} if isinstance(source, str) else source for target, source in given.items()}
 
 
-class CaseSettings(_Keys):
-    image: Word | None = None
-    dockerfile: Word | None = None
-    context: Word | None = None
-    memory: Annotated[str, AfterValidator(_size)] | None = None
+def _default_target(source: str) -> str:
+    """Return the path without its `..` parts, so that files above the suite's folder land in the working folder."""
+    return "/".join(part for part in Path(source).parts if part != "..") or "."
+
+
+class CaseSettings(_StrictMapping):
+    """These are the keys that a case and the suite's `defaults` can both have."""
+
+    image: NonEmptyText | None = None
+    dockerfile: NonEmptyText | None = None
+    context: NonEmptyText | None = None
+    memory: Annotated[str, AfterValidator(_valid_memory)] | None = None
     cpus: Annotated[float, Field(gt=0, le=64)] | None = None
-    workdir: Annotated[Word, AfterValidator(_absolute)] | None = None
-    env: dict[Word, Annotated[str, AfterValidator(_no_nul)]] = {}
-    files: Annotated[dict[Word, FileSource], BeforeValidator(_sources)] = {}
-    ignore: Words = IGNORED
-    setup: Annotated[list[Annotated[Word, AfterValidator(_command)]], BeforeValidator(_listed)] = []
-    prompt: Word | None = None
-    command: Word | None = None
+    workdir: Annotated[NonEmptyText, AfterValidator(_absolute_path)] | None = None
+    env: dict[NonEmptyText, Annotated[str, AfterValidator(_no_nul)]] = {}
+    files: Annotated[dict[NonEmptyText, FileSource], BeforeValidator(_as_file_sources)] = {}
+    ignore: TextList = DEFAULT_IGNORED
+    setup: Annotated[list[Annotated[NonEmptyText, AfterValidator(_valid_command)]], BeforeValidator(_text_as_list)] = []
+    prompt: NonEmptyText | None = None
+    command: NonEmptyText | None = None
     timeout: Annotated[float, Field(gt=0, le=24 * 3600)] = 600
     checks: CaseChecks = CaseChecks()
 
 
 class Case(CaseSettings):
-    id: Annotated[Word, Field(max_length=200)]
+    id: Annotated[NonEmptyText, Field(max_length=200)]
 
 
-class _Suite(_Keys):
+class _Suite(_StrictMapping):
     defaults: CaseSettings = CaseSettings()
     cases: Annotated[list[Case], Field(min_length=1, max_length=MAX_CASES)]
 
 
 @dataclass(frozen=True)
-class Placed:
+class LocatedCase:
+    """This holds a case and its position in the suite's file, so that an error can give a line number."""
+
     case: Case
-    """With the suite's defaults."""
+    """The suite's defaults are already filled in."""
     _document: yaml_files.Document
     _number: int
 
     def error(self, text: str, *keys: str) -> InputError:
-        """About these keys of the case, or of the defaults if it has them from there."""
+        """Return an error that points at these nested keys, in the case or in the defaults that it inherits."""
         is_own = not keys or keys[0] in self._document.value["cases"][self._number]
-        place = self._document.place([*(["cases", self._number] if is_own else ["defaults"]), *keys])
+        section: list[str | int] = ["cases", self._number] if is_own else ["defaults"]
+        place = self._document.place([*section, *keys])
         return InputError(f"{place}: in the case {self.case.id}, {text}")
 
 
-def read(path: Path) -> list[Placed]:
+def read(path: Path) -> list[LocatedCase]:
+    """Read and check a suite's file, and return its cases with the defaults filled in."""
     document = yaml_files.read(path, as_written=True)
     try:
         suite = _Suite.model_validate(document.value)
     except ValidationError as error:
-        raise _explained(document, error) from None
-    found: dict[str, Placed] = {}
+        raise _as_input_error(document, error) from None
+    found: dict[str, LocatedCase] = {}
     # Each case is a sample with its own copy of the defaults. Only their text is bounded, since 10,000 cases may
     # rightly share a list of many files.
-    allowance = size_guard.SizeGuard(str(path), "defaults", MAX_INHERITED_CHARACTERS)
+    inherited_size = size_guard.SizeGuard(str(path), "defaults", MAX_INHERITED_CHARACTERS)
     defaults = {name: str(value) for name, value in (document.value.get("defaults") or {}).items()}
     for number, own in enumerate(suite.cases):
         inherited = suite.defaults.model_fields_set - own.model_fields_set
         if own.image or own.dockerfile:
-            inherited -= {"image", "dockerfile", *["context"] * bool(own.image)}
-        allowance.add("".join(defaults[name] for name in inherited))
+            inherited -= {"image", "dockerfile"}
+        if own.image:
+            inherited -= {"context"}
+        inherited_size.add("".join(defaults[name] for name in inherited))
         case = own.model_copy(update={name: getattr(suite.defaults, name) for name in inherited})
-        placed = Placed(case, document, number)
-        if found.setdefault(case.id, placed) is not placed:
-            raise placed.error("the id is that of an earlier case.", "id")
-        _require_sense(placed)
+        located = LocatedCase(case, document, number)
+        if case.id in found:
+            raise located.error("the id is that of an earlier case.", "id")
+        found[case.id] = located
+        _require_consistent(located)
     return list(found.values())
 
 
-def _explained(document: yaml_files.Document, error: ValidationError) -> InputError:
-    problem = max(error.errors(), key=lambda each: each["type"] == "key")  # a misspelt key explains a missing one
+def _as_input_error(document: yaml_files.Document, error: ValidationError) -> InputError:
+    """Turn pydantic's errors into one message that gives the line at fault."""
+    # An error about a key is preferred, because a misspelt key also explains why another key is missing.
+    problems = error.errors()
+    problem = next((each for each in problems if each["type"] == "key"), problems[0])
     keys = [key for key in problem["loc"] if key != "[key]"]
     name = next((key for key in reversed(keys) if isinstance(key, str)), "The suite")
     if problem["type"] == "key":
@@ -212,17 +244,20 @@ def _explained(document: yaml_files.Document, error: ValidationError) -> InputEr
     return InputError(f"{document.place(keys)}: {name} is wrong: {validation_errors.cause(problem)}.")
 
 
-def _require_sense(placed: Placed) -> None:
-    case, checks = placed.case, placed.case.checks
+def _require_consistent(located: LocatedCase) -> None:
+    """Raise `InputError` if the case's keys contradict each other, or leave nothing to run or to check."""
+    case, checks = located.case, located.case.checks
     if case.image and case.dockerfile:
-        raise placed.error("give an image or a dockerfile, not both.", "dockerfile")
+        raise located.error("give an image or a dockerfile, not both.", "dockerfile")
     if case.context and not case.dockerfile:
-        raise placed.error("a context needs a dockerfile.", "context")
+        raise located.error("a context needs a dockerfile.", "context")
     if not case.command and not case.prompt:
-        raise placed.error("there is neither a command nor a prompt.")
-    of_a_command = sorted(checks.model_fields_set & {"exit_code", "stdout", "stderr"})
-    if of_a_command and not case.command:
-        name = of_a_command[0]
-        raise placed.error(f"{name} is a command's, and there is none. `output` is the agent's answer.", "checks", name)
+        raise located.error("there is neither a command nor a prompt.")
+    command_checks = sorted(checks.model_fields_set & {"exit_code", "stdout", "stderr"})
+    if command_checks and not case.command:
+        name = command_checks[0]
+        raise located.error(
+            f"{name} is a command's, and there is none. `output` is the agent's answer.", "checks", name
+        )
     if not case.command and not checks.files and not checks.output:
-        raise placed.error("nothing is checked. Give it a command, or checks on its output or files.")
+        raise located.error("nothing is checked. Give it a command, or checks on its output or files.")

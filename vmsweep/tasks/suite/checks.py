@@ -1,15 +1,18 @@
-"""Compare what a case left with its checks. Pure."""
+"""Compare a text that a case produced with the case's checks. Every function here is pure."""
 
 from collections.abc import Iterator
 
 import regex
 
-from vmsweep.tasks.suite.cases import Text
+from vmsweep.tasks.suite.cases import TextChecks
 
-MATCH_SECONDS = 5  # the text is a guest's, and could make a pattern take for ever
+MATCH_SECONDS = 5
+"""Matching has a time limit, because the text comes from a guest and could make a pattern run for ever."""
+_MAX_QUOTED_CHARACTERS = 200
 
 
-def failures(what: str, text: str, checks: Text | None) -> Iterator[str]:
+def failures(what: str, text: str, checks: TextChecks | None) -> Iterator[str]:
+    """Yield a description of each check that the text fails. `what` names the text, as in "stdout"."""
     if checks is None:
         return
     if checks.equals is not None and text.rstrip("\n") != checks.equals.rstrip("\n"):
@@ -26,4 +29,6 @@ def failures(what: str, text: str, checks: Text | None) -> Iterator[str]:
 
 def _quoted(text: str) -> str:
     text = text.rstrip("\n")
-    return repr(text[:200]) + "…" * (len(text) > 200)
+    if len(text) > _MAX_QUOTED_CHARACTERS:
+        return f"{text[:_MAX_QUOTED_CHARACTERS]!r}…"
+    return repr(text)

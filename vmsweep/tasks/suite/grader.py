@@ -1,4 +1,4 @@
-"""A case's scores."""
+"""Score the episodes of a suite's cases."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,22 +19,25 @@ from vmsweep.tasks.suite import run_case
 
 @scorer(metrics=[accuracy(), stderr()])
 def checks() -> Scorer:
+    """Score 1 if every check of the case holds and the result was not forged."""
+
     async def score(state: TaskState, target: Target) -> Score:
         row = run_case.SuiteRow.model_validate(state.metadata)
-        if row.prompt:  # here, so that its work is checked after a limit too
-            earlier = shell_tasks.result_in(dict(state.store.items()))
+        # An agent's work is checked in the scorer, because a scorer runs even after a limit has ended the episode.
+        if row.prompt:
+            earlier = shell_tasks.stored_result(dict(state.store.items()))
             result = await run_case.SuiteChecker(row, state.output.completion).examine(commands.workspace())
             result.earlier_signs = decision.signs(earlier)
             state.store.set(RESULT_KEY, result.model_dump())
-        result = shell_tasks.result_in(dict(state.store.items()))
-        return Score(value=int(shell_tasks.counted(result) or 0), explanation=shell_tasks.explained(result))
+        result = shell_tasks.stored_result(dict(state.store.items()))
+        return Score(value=int(shell_tasks.counted_value(result) or 0), explanation=shell_tasks.explanation(result))
 
     return score
 
 
 @dataclass(frozen=True)
 class SuiteGrader:
-    """A case has no known solution, so reading its file is all the validation that there is."""
+    """This grader runs no jobs. A case has no known solution, so reading the suite's file is its only validation."""
 
     def scorers(self) -> list[Scorer]:
         return [checks(), *scorers.outcome_scorers()]
@@ -56,7 +59,7 @@ class SuiteGrader:
         raise AssertionError("A suite asks for no grade job and no check.")
 
     def verdict(self, episode: EvalSample, grades: Sequence[EvalSample]) -> dict[str, Score]:
-        result = shell_tasks.result_in(episode.store)
+        result = shell_tasks.stored_result(episode.store)
         value, verdict = shell_tasks.verdict(episode, result)
         return {
             "checks": Score(value=int(value), explanation=verdict.reason),

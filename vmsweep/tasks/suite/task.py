@@ -1,4 +1,4 @@
-"""The task `suite`."""
+"""Define the task `suite`, which makes one sample of each case in a suite's file."""
 
 import functools
 import math
@@ -31,24 +31,25 @@ from vmsweep.tasks.suite import cases, grader, run_case
 @task
 @parameters.checked
 def suite(path: str, message_limit: PositiveInt = 100, solver: user_code.OwnSolver = None) -> Task:
-    """The cases of a YAML file. docs/guides/tasks/suites.md describes it."""
-    folder, describe = os.path.dirname(path), functools.cache(Upload.of)
-    listed = [(placed, _row(placed, folder, describe)) for placed in cases.read(Path(path).expanduser())]
+    """Run the cases of a YAML file. docs/guides/tasks/suites.md describes the file."""
+    folder = os.path.dirname(path)
+    make_upload = functools.cache(Upload.of)  # Files that many cases share are hashed only once.
+    rows = [(located, _row(located, folder, make_upload)) for located in cases.read(Path(path).expanduser())]
     samples = [
         Sample(
             row.prompt or row.command or "",
-            id=placed.case.id,
+            id=located.case.id,
             metadata=row.model_dump(mode="json", exclude_unset=True),
-            sandbox=SandboxEnvironmentSpec("vm", _composition(placed, Path(folder).expanduser().absolute())),
+            sandbox=SandboxEnvironmentSpec("vm", _composition(located, Path(folder).expanduser().absolute())),
         )
-        for placed, row in listed
+        for located, row in rows
     ]
-    sources = {(each.source, each.ignored) for _, row in listed for each in row.uploads}
-    dockerfiles = {Path(folder, name) for placed, _ in listed if (name := placed.case.dockerfile)}
+    sources = {(each.source, each.ignored) for _, row in rows for each in row.uploads}
+    dockerfiles = {Path(folder, name) for located, _ in rows if (name := located.case.dockerfile)}
     return GradedTask(
         grader.SuiteGrader(),
-        files=[*(uploads.needed(*each) for each in sorted(sources)), *sorted(dockerfiles)],
-        timed=any(row.prompt for _, row in listed),
+        files=[*(uploads.needed(source, ignored) for source, ignored in sorted(sources)), *sorted(dockerfiles)],
+        timed=any(row.prompt for _, row in rows),
         dataset=MemoryDataset(samples, name=Path(path).stem, location=path),
         setup=[*user_code.sources(solver), case_setup()],
         solver=case_solver(shell_tasks.agent(solver)),
@@ -58,31 +59,36 @@ def suite(path: str, message_limit: PositiveInt = 100, solver: user_code.OwnSolv
     )
 
 
-def _existing(placed: cases.Placed, folder: str | Path, name: str, *keys: str) -> str:
+def _existing_path(located: cases.LocatedCase, folder: str | Path, name: str, *keys: str) -> str:
+    """Resolve a path from the suite's folder, or raise an error at `keys` if it is absolute or does not exist."""
     if os.path.isabs(name) or name.startswith("~"):
-        raise placed.error(f"write {name} as a path from the suite's folder, so that it works anywhere.", *keys)
-    if not Path(path := os.path.normpath(os.path.join(folder, name))).expanduser().exists():
-        raise placed.error(f"{path} does not exist. Paths start from the suite's folder.", *keys)
+        raise located.error(f"write {name} as a path from the suite's folder, so that it works anywhere.", *keys)
+    path = os.path.normpath(os.path.join(folder, name))
+    if not Path(path).expanduser().exists():
+        raise located.error(f"{path} does not exist. Paths start from the suite's folder.", *keys)
     return path
 
 
 def _row(
-    placed: cases.Placed, folder: str, describe: Callable[[str, str, tuple[str, ...]], Upload]
+    located: cases.LocatedCase, folder: str, make_upload: Callable[[str, str, tuple[str, ...]], Upload]
 ) -> run_case.SuiteRow:
-    case, given = placed.case, []
+    case = located.case
+    case_uploads = []
     for target, source in case.files.items():
         if source.path:
-            path = _existing(placed, folder, source.path, "files", target)
+            path = _existing_path(located, folder, source.path, "files", target)
             if os.path.basename(path) == ".env":
-                raise placed.error(f"{path} is where keys are kept. Use env and --pass-env.", "files", target)
-            is_into = Path(path).expanduser().is_file() and os.path.basename(target) in ("", ".", "..")
-            place = os.path.join(target, os.path.basename(path)) if is_into else target
+                raise located.error(f"{path} is where keys are kept. Use env and --pass-env.", "files", target)
+            target_is_folder = Path(path).expanduser().is_file() and os.path.basename(target) in ("", ".", "..")
+            destination = os.path.join(target, os.path.basename(path)) if target_is_folder else target
             try:
-                given.append(describe(path, ".", tuple(case.ignore)).model_copy(update={"target": place}))
+                case_uploads.append(
+                    make_upload(path, ".", tuple(case.ignore)).model_copy(update={"target": destination})
+                )
             except InputError as error:
-                raise placed.error(str(error), "files", target) from None
+                raise located.error(str(error), "files", target) from None
     return run_case.SuiteRow(
-        uploads=given,
+        uploads=case_uploads,
         texts={target: source.text for target, source in case.files.items() if source.text is not None},
         setup=case.setup,
         prompt=case.prompt,
@@ -92,23 +98,26 @@ def _row(
     )
 
 
-def _composition(placed: cases.Placed, folder: Path) -> Composition:
-    case = placed.case
+def _composition(located: cases.LocatedCase, folder: Path) -> Composition:
+    """Describe the case's sandbox, which is one container that idles until it is given a command."""
+    case = located.case
     service: dict[str, Any] = {"entrypoint": ["tail", "-f", "/dev/null"], "init": True, "network_mode": "none"}
     if case.dockerfile:
-        dockerfile = _existing(placed, folder, case.dockerfile, "dockerfile")
-        context = _existing(placed, folder, case.context, "context") if case.context else os.path.dirname(dockerfile)
+        dockerfile = _existing_path(located, folder, case.dockerfile, "dockerfile")
+        context = (
+            _existing_path(located, folder, case.context, "context") if case.context else os.path.dirname(dockerfile)
+        )
         service["build"] = {"context": literal(context), "dockerfile": literal(dockerfile)}
     else:
         service["image"] = literal(case.image or BUNDLED_IMAGE)
     env = {name: template(value) for name, value in case.env.items()}
-    given = {
+    optional = {
         "mem_limit": case.memory,
         "cpus": case.cpus,
         "working_dir": literal(case.workdir or ""),
         "environment": env,
     }
-    service |= {key: value for key, value in given.items() if value}
+    service |= {key: value for key, value in optional.items() if value}
     return Composition.of({"services": {"default": service}}, title=f"The case {case.id}", root=str(folder))
 
 
@@ -123,15 +132,18 @@ def case_setup() -> Solver:
 
 @register_solver
 def case_solver(agent: Solver) -> Solver:
+    """Run the agent if the case has a prompt. Otherwise run the case's command and its checks."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         row = run_case.SuiteRow.model_validate(state.metadata)
         if row.prompt:
             return await agent(state, generate)
-        # Before the scorer, so that the episode's final files have what the command wrote.
+        # The command runs here and not in the scorer, so that the episode's final files include what it wrote.
         with watching_network() as attempts:
-            result = await run_case.check(commands.workspace(), row, "", sandbox())
+            result = await run_case.check(commands.workspace(), row, answer="", runs_in=sandbox())
         state.store.set(RESULT_KEY, result.model_dump())
-        if not result.value and (failed := cut_off(attempts)):  # with no agent, every attempt is the case's own
+        # There is no agent, so every network attempt came from the case's own command.
+        if not result.value and (failed := cut_off(attempts)):
             raise CutOff(explain("The case's command", failed))
         return state
 
