@@ -16,7 +16,7 @@ from tests.support.common import http_server
 from tests.support.services import fake_aws
 from tests.support.services.fake_aws import REGION, client, everything
 from vmsweep.cli.main import vmsweep
-from vmsweep.cluster import registry
+from vmsweep.cluster import kinds, registry
 from vmsweep.cluster.aws import bring_up, iam_policy
 from vmsweep.cluster.aws.names import ResourceNames
 from vmsweep.cluster.aws.on_node import main, spot_notices
@@ -36,7 +36,7 @@ def server():
 @pytest.fixture
 def asked(server, monkeypatch, tmp_path):
     monkeypatch.setattr(bring_up, "_await_head", lambda cluster: None)
-    monkeypatch.setattr(bring_up.launching, "kit", lambda cluster: b"")
+    monkeypatch.setattr(bring_up.launch_config, "boot_archive", lambda cluster: b"")
     monkeypatch.setenv("_VMSWEEP_HOME", str(tmp_path))
     server.clear()
     yield server
@@ -99,7 +99,7 @@ def test_an_ipv6_address_alone_or_a_timeout_gets_a_clear_error(asked, monkeypatc
 
 def test_a_sweep_hears_once_why_a_worker_could_not_set_itself_up(asked):
     cluster(*UP)
-    names, told = ResourceNames.of(registry.load("big")), None
+    names, told = ResourceNames.of(kinds.load("big").config), None
     runs.begin("one", None)
     node_paths.hold(runs.folder("one"))
     for log in (b"Ray runtime started.", b"pip failed", b"pip failed"):
@@ -111,7 +111,9 @@ def test_a_sweep_hears_once_why_a_worker_could_not_set_itself_up(asked):
 def provider():
     from vmsweep.cluster.aws.on_node.node_provider import Provider
 
-    scaling = json.loads(ResourceNames.of(registry.load("big")).place("setup").get("cluster.json")[0])["autoscaling"]
+    scaling = json.loads(ResourceNames.of(kinds.load("big").config).place("setup").get("cluster.json")[0])[
+        "autoscaling"
+    ]
     return Provider(scaling["provider"], scaling["cluster_name"]), scaling
 
 
@@ -136,7 +138,7 @@ def test_the_head_is_on_demand_and_workers_are_spot_with_kvm_and_all_are_locked_
             True,
         )
         assert all({"Key": "vmsweep-cluster", "Value": "big"} in tags["Tags"] for tags in each["TagSpecifications"])
-        assert len(each["UserData"]) < 16_000 and registry.load("big").token not in each["UserData"]
+        assert len(each["UserData"]) < 16_000 and kinds.load("big").config.token not in each["UserData"]
 
     cluster("up", "big", "--ssh-from", "203.0.113.0/24")
     assert len(sent(asked, "RunInstances")) == 3
@@ -147,7 +149,7 @@ def test_the_head_is_on_demand_and_workers_are_spot_with_kvm_and_all_are_locked_
 
 def test_roles_allow_only_real_actions_on_the_clusters_own_things(asked):
     cluster(*UP)
-    iam_policy.allow_results(registry.load("big"), "s3://mine/a/b")
+    iam_policy.allow_results(kinds.load("big").config, "s3://mine/a/b")
     allowed = {}
     for policy in sent(asked, "PutRolePolicy"):
         for statement in json.loads(policy["PolicyDocument"])["Statement"]:
@@ -165,7 +167,7 @@ def test_roles_allow_only_real_actions_on_the_clusters_own_things(asked):
 @pytest.mark.slow
 def test_the_docs_list_a_permission_for_each_request(asked):
     cluster(*UP, "--instance-type", "m8i.4xlarge")
-    iam_policy.allow_results(registry.load("big"), "s3://mine/a/b")
+    iam_policy.allow_results(kinds.load("big").config, "s3://mine/a/b")
     cluster("up", "big", "--ssh-from", "203.0.113.0/24")
     cluster("down", "big")
     renamed = {
@@ -236,7 +238,7 @@ def test_down_leaves_results_and_what_is_not_ours(asked):
 
 def test_a_cluster_of_that_name_from_another_machine_or_account_is_left_alone(asked):
     cluster(*UP)
-    (record := registry.load("big")).model_copy(update={"account": "1"}).save()
+    (record := kinds.load("big").config).model_copy(update={"account": "1"}).save()
     with pytest.raises(InputError, match="is in the AWS account 1, and your credentials are for 123456789012"):
         cluster("down", "big")
     record.forget()

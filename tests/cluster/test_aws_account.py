@@ -23,10 +23,12 @@ from tests.support.services import fake_aws
 from tests.support.services.fake_aws import REGION, client, everything
 from tests.support.services.fake_aws_account import ON_DEMAND, SPOT, Account, model
 from vmsweep.cli.main import vmsweep
-from vmsweep.cluster import head_access, registry
-from vmsweep.cluster.aws import bring_up, names, prices, quotas
-from vmsweep.cluster.aws.account_check import survey
+from vmsweep.cluster import head_access, kinds, registry, worker_refusals
+from vmsweep.cluster.aws import bring_up, names
 from vmsweep.cluster.aws.on_node import launch_refusals, main
+from vmsweep.cluster.aws.preflight import prices, quotas
+from vmsweep.cluster.aws.preflight.account_check import survey
+from vmsweep.cluster.aws.settings import AwsSettings
 from vmsweep.cluster.rpc_server import node_paths, runs
 from vmsweep.common.aws.s3 import Prefix
 from vmsweep.common.errors import InputError
@@ -46,7 +48,7 @@ def server():
 @pytest.fixture
 def account(server, monkeypatch, tmp_path):
     monkeypatch.setattr(bring_up, "_await_head", lambda cluster: None)
-    monkeypatch.setattr(bring_up.launching, "kit", lambda cluster: b"")
+    monkeypatch.setattr(bring_up.launch_config, "boot_archive", lambda cluster: b"")
     monkeypatch.setenv("_VMSWEEP_HOME", str(tmp_path))
     vars(server).update(vars(Account()))
     yield server
@@ -181,7 +183,7 @@ def test_spot_workers_cost_the_latest_price_in_the_clusters_zones(account):
     (zone,) = client("ec2").describe_subnets(Filters=[{"Name": "availability-zone", "Values": [f"{REGION}b"]}])[
         "Subnets"
     ]
-    settings = registry.AwsSettings(
+    settings = AwsSettings(
         region=REGION, ssh_from=[], spot=True, instance_types=["m8i.4xlarge"], subnets=[zone["SubnetId"]]
     )
     found = survey(named := names.ResourceNames("big", "1", REGION, "123456789012"), settings)
@@ -229,7 +231,7 @@ def test_every_sweep_hears_each_reason_once_whenever_it_began(account, refusing)
     from vmsweep.cluster.aws.on_node.node_provider import Provider
 
     told(*UP, "--instance-type", "m8i.4xlarge,c8i.8xlarge")
-    scaling = json.loads(names.ResourceNames.of(registry.load("big")).place("setup").get("cluster.json")[0])[
+    scaling = json.loads(names.ResourceNames.of(kinds.load("big").config).place("setup").get("cluster.json")[0])[
         "autoscaling"
     ]
     launcher = Provider(scaling["provider"], scaling["cluster_name"])
@@ -250,11 +252,11 @@ def test_every_sweep_hears_each_reason_once_whenever_it_began(account, refusing)
 
     del refusing["c8i.8xlarge"]
     ask()
-    assert (notes("first")[1:], launch_refusals.standing(notes("first"))) == ([launch_refusals.LAUNCHED], None)
+    assert (notes("first")[1:], worker_refusals.standing(notes("first"))) == ([launch_refusals.LAUNCHED], None)
     refusing["c8i.8xlarge"] = "VcpuLimitExceeded"
     with pytest.raises(NodeLaunchException):
         ask()
-    assert "m8i.4xlarge, c8i.8xlarge: VcpuLimitExceeded" in launch_refusals.standing(notes("later"))
+    assert "m8i.4xlarge, c8i.8xlarge: VcpuLimitExceeded" in worker_refusals.standing(notes("later"))
     refusing["m8i.4xlarge"] = EndpointConnectionError(endpoint_url="there")
     with pytest.raises(EndpointConnectionError):
         ask()
@@ -301,7 +303,7 @@ def test_a_look_at_a_detached_sweep_or_at_its_cluster_shows_the_refusal(tmp_path
     with watching.watching(Path("here"), (heard := []).append) as (folder, has_driver):
         assert (has_driver(folder), has_driver(folder), heard) == (True, True, notes("one"))
     with head_access.reach("auto") as head:
-        assert [cluster_ops._refusal(head, {"run": "one", "running": True})] == notes("one")
+        assert [cluster_ops._refusal(head.rpc, {"run": "one", "running": True})] == notes("one")
 
 
 @pytest.fixture

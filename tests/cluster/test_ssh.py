@@ -143,12 +143,12 @@ def test_what_is_no_host_is_refused(destination):
         config.resolve(destination)
 
 
-def test_a_desk_answers_over_ssh_and_its_loss_is_noticed(home):
+def test_an_rpc_server_answers_over_ssh_and_its_loss_is_noticed(home):
     home()
     with connecting.connected("box") as transport:
-        desk = connecting.desk(transport, "box")
-        assert desk.call("nodes.facts")["address"] == "127.0.0.1"
+        rpc = connecting.start_rpc_server(transport, "box")
+        assert connecting.server_address(rpc) == "127.0.0.1"
         with pytest.raises(InputError, match=r"On box: '\.\./x{5000000}' does not name a run"):
-            desk.call("runs.poll", "../" + "x" * 5_000_000, 0)
+            rpc.call("runs.poll", "../" + "x" * 5_000_000, 0)
     with pytest.raises(ConnectionLost):
-        desk.call("nodes.facts")
+        rpc.call("nodes.machine_id")

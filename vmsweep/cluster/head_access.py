@@ -1,78 +1,99 @@
-"""Reach the head of whatever `--cluster` names."""
+"""Connect to the head of whatever `--cluster` names: a saved cluster, a Ray dashboard's URL, or a Ray address."""
 
 import contextlib
 import os
 import re
+import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from vmsweep.cluster import registry
-from vmsweep.cluster.aws import head_login
-from vmsweep.cluster.registry import ClusterConfig
-from vmsweep.cluster.rpc_server import cloud_boot
+from vmsweep.cluster import kinds, registry
+from vmsweep.cluster.backend import ClusterBackend
 from vmsweep.cluster.rpc_server.ray_dashboard import Dashboard
-from vmsweep.cluster.ssh import connecting
 from vmsweep.cluster.transport import rpc_client, via_dashboard
 from vmsweep.cluster.transport.rpc_client import RpcClient
 from vmsweep.common.errors import InputError
 
+_DASHBOARD_URL = re.compile(r"https?://[^\s?#@]+")
+_RAY_ADDRESS = re.compile(r"auto|[\w.\[\]:-]+:\d{1,5}")
+
 
 @dataclass(frozen=True)
 class Head:
-    desk: RpcClient
-    dashboard: Dashboard | None
-    """None: this machine stands in for the head, and the driver connects to `address`."""
+    """An open connection to the machine on which a sweep's driver runs."""
+
+    rpc: RpcClient
+    dashboard: Dashboard | None = None
+    """The driver is submitted as a Ray job to this dashboard. With None, it runs as a process on this machine."""
     address: str | None = None
-    cluster: ClusterConfig | None = None
+    """A driver that runs on this machine connects to Ray at this address."""
+    backend: ClusterBackend | None = None
+    """This is None for a Ray cluster that vmsweep did not make."""
 
     def python(self) -> str | None:
-        """The one that its Ray runs on, if that is not the desk's."""
-        if not self.cluster:
+        """Return the interpreter that runs Ray on the head, or None if the RPC server's own interpreter will do."""
+        if not self.backend:
             return None
-        node = cloud_boot.NODE if self.cluster.aws else self.cluster.node(self.cluster.hosts[0])
-        if not (settings := self.desk.call("nodes.settings", node)):
-            raise InputError(f"Ray is not running on {self.desk.name}. Run: vmsweep cluster up {self.cluster.name}")
+        settings = self.rpc.call("nodes.settings", self.backend.head_node())
+        if not settings:
+            name = self.backend.config.name
+            raise InputError(f"Ray is not running on {self.rpc.name}. Run: vmsweep cluster up {name}")
         return str(settings["python"])
 
+    # Delete these two properties once launch.py and remote_shell.py use `rpc` and `backend`.
+    @property
+    def desk(self) -> RpcClient:
+        return self.rpc
 
-def is_address(given: str) -> bool:
-    return given == "auto" or ":" in given
+    @property
+    def cluster(self) -> Any:
+        return types.SimpleNamespace(**({"aws": None} | dict(self.backend.config))) if self.backend else None
 
 
-def identity(given: str) -> str | None:
-    """It differs for a new cluster of an old name. None if there is no such cluster."""
-    if is_address(given):
-        return given
-    return cluster.id if (cluster := registry.find(given)) else None
+def is_address(cluster: str) -> bool:
+    """Tell whether a value of `--cluster` is an address or a URL, and not the name of a saved cluster."""
+    return cluster == "auto" or ":" in cluster
+
+
+def identity(cluster: str) -> str | None:
+    """Return a string that tells a cluster from an earlier one of the same name, or None if it does not exist."""
+    if is_address(cluster):
+        return cluster
+    config = registry.find(cluster)
+    return config.id if config else None
 
 
 @contextlib.contextmanager
-def reach(given: str) -> Iterator[Head]:
-    if re.fullmatch(r"https?://[^\s?#@]+", given):
-        dashboard = Dashboard(url=given.rstrip("/"), token=_token())
-        with via_dashboard.opened(dashboard, version("ray")) as desk:
-            yield Head(desk, Dashboard(url=desk.call("dashboard_url"), token=dashboard["token"]))
-    elif re.fullmatch(r"auto|[\w.\[\]:-]+:\d{1,5}", given):
-        with rpc_client.here() as desk:
-            yield Head(desk, None, given)
-    elif is_address(given):
+def reach(cluster: str) -> Iterator[Head]:
+    """Start an RPC server on the head that a value of `--cluster` names, and yield the connection."""
+    if _DASHBOARD_URL.fullmatch(cluster):
+        token = _ray_auth_token()
+        with via_dashboard.connect(Dashboard(url=cluster.rstrip("/"), token=token), version("ray")) as rpc:
+            # The head may know its dashboard by another URL than the user does.
+            yield Head(rpc, dashboard=Dashboard(url=rpc.call("dashboard_url"), token=token))
+    elif _RAY_ADDRESS.fullmatch(cluster):
+        with rpc_client.here() as rpc:
+            yield Head(rpc, address=cluster)
+    elif is_address(cluster):
         raise InputError(
-            f"{given} is not an address that vmsweep can use. Give the cluster's dashboard, as http://HOST:8265, "
+            f"{cluster} is not an address that vmsweep can use. Give the cluster's dashboard, as http://HOST:8265, "
             "or on one of its own nodes HOST:6379.",
-            about=given,
+            about=cluster,
         )
     else:
-        cluster = registry.load(given)
-        name = f"the head of {given}" if cluster.aws else cluster.hosts[0]
-        with head_login.connected(cluster) if cluster.aws else connecting.connected(name) as transport:
-            yield Head(connecting.desk(transport, name), cluster.dashboard, None, cluster)
+        backend = kinds.load(cluster)
+        with backend.connect() as rpc:
+            yield Head(rpc, dashboard=backend.config.dashboard, backend=backend)
 
 
-def _token() -> str | None:
-    """From where Ray's own tools take it."""
+def _ray_auth_token() -> str | None:
+    """Read the user's token for Ray from the places where Ray's own tools look for it."""
     if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
         return None
+    if token := os.environ.get("RAY_AUTH_TOKEN"):
+        return token
     file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray/auth_token")
-    return os.environ.get("RAY_AUTH_TOKEN") or (file.read_text().strip() if file.is_file() else None)
+    return file.read_text().strip() if file.is_file() else None

@@ -1,9 +1,13 @@
-"""The clusters that `vmsweep cluster up` has made from this machine. Their files hold secrets."""
+"""Save and load the clusters that `vmsweep cluster up` has made from this machine.
 
-import hashlib
+Each cluster has one JSON file in the user's configuration folder. The files hold secrets, so only the user can read
+them.
+"""
+
 import re
 import secrets
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
 from pydantic import BaseModel, Field, ValidationError
@@ -12,42 +16,34 @@ from vmsweep.cluster.rpc_server.ray_dashboard import Dashboard
 from vmsweep.common import atomic
 from vmsweep.common.errors import InputError, unknown
 
-
-class AwsSettings(BaseModel):
-    region: str
-    ssh_from: list[str]
-    max_nodes: int = 10
-    spot: bool = False
-    instance_types: list[str] = ["m8i.4xlarge", "c8i.8xlarge", "r8i.4xlarge"]
-    head_type: str = "m7i.xlarge"
-    disk_gib: int = 300
-    idle_minutes: float = 60
-    subnets: list[str] = []
-    ami: str | None = None
+ConfigT = TypeVar("ConfigT", bound="ClusterConfig")
 
 
-class ClusterConfig(BaseModel):
+class ClusterConfig(BaseModel, extra="allow"):
+    """The fields that every cluster's file has. Each kind of cluster adds its own in a subclass."""
+
     format: int = 1
     name: str
+    kind: str | None = None
+    """This is a key of the table in `kinds.py`. Read it with `kinds.kind_of`, since a file may lack it."""
     id: str = Field(default_factory=lambda: secrets.token_hex(6))
+    """This tells the cluster from an earlier one of the same name."""
     token: str = Field(default_factory=lambda: secrets.token_hex(32))
+    """Ray accepts only requests that carry this token."""
     ports: list[int] = []
-    """On the head: Ray's own, its dashboard's, and its client server's."""
-    hosts: list[str] = []
-    """For SSH. The first is the head."""
-    head_address: str | None = None
-    allow_emulation: bool = False
-    aws: AwsSettings | None = None
-    account: str | None = None
-    ssh_key: str | None = None
+    """Ray, its dashboard and its client server listen on these ports of the head, in that order."""
 
     @property
     def dashboard(self) -> Dashboard:
+        """Return the dashboard's address as the head itself sees it."""
         return Dashboard(url=f"http://127.0.0.1:{self.ports[1]}", token=self.token)
 
-    def node(self, host: str) -> str:
-        """What its folder there is called. Hosts may share a home folder."""
-        return f"{self.id}-{label(host)}"
+    def read_as(self, subclass: type[ConfigT]) -> ConfigT:
+        """Return a copy in which the fields of one kind of cluster are validated and typed."""
+        try:
+            return subclass.model_validate(self.model_dump())
+        except ValidationError as error:
+            raise _damaged(self.name, error) from None
 
     def save(self) -> None:
         path = _path(self.name)
@@ -60,28 +56,29 @@ class ClusterConfig(BaseModel):
         _path(self.name).unlink(missing_ok=True)
 
 
-def label(host: str) -> str:
-    """Fit for a file's name, and for a label of Ray's."""
-    return hashlib.sha256(host.encode()).hexdigest()[:12]
-
-
 def names() -> list[str]:
     return sorted(path.stem for path in _folder().glob("*.json"))
 
 
 def find(name: str) -> ClusterConfig | None:
+    """Return the saved cluster of this name, or None if there is none."""
     try:
         return ClusterConfig.model_validate_json(_path(name).read_bytes())
     except FileNotFoundError:
         return None
     except ValidationError as error:
-        raise InputError(f"{_path(name)} is damaged: {error.errors()[0]['msg']}.") from None
+        raise _damaged(name, error) from None
 
 
 def load(name: str) -> ClusterConfig:
-    if found := find(name):
-        return found
+    """Return the saved cluster of this name, or raise `InputError` if there is none."""
+    if config := find(name):
+        return config
     raise InputError(f"{unknown('cluster', name, names())} `vmsweep cluster up` makes one.", about=name)
+
+
+def _damaged(name: str, error: ValidationError) -> InputError:
+    return InputError(f"{_path(name)} is damaged: {error.errors()[0]['msg']}.")
 
 
 def _folder() -> Path:

@@ -1,24 +1,22 @@
-"""A cluster together with its sweeps: how it stands, and taking it down without losing their results."""
+"""The work of `vmsweep cluster status` and `vmsweep cluster down`, for any kind of cluster.
+
+It is here, and not in `vmsweep.cluster`, because it also deals with the sweeps that run on the cluster.
+"""
 
 import contextlib
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from vmsweep.cluster import head_access, registry
-from vmsweep.cluster.aws import head_login, resources
-from vmsweep.cluster.aws.names import ResourceNames, tag
-from vmsweep.cluster.aws.on_node import launch_refusals
-from vmsweep.cluster.registry import ClusterConfig
-from vmsweep.cluster.ssh import hosts
-from vmsweep.common.aws import s3
+from vmsweep.cluster import head_access, worker_refusals
+from vmsweep.cluster.backend import ClusterBackend, ExpectedNode, HeadGone, Note
+from vmsweep.cluster.transport.rpc_client import RpcClient
 from vmsweep.common.errors import InputError
 from vmsweep.records.nodes import SLOTS_PER_CORE
 from vmsweep.remote import follow_run, run_pointer
 
 STOP_SECONDS = 300
-Note = Callable[[str], None]
+"""A cancelled sweep has this long to stop before its driver is killed."""
 
 
 class NodeStatus(TypedDict):
@@ -30,6 +28,8 @@ class NodeStatus(TypedDict):
 
 
 class ClusterStatus(TypedDict):
+    """`vmsweep cluster status --json` prints this."""
+
     name: str
     state: Literal["up", "down", "unreachable"]
     problem: str | None
@@ -37,111 +37,110 @@ class ClusterStatus(TypedDict):
     sweeps: list[dict[str, Any]]
 
 
-def status(cluster: ClusterConfig) -> ClusterStatus:
-    result = ClusterStatus(name=cluster.name, state="up", problem=None, nodes=[], sweeps=[])
-    members: dict[str, dict[str, str]] = {}
+def status(backend: ClusterBackend) -> ClusterStatus:
+    """Describe a cluster's nodes and sweeps. A head that cannot be reached is reported in the result."""
+    config = backend.config
+    result = ClusterStatus(name=config.name, state="up", problem=None, nodes=[], sweeps=[])
+    ray_labels: dict[str, dict[str, str]] = {}
     try:
-        with head_access.reach(cluster.name) as head:
-            result["sweeps"] = [_sweep(run) | {"refusal": _refusal(head, run)} for run in _runs(head, cluster)]
-            try:
-                head.python()
-            except InputError as error:
-                raise head_login.Gone(str(error)) from None
-            members = {each["vmsweep/host"]: each for each in head.desk.call("nodes.members", cluster.dashboard)}
+        with head_access.reach(config.name) as head:
+            result["sweeps"] = [_sweep_status(head.rpc, run) for run in _unfetched_runs(head.rpc, config.id)]
+            _require_ray(head)
+            ray_labels = {each["vmsweep/host"]: each for each in head.rpc.call("nodes.members", config.dashboard)}
     except InputError as error:
-        result |= {"state": "down" if isinstance(error, head_login.Gone) else "unreachable", "problem": str(error)}
-    expected = {registry.label(host): host for host in cluster.hosts}
-    if cluster.aws:
-        with s3.explained(f"list the instances of {cluster.name}"):
-            for each in ResourceNames.of(cluster).instances("pending", "running"):
-                facts = (
-                    tag(each, "ray-node-type"),
-                    each["InstanceId"],
-                    each["InstanceType"],
-                    each.get("InstanceLifecycle"),
-                )
-                expected[each.get("PrivateIpAddress") or each["InstanceId"]] = " ".join(filter(None, facts))
-    for label, name in expected.items():
-        labels = members.get(label, {})
-        cores, accelerator = int(labels.get("vmsweep/cores", 0)), labels.get("vmsweep/accelerator")
-        result["nodes"].append(
-            NodeStatus(
-                name=name,
-                state="ready" if labels else "starting" if cluster.aws else "missing",
-                cores=cores or None,
-                accelerator=accelerator,
-                slots=cores * SLOTS_PER_CORE[accelerator] if accelerator else 0,
-            )
-        )
+        result["state"] = "down" if isinstance(error, HeadGone) else "unreachable"
+        result["problem"] = str(error)
+    result["nodes"] = [_node_status(node, ray_labels.get(node.label, {})) for node in backend.expected_nodes()]
     return result
 
 
-def _runs(head: head_access.Head, cluster: ClusterConfig) -> list[dict[str, Any]]:
-    return [run for run in head.desk.call("runs.unfetched") if run["cluster"] == cluster.id]
+def _require_ray(head: head_access.Head) -> None:
+    """Raise `HeadGone` if the head's machine answers but Ray is not running on it."""
+    try:
+        head.python()
+    except InputError as error:
+        raise HeadGone(str(error)) from None
 
 
-def _sweep(run: dict[str, Any]) -> dict[str, Any]:
-    progress = run["progress"] and follow_run.progress(run["progress"])
+def _node_status(node: ExpectedNode, ray_labels: dict[str, str]) -> NodeStatus:
+    cores = int(ray_labels.get("vmsweep/cores", 0))
+    accelerator = ray_labels.get("vmsweep/accelerator")
+    return NodeStatus(
+        name=node.name,
+        state="ready" if ray_labels else node.state_if_absent,
+        cores=cores or None,
+        accelerator=accelerator,
+        slots=cores * SLOTS_PER_CORE[accelerator] if accelerator else 0,
+    )
+
+
+def _unfetched_runs(rpc: RpcClient, cluster_id: str) -> list[dict[str, Any]]:
+    """List the cluster's runs that no client has fetched in full. One machine may be the head of several clusters."""
+    return [run for run in rpc.call("runs.unfetched") if run["cluster"] == cluster_id]
+
+
+def _sweep_status(rpc: RpcClient, run: dict[str, Any]) -> dict[str, Any]:
+    progress = follow_run.parse_progress(run["progress"]) if run["progress"] else None
     counts = {name: progress.total(name) if progress else 0 for name in ("planned", "done", "running")}
     return {
         "client": run["client"],
         "folder": run["folder"],
         "state": "running" if run["running"] else "ended",
-    } | counts
+        **counts,
+        "refusal": _refusal(rpc, run),
+    }
 
 
-def _refusal(head: head_access.Head, run: dict[str, Any]) -> str | None:
-    """Say why AWS last refused this sweep a worker, unless AWS has launched one since."""
-    state = run["running"] and head.desk.call("runs.poll", run["run"], 0)
-    return launch_refusals.standing(state["notes"]) if state else None
+def _refusal(rpc: RpcClient, run: dict[str, Any]) -> str | None:
+    """Say why the cloud provider last refused this sweep a worker, unless it has launched one since."""
+    if not run["running"]:
+        return None
+    state = rpc.call("runs.poll", run["run"], 0)
+    return worker_refusals.standing(state["notes"]) if state else None
 
 
-def down(cluster: ClusterConfig, force: bool, note: Note) -> bool:
-    """Returns whether all of it has gone."""
+def down(backend: ClusterBackend, force: bool, note: Note) -> bool:
+    """Stop a cluster's sweeps, fetch their results and remove the cluster. Tell whether all of it has gone."""
     try:
-        with head_access.reach(cluster.name) as head:
-            for run in _runs(head, cluster):
-                _bring_home(head, run, force, note)
-    except head_login.Gone:
+        with head_access.reach(backend.config.name) as head:
+            for run in _unfetched_runs(head.rpc, backend.config.id):
+                if run["running"]:
+                    note(f"Stopping the sweep of {run['folder']}. The same command resumes it.")
+                    _stop_run(head.rpc, run["run"], grace_seconds=0 if force else STOP_SECONDS)
+                _fetch_run(backend, head.rpc, run, note)
+    except HeadGone:
         pass
     except InputError as error:
-        if not (force or cluster.aws):  # on AWS the results are in the bucket, and waiting costs money
+        # If the results are safe in the cluster's bucket, leaving the cluster up would only cost money.
+        if not (force or backend.has_own_bucket):
             raise InputError(
                 f"{error}\nNothing was stopped. To stop the other hosts all the same, add --force."
             ) from None
         note(f"No results could be fetched from the head: {error}")
-    if cluster.aws:
-        remove_from_aws(cluster.name, cluster.aws.region, cluster.account, note)
-    elif problems := hosts.down(cluster, cluster.hosts):
-        note("\n".join(problems))
-        if not force:
-            note("Run this again when they can be reached or, to forget them, add --force.")
-            return False
-    cluster.forget()
+    if not backend.down(force, note):
+        return False
+    backend.config.forget()
     return True
 
 
-def remove_from_aws(name: str, region: str, account: str | None, note: Note) -> None:
-    with s3.explained(f"take down {name}"):
-        names = ResourceNames(name, "", region, head_login.account(region, account))
-        if resources.remove(names, note):
-            note(f"The results stay in {names.place('results/').url}")
+def _stop_run(rpc: RpcClient, run: str, grace_seconds: float) -> None:
+    rpc.call("runs.cancel", run)
+    deadline = time.monotonic() + grace_seconds
+    while (state := rpc.call("runs.poll", run, 0)) and state["outcome"] is None:
+        if time.monotonic() > deadline:
+            at_once = True  # Killing the driver does not damage what it has stored.
+            rpc.call("runs.cancel", run, at_once)
+        time.sleep(1)
 
 
-def _bring_home(head: head_access.Head, run: dict[str, Any], force: bool, note: Note) -> None:
+def _fetch_run(backend: ClusterBackend, rpc: RpcClient, run: dict[str, Any], note: Note) -> None:
+    """Copy a run's results into its folder on this machine. If that folder is elsewhere, say where they stay."""
     folder = Path(run["folder"])
-    if run["running"]:
-        note(f"Stopping the sweep of {folder}. The same command resumes it.")
-        head.desk.call("runs.cancel", run["run"])
-        deadline = time.monotonic() + (0 if force else STOP_SECONDS)
-        while (state := head.desk.call("runs.poll", run["run"], 0)) and state["outcome"] is None:
-            if time.monotonic() > deadline:  # what it has stored is whole
-                head.desk.call("runs.cancel", run["run"], True)
-            time.sleep(1)
-    if (pointer := run_pointer.pointer(folder)) and pointer.run == run["run"]:
+    pointer = run_pointer.pointer(folder)
+    if pointer and pointer.run == run["run"]:
         note(f"Fetching {folder}")
-        with contextlib.closing(follow_run.Link(folder, pointer, None, head.desk)) as link:
+        with contextlib.closing(follow_run.Link(folder, pointer, watcher=None, rpc=rpc)) as link:
             link.refresh(insist=False)
-    elif not (head.cluster and head.cluster.aws):
+    elif not backend.has_own_bucket:
         place = f"~/.local/share/vmsweep/runs/{run['run']}/out"
         note(f"The sweep of {folder} on {run['client']} stays on the head, in {place}.")

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vmsweep.cluster import head_access
-from vmsweep.cluster.aws.head_login import Gone
-from vmsweep.cluster.aws.on_node import launch_refusals
+from vmsweep.cluster import head_access, worker_refusals
+from vmsweep.cluster.backend import HeadGone
 from vmsweep.cluster.rpc_server.folder_sync import SyncedFolder
 from vmsweep.cluster.rpc_server.wire import RpcRefused
 from vmsweep.cluster.transport.rpc_client import ConnectionLost, RpcClient
@@ -37,36 +36,36 @@ def mirror(source: Side, target: Side, meanwhile: Callable[[], object] = lambda:
         raise InputError(f"The sweep's folder could not be copied: {error}") from None
 
 
-def sides(folder: Path, desk: RpcClient, run: str) -> tuple[Side, Side]:
+def sides(folder: Path, rpc: RpcClient, run: str) -> tuple[Side, Side]:
     """This machine's, and the head's."""
     tree = SyncedFolder(folder)
-    desk.call("open_tree", run)
-    return lambda name, *given: getattr(tree, name)(*given), lambda name, *given: desk.call(f"tree.{name}", *given)
+    rpc.call("open_tree", run)
+    return lambda name, *given: getattr(tree, name)(*given), lambda name, *given: rpc.call(f"tree.{name}", *given)
 
 
 class Link:
-    def __init__(self, folder: Path, pointer: Pointer, watcher: Watcher | None, desk: RpcClient | None = None) -> None:
+    def __init__(self, folder: Path, pointer: Pointer, watcher: Watcher | None, rpc: RpcClient | None = None) -> None:
         self.outcome = None if pointer.pending else pointer.outcome or Outcome()
         self.begun = self._cancelling = self._cancelled = False
         self.refusal: str | None = None
-        """Why AWS last refused the run a worker, unless AWS has launched one since."""
+        """This says why the cloud provider last refused the run a worker, unless it has launched one since."""
         self._folder, self._pointer, self._watcher = folder, pointer, watcher
-        self._stack, self._desk = contextlib.ExitStack(), desk
+        self._stack, self._rpc = contextlib.ExitStack(), rpc
         self._sides: tuple[Side, Side] | None = None
         self._offset, self._copy_due = 0, 0.0
 
     def close(self) -> None:
         self._stack.close()
-        self._desk = self._sides = None
+        self._rpc = self._sides = None
 
     def refresh(self, insist: bool = True) -> bool:
         """Returns whether it is still running. To `insist` is to make a connection again that has been lost."""
-        reached, told = insist and self._desk is not None, False
+        reached, told = insist and self._rpc is not None, False
         while self.outcome is None:
             try:
                 self._refresh()
                 break
-            except Gone as error:
+            except HeadGone as error:
                 self._give_up(str(error))
             except ConnectionLost as error:
                 if not reached:
@@ -86,13 +85,13 @@ class Link:
 
     def _refresh(self) -> None:
         pointer = self._pointer
-        if not self._desk:
+        if not self._rpc:
             if head_access.identity(pointer.cluster) != pointer.identity:
-                raise Gone(f"The cluster {pointer.cluster} has been taken down.")
-            self._desk = self._stack.enter_context(head_access.reach(pointer.cluster)).desk
+                raise HeadGone(f"The cluster {pointer.cluster} has been taken down.")
+            self._rpc = self._stack.enter_context(head_access.reach(pointer.cluster)).rpc
         outcome = self._poll()
         if self._cancelling and not self._cancelled and outcome is None:
-            self._desk.call("runs.cancel", pointer.run)
+            self._rpc.call("runs.cancel", pointer.run)
             self._cancelled = True
         if outcome is None and time.monotonic() < self._copy_due:
             return
@@ -101,26 +100,26 @@ class Link:
             if not self._is_current():
                 self.outcome = outcome or Outcome()
                 return
-            self._sides = here, there = self._sides or sides(self._folder, self._desk, pointer.run)
+            self._sides = here, there = self._sides or sides(self._folder, self._rpc, pointer.run)
             mirror(there, here, self._poll)
             self._copy_due = time.monotonic() + max(1, 3 * (time.monotonic() - began))
             if outcome:
                 self._finish(outcome)
-                self._desk.call("runs.fetched", pointer.run)
+                self._rpc.call("runs.fetched", pointer.run)
 
     def _poll(self) -> Outcome | None:
-        assert self._desk
-        if not (state := self._desk.call("runs.poll", self._pointer.run, self._offset)):
+        assert self._rpc
+        if not (state := self._rpc.call("runs.poll", self._pointer.run, self._offset)):
             if (now := run_pointer.pointer(self._folder)) and now.run != self._pointer.run:
                 return Outcome()
-            raise Gone(f"The head of {self._pointer.cluster} no longer has this sweep.")
+            raise HeadGone(f"The head of {self._pointer.cluster} no longer has this sweep.")
         self._offset, self.begun = state["offset"], bool(state["progress"])
-        self.refusal = launch_refusals.standing(state["notes"], self.refusal)
+        self.refusal = worker_refusals.standing(state["notes"], self.refusal)
         if self._watcher:
             for text in state["notes"]:
                 self._watcher.note(text)
             if state["progress"]:
-                self._watcher.update(progress(state["progress"]))
+                self._watcher.update(parse_progress(state["progress"]))
         return None if state["outcome"] is None else Outcome.model_validate(state["outcome"])
 
     def _is_current(self) -> bool:
@@ -149,7 +148,7 @@ def _ignore(text: str) -> None:
     """`vmsweep status` shows no notes."""
 
 
-def progress(told: dict[str, Any]) -> Progress:
+def parse_progress(told: dict[str, Any]) -> Progress:
     cells = {id: CellProgress(**cell) for id, cell in told["cells"].items()}
     started, waiting = time.monotonic() - told["seconds"], told.get("waiting", {})
     found = Progress(cells, told["unit"], started, told["finished_here"], nodes=told["nodes"], waiting=waiting)

@@ -1,25 +1,35 @@
-"""`vmsweep cluster`."""
+"""The commands `vmsweep cluster up`, `status` and `down`.
+
+Each command imports the cluster code only when it runs, so that the other commands start quickly.
+"""
 
 import json
 import sys
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from vmsweep.common.errors import InputError
 from vmsweep.common.text import printable
 
 if TYPE_CHECKING:
-    from vmsweep.cluster.registry import ClusterConfig
+    from vmsweep.cluster.backend import ClusterBackend
     from vmsweep.remote.cluster_ops import ClusterStatus
+
+
+def _show(text: str) -> None:
+    click.echo(printable(text))
 
 
 def _note(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def _listed(context: object, option: object, values: tuple[str, ...]) -> list[str]:
-    return list(dict.fromkeys(part.strip() for value in values for part in value.split(",") if part.strip()))
+def _split_commas(context: object, option: object, values: tuple[str, ...]) -> list[str]:
+    """Merge the values of a flag that may be repeated or comma-separated, and drop duplicates."""
+    parts = [part.strip() for value in values for part in value.split(",")]
+    return list(dict.fromkeys(part for part in parts if part))
 
 
 @click.group()
@@ -30,92 +40,61 @@ def cluster() -> None:
 @cluster.command()
 @click.argument("name")
 @click.option(
-    "--ssh", "hosts", multiple=True, callback=_listed, metavar="[USER@]HOST", help="A host. The first is the head."
+    "--ssh", multiple=True, callback=_split_commas, metavar="[USER@]HOST", help="A host. The first is the head."
 )
 @click.option("--head-address", metavar="IP", help="Where the other hosts reach the head, if not where SSH does.")
 @click.option("--allow-emulation", is_flag=True, help="Accept hosts on which KVM does not work.")
 @click.option("--aws", is_flag=True, help="Make an autoscaling cluster on AWS. The flags below are for that.")
 @click.option("--region", help="Default: that of your AWS configuration.")
-@click.option("--ssh-from", multiple=True, callback=_listed, metavar="CIDR", help="Who may reach the head's SSH.")
+@click.option("--ssh-from", multiple=True, callback=_split_commas, metavar="CIDR", help="Who may reach the head's SSH.")
 @click.option("--max-nodes", type=click.IntRange(1, 1000), help="Workers at most. Default: 10.")
 @click.option("--spot/--no-spot", default=None, help="Use spot instances as workers. Default: no.")
 @click.option(
-    "--instance-type", "instance_types", multiple=True, callback=_listed, metavar="A,B", help="Of the workers."
+    "--instance-type", "instance_types", multiple=True, callback=_split_commas, metavar="A,B", help="Of the workers."
 )
 @click.option("--head-type", metavar="TYPE", help="Default: m7i.xlarge.")
 @click.option("--disk-gib", type=click.IntRange(20, 16_000), help="Of each node. Default: 300.")
 @click.option(
     "--idle-minutes", type=click.FloatRange(0.1, 100_000), help="Shut down after this long unused. Default: 60."
 )
-@click.option("--subnet", "subnets", multiple=True, callback=_listed, metavar="ID", help="Default: the default VPC's.")
+@click.option(
+    "--subnet", "subnets", multiple=True, callback=_split_commas, metavar="ID", help="Default: the default VPC's."
+)
 @click.option("--ami", metavar="ID", help="A Debian or Ubuntu image. Default: the latest Debian 13.")
 @click.option("--dry-run", is_flag=True, help="Make nothing. Print the plan and, on AWS, its quotas and cost.")
-def up(
-    name: str, hosts: list[str], head_address: str | None, allow_emulation: bool, aws: bool, dry_run: bool, **given: Any
-) -> None:
+def up(name: str, dry_run: bool, **all_options: Any) -> None:
     """Make the cluster NAME, or bring it up to date. Settings that are not given stay as they were."""
-    from vmsweep.cluster import registry
-
-    given = {name: value for name, value in given.items() if value is not None and value != []}
-    old = registry.find(name)
-    record = old.model_copy(deep=True) if old else registry.ClusterConfig(name=name)
-    for_hosts = bool(hosts or head_address or allow_emulation or record.hosts)
-    for_aws = bool(aws or given or record.aws)
-    if for_hosts and for_aws:
-        kind = f"{name} is a cluster {'on AWS' if old.aws else 'of SSH hosts'}. " if old else ""
-        raise InputError(f"{kind}Give either --ssh with --head-address and --allow-emulation, or --aws with its flags.")
-    if not (hosts or aws or old):
-        raise InputError(f"There is no cluster {name} yet. Give --ssh USER@HOST for each host, or --aws.")
-    if for_aws:
-        _up_on_aws(record, given, dry_run)
-    else:
-        record.hosts, record.head_address = hosts or record.hosts, head_address or record.head_address
-        record.allow_emulation |= allow_emulation
-        _up_on_hosts(record, old, dry_run)
+    source_of = click.get_current_context().get_parameter_source
+    options = {
+        option: value
+        for option, value in all_options.items()
+        if source_of(option) is ParameterSource.COMMANDLINE and value != []
+    }
+    backend = _backend_to_bring_up(name, options)
+    backend.up(options, dry_run=dry_run, note=_show if dry_run else _note)
     if not dry_run:
         from vmsweep.remote import cluster_ops
 
-        _print(cluster_ops.status(record))
+        _print_status(cluster_ops.status(backend))
         click.echo(f"To use it: vmsweep run ... --cluster {name}")
 
 
-def _up_on_hosts(record: "ClusterConfig", old: "ClusterConfig | None", dry_run: bool) -> None:
-    from vmsweep.cluster.ssh import config, hosts
+def _backend_to_bring_up(name: str, options: dict[str, Any]) -> "ClusterBackend":
+    """Return the backend of the saved cluster of this name, or of a new cluster of the kind that the options select."""
+    from vmsweep.cluster import kinds, registry
 
-    if old and old.hosts[0] != record.hosts[0]:
-        raise InputError(
-            f"The head of {old.name} is {old.hosts[0]}. Name it first or, for another, take the cluster down."
-        )
-    dropped = [host for host in (old.hosts if old else []) if host not in record.hosts]
-    targets = list(map(config.resolve, record.hosts))
-    if dry_run:
-        for each in targets:
-            click.echo(
-                printable(f"Would install vmsweep and start Ray as {each.user} on {each.host}, port {each.port}.")
-            )
-        for host in dropped:
-            click.echo(printable(f"Would stop Ray on {host}."))
-        return
-    for problem in hosts.down(record, dropped):
-        _note(f"A host that is no longer listed could not be stopped: {problem}")
-    hosts.up(record, _note)
-
-
-def _up_on_aws(record: "ClusterConfig", given: dict[str, Any], dry_run: bool) -> None:
-    from vmsweep.cluster.aws import bring_up
-
-    record.aws = bring_up.settings(record, given)
-    plan = bring_up.plan(record)
-    click.echo(printable("\n".join(plan.lines)), err=not dry_run)
-    if plan.obstacle:
-        raise InputError(
-            f"{plan.obstacle} Nothing was created. "
-            "Request more with the command above, or choose smaller instance types or another region."
-        )
-    if dry_run:
-        click.echo("Nothing was created.")
-    else:
-        bring_up.up(record, plan.found, _note)
+    saved = registry.find(name)
+    implied_kinds = {kind for kind, backend in kinds.BACKENDS.items() if options.keys() & backend.option_names}
+    if saved:
+        implied_kinds.add(kinds.kind_of(saved))
+    if len(implied_kinds) > 1:
+        fact = f"{name} is a cluster {kinds.backend_for(saved).description}. " if saved else ""
+        raise InputError(f"{fact}Give either --ssh with --head-address and --allow-emulation, or --aws with its flags.")
+    if saved:
+        return kinds.backend_for(saved)
+    if not implied_kinds & options.keys():
+        raise InputError(f"There is no cluster {name} yet. Give --ssh USER@HOST for each host, or --aws.")
+    return kinds.backend_for(registry.ClusterConfig(name=name, kind=implied_kinds.pop()))
 
 
 @cluster.command()
@@ -123,34 +102,42 @@ def _up_on_aws(record: "ClusterConfig", given: dict[str, Any], dry_run: bool) ->
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: an object or, with no NAME, a list of them.")
 def status(name: str | None, as_json: bool) -> None:
     """List the nodes, slots and sweeps of the cluster NAME, or of every cluster. Exits with 1 if one is not up."""
-    from vmsweep.cluster import registry
+    from vmsweep.cluster import kinds, registry
     from vmsweep.remote import cluster_ops
 
-    found = [cluster_ops.status(registry.load(each)) for each in (registry.names() if name is None else [name])]
+    names = registry.names() if name is None else [name]
+    statuses = [cluster_ops.status(kinds.load(each)) for each in names]
     if as_json:
-        click.echo(json.dumps(found if name is None else found[0], indent=2))
-    elif not found:
+        click.echo(json.dumps(statuses if name is None else statuses[0], indent=2))
+    elif not statuses:
         click.echo("There is no cluster. `vmsweep cluster up` makes one.")
-    for each in [] if as_json else found:
-        _print(each)
-    sys.exit(any(each["state"] != "up" for each in found))
+    else:
+        for each in statuses:
+            _print_status(each)
+    if any(each["state"] != "up" for each in statuses):
+        sys.exit(1)
 
 
-def _print(found: "ClusterStatus") -> None:
+def _print_status(status: "ClusterStatus") -> None:
     from vmsweep.cli import tables
 
-    nodes, ready = found["nodes"], [each for each in found["nodes"] if each["state"] == "ready"]
-    counts = f"Nodes ready: {len(ready)}. Slots: {sum(each['slots'] for each in ready)}."
-    tables.show(f"The cluster {found['name']} is {found['state']}. {found['problem'] or counts}", "")
-    rows = [[n["name"], n["state"], n["cores"] or "", n["accelerator"] or "", n["slots"] or ""] for n in nodes]
-    if rows:
-        tables.show(tables.table(["node", "state", "cores", "VMs by", "slots"], rows), "")
-    if sweeps := [
-        [s["folder"], s["client"], s["state"], f"{s['done']}/{s['planned']}", s["running"]] for s in found["sweeps"]
-    ]:
-        tables.show(tables.table(["sweep", "from", "state", "done", "running"], sweeps), "")
-    for refusal in dict.fromkeys(each["refusal"] for each in found["sweeps"] if each["refusal"]):
-        click.echo(printable(refusal))
+    ready = [node for node in status["nodes"] if node["state"] == "ready"]
+    counts = f"Nodes ready: {len(ready)}. Slots: {sum(node['slots'] for node in ready)}."
+    tables.show(f"The cluster {status['name']} is {status['state']}. {status['problem'] or counts}", "")
+    node_rows = [
+        [node["name"], node["state"], node["cores"] or "", node["accelerator"] or "", node["slots"] or ""]
+        for node in status["nodes"]
+    ]
+    if node_rows:
+        tables.show(tables.table(["node", "state", "cores", "VMs by", "slots"], node_rows), "")
+    sweep_rows = [
+        [sweep["folder"], sweep["client"], sweep["state"], f"{sweep['done']}/{sweep['planned']}", sweep["running"]]
+        for sweep in status["sweeps"]
+    ]
+    if sweep_rows:
+        tables.show(tables.table(["sweep", "from", "state", "done", "running"], sweep_rows), "")
+    for refusal in dict.fromkeys(sweep["refusal"] for sweep in status["sweeps"] if sweep["refusal"]):
+        _show(refusal)
 
 
 @cluster.command()
@@ -159,12 +146,14 @@ def _print(found: "ClusterStatus") -> None:
 @click.option("--region", help="For a cluster on AWS that this machine does not know: remove it from this region.")
 def down(name: str, force: bool, region: str | None) -> None:
     """Stop the sweeps of the cluster NAME, fetch their results, and remove it. Exits with 1 if some of it is left."""
-    from vmsweep.cluster import registry
+    from vmsweep.cluster import kinds
     from vmsweep.remote import cluster_ops
 
-    record = registry.find(name)
-    if region and not (record and record.aws and record.aws.region == region):
-        cluster_ops.remove_from_aws(name, region, None, _note)
-    elif not cluster_ops.down(record or registry.load(name), force, _note):
+    removed = False
+    if region:
+        removed = any(backend.remove_unregistered(name, region, _note) for backend in kinds.BACKENDS.values())
+    if not removed:
+        removed = cluster_ops.down(kinds.load(name), force, _note)
+    if not removed:
         sys.exit(1)
     click.echo(f"The cluster {name} is down.")

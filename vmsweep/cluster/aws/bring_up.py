@@ -7,19 +7,20 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import tenacity
 
-from vmsweep.cluster.aws import head_login, launch_config, prices, quotas, resources
-from vmsweep.cluster.aws.account_check import AccountFacts, network, survey
+from vmsweep.cluster.aws import head_login, launch_config, resources
 from vmsweep.cluster.aws.names import PORTS, ROLES, ResourceNames, session
 from vmsweep.cluster.aws.on_node import launch_refusals
-from vmsweep.cluster.registry import AwsSettings, ClusterConfig
-from vmsweep.cluster.ssh import connecting
-from vmsweep.cluster.transport.rpc_client import ConnectionLost
+from vmsweep.cluster.aws.preflight import prices, quotas
+from vmsweep.cluster.aws.preflight.account_check import AccountFacts, network, survey
+from vmsweep.cluster.aws.settings import AwsClusterConfig, AwsSettings
+from vmsweep.cluster.backend import HeadGone, Note
+from vmsweep.cluster.transport.rpc_client import ConnectionLost, RpcClient
 from vmsweep.common.aws import aws_login, s3
 from vmsweep.common.errors import InputError
 
@@ -29,16 +30,16 @@ UNREACHABLE_SECONDS = 180
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    found: AccountFacts
+    facts: AccountFacts
     lines: list[str]
     """What would be there afterwards, how it fits the account's quotas, and what it would cost."""
     obstacle: str | None
     """Why the cluster must not be brought up."""
 
 
-def settings(cluster: ClusterConfig, given: dict[str, Any]) -> AwsSettings:
+def updated_settings(cluster: AwsClusterConfig, options: Mapping[str, Any]) -> AwsSettings:
     """Those given, over those that it had."""
-    values = (cluster.aws.model_dump() if cluster.aws else {}) | given
+    values = (cluster.aws.model_dump() if cluster.aws else {}) | dict(options)
     if cluster.aws and values["region"] != cluster.aws.region:
         raise InputError(f"{cluster.name} is in {cluster.aws.region}. Take it down first, or use another name.")
     with s3.explained("read your AWS configuration"):
@@ -55,51 +56,51 @@ def settings(cluster: ClusterConfig, given: dict[str, Any]) -> AwsSettings:
     return AwsSettings.model_validate(values | {"ssh_from": sources})
 
 
-def plan(cluster: ClusterConfig) -> LaunchPlan:
+def plan(cluster: AwsClusterConfig) -> LaunchPlan:
     """Check the settings against the account. This only reads."""
     settings = cluster.aws
     assert settings
     with s3.explained(f"check the cluster's settings in {settings.region}"):
         cluster.account = head_login.account(settings.region, cluster.account)
         names = ResourceNames.of(cluster)
-        found = survey(names, settings)
-        room = quotas.check(names, settings, found)
+        facts = survey(names, settings)
+        room = quotas.check(names, settings, facts)
         # A cluster that is up must stay open to changes, such as of --ssh-from.
         obstacle = None if head_login.head(names) else room.obstacle
-    kinds = ", ".join(f"{kind.name} ({kind.cores} cores, {kind.memory_mib >> 10} GiB)" for kind in found.workers)
+    kinds = ", ".join(f"{kind.name} ({kind.cores} cores, {kind.memory_mib >> 10} GiB)" for kind in facts.workers)
     sources = ", ".join(settings.ssh_from)
     lines = [
         f"In the account {names.account}, in {names.region}:",
         f"  The bucket {names.bucket}, private and encrypted",
-        f"  The security group {names.group} in {found.vpc}, open only to itself and to SSH from {sources}",
+        f"  The security group {names.group} in {facts.vpc}, open only to itself and to SSH from {sources}",
         f"  The roles and instance profiles {' and '.join(map(names.role, ROLES))}",
     ]
     if settings.spot:
         lines.append("  The account's service-linked role for spot instances, if it lacks one")
     lines += [
-        f"  One head, on demand: {found.head.name}",
+        f"  One head, on demand: {facts.head.name}",
         f"  From 0 to {settings.max_nodes} workers, {'spot' if settings.spot else 'on demand'}: {kinds}",
-        f"  Each from {found.image}, with IMDSv2 only and an encrypted disk of {settings.disk_gib} GiB",
+        f"  Each from {facts.image}, with IMDSv2 only and an encrypted disk of {settings.disk_gib} GiB",
         f"The cluster shuts down after {settings.idle_minutes:g} minutes with no sweep.",
     ]
-    return LaunchPlan(found, [*lines, "", *prices.describe(names, settings, found), "", *room.lines], obstacle)
+    return LaunchPlan(facts, [*lines, "", *prices.describe(names, settings, facts), "", *room.lines], obstacle)
 
 
-def up(cluster: ClusterConfig, found: AccountFacts, note: Callable[[str], None]) -> None:
+def up(cluster: AwsClusterConfig, facts: AccountFacts, note: Note) -> None:
     settings, names = cluster.aws, ResourceNames.of(cluster)
     assert settings
     cluster.ports, cluster.ssh_key = PORTS, cluster.ssh_key or head_login.new_key()
-    kit = launch_config.kit(cluster)
+    archive = launch_config.boot_archive(cluster)
     cluster.save()  # first, so that `down` finds whatever gets made
     try:
         with s3.explained(f"bring up {cluster.name}"):
-            group = resources.create(names, settings, found)
-            told = {"autoscaling": launch_config.autoscaling(names, settings, found, group)}
+            group = resources.create(names, settings, facts)
+            told = {"autoscaling": launch_config.autoscaling(names, settings, facts, group)}
             names.place("setup").put("cluster.json", json.dumps(told | settings.model_dump()).encode())
-            names.place("setup").put("kit.zip", kit)
+            names.place("setup").put("kit.zip", archive)
             if not head_login.head(names):
-                note(f"Launching the head, a {found.head.name}. It takes a few minutes to set itself up.")
-                _launch_head(cluster, settings, found, group)
+                note(f"Launching the head, a {facts.head.name}. It takes a few minutes to set itself up.")
+                _launch_head(cluster, settings, facts, group)
             _await_head(cluster)
     except InputError as error:
         raise InputError(
@@ -107,14 +108,14 @@ def up(cluster: ClusterConfig, found: AccountFacts, note: Callable[[str], None])
         ) from None
 
 
-def _launch_head(cluster: ClusterConfig, settings: AwsSettings, found: AccountFacts, group: str) -> None:
+def _launch_head(cluster: AwsClusterConfig, settings: AwsSettings, facts: AccountFacts, group: str) -> None:
     from ray.autoscaler import tags
     from ray.autoscaler.node_launch_exception import NodeLaunchException
 
     from vmsweep.cluster.aws.on_node.node_provider import Provider
 
     names, key = ResourceNames.of(cluster), head_login.key(cluster)
-    config = launch_config.node_config(names, settings, found, group, "head", f"{key.get_name()} {key.get_base64()}")
+    config = launch_config.node_config(names, settings, facts, group, "head", f"{key.get_name()} {key.get_base64()}")
     marks = {
         tags.TAG_RAY_NODE_NAME: f"{names.group}-head",
         tags.TAG_RAY_NODE_KIND: tags.NODE_KIND_HEAD,
@@ -135,7 +136,7 @@ def _launch_head(cluster: ClusterConfig, settings: AwsSettings, found: AccountFa
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             patiently(Provider(provider, names.group).create_node, config, marks, 1)
     except NodeLaunchException as error:
-        refusal = launch_refusals.LaunchRefusal(found.head.name, error.category, error.description)
+        refusal = launch_refusals.LaunchRefusal(facts.head.name, error.category, error.description)
         raise InputError(
             f"AWS refused the head.\n{launch_refusals.explain(cluster.name, [refusal], '--head-type')}"
         ) from None
@@ -144,21 +145,20 @@ def _launch_head(cluster: ClusterConfig, settings: AwsSettings, found: AccountFa
         time.sleep(2)
 
 
-def _await_head(cluster: ClusterConfig) -> None:
+def _await_head(cluster: AwsClusterConfig) -> None:
     names, deadline = ResourceNames.of(cluster), time.monotonic() + BOOT_SECONDS
     while True:
         try:
-            with head_login.connected(cluster) as transport:
-                desk = connecting.desk(transport, f"the head of {cluster.name}")
-                if _members(desk.call, cluster):
+            with head_login.connect(cluster) as rpc:
+                if _ray_is_up(rpc, cluster):
                     return
             problem = "Ray has not started on the head."
-        except head_login.Gone:
+        except HeadGone:
             log = names.place("logs").get("head")
             silent = "It left no log. Its subnet must give public addresses, or have a NAT gateway."
             ending = "\n".join(log[0].decode(errors="replace").splitlines()[-20:]) if log else silent
             raise InputError(f"The head could not set itself up, and has shut down:\n{ending}") from None
-        except head_login.Booting as error:
+        except head_login.HeadBooting as error:
             problem = str(error)
         except ConnectionLost as error:
             problem, deadline = str(error), min(deadline, time.monotonic() + UNREACHABLE_SECONDS)
@@ -167,6 +167,8 @@ def _await_head(cluster: ClusterConfig) -> None:
         time.sleep(3)
 
 
-def _members(call: Callable[..., Any], cluster: ClusterConfig) -> Any:
-    with contextlib.suppress(InputError):
-        return call("nodes.members", cluster.dashboard)
+def _ray_is_up(rpc: RpcClient, cluster: AwsClusterConfig) -> bool:
+    try:
+        return bool(rpc.call("nodes.members", cluster.dashboard))
+    except InputError:
+        return False

@@ -12,19 +12,16 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from vmsweep.cluster.aws import names as naming
 from vmsweep.cluster.aws.names import ID_TAG, USER, ResourceNames, tag
-from vmsweep.cluster.registry import ClusterConfig
+from vmsweep.cluster.aws.settings import AwsClusterConfig
+from vmsweep.cluster.backend import HeadGone
 from vmsweep.cluster.ssh import connecting
 from vmsweep.cluster.ssh.config import Target
-from vmsweep.cluster.transport.rpc_client import ConnectionLost
+from vmsweep.cluster.transport.rpc_client import ConnectionLost, RpcClient
 from vmsweep.common.aws import s3
 from vmsweep.common.errors import InputError, Unavailable
 
 
-class Gone(InputError):
-    """The head is no more, so nothing is running on it."""
-
-
-class Booting(ConnectionLost):
+class HeadBooting(ConnectionLost):
     """The head cannot be reached yet."""
 
 
@@ -33,7 +30,7 @@ def new_key() -> str:
     return Ed25519PrivateKey.generate().private_bytes(*form).decode()
 
 
-def key(cluster: ClusterConfig) -> paramiko.PKey:
+def key(cluster: AwsClusterConfig) -> paramiko.PKey:
     return paramiko.Ed25519Key.from_private_key(io.StringIO(cluster.ssh_key))
 
 
@@ -51,21 +48,21 @@ def head(names: ResourceNames) -> dict[str, Any] | None:
 
 
 @contextlib.contextmanager
-def connected(cluster: ClusterConfig) -> Iterator[paramiko.Transport]:
+def connect(cluster: AwsClusterConfig) -> Iterator[RpcClient]:
     """Its host key comes through the bucket, where only the head may put it."""
     names = ResourceNames.of(cluster)
     try:
         with s3.explained(f"find the head of {cluster.name}"):
             account(names.region, names.account)
             if not (instance := head(names)):
-                raise Gone(
+                raise HeadGone(
                     f"The cluster {cluster.name} has shut down. `vmsweep cluster up {cluster.name}` starts it again."
                 )
             found = names.place("setup").get("head.json")
     except Unavailable as error:
         raise ConnectionLost(str(error)) from None
     if not found or (told := json.loads(found[0]))["instance"] != instance["InstanceId"]:
-        raise Booting(f"The head of {cluster.name} is still setting itself up.")
+        raise HeadBooting(f"The head of {cluster.name} is still setting itself up.")
     address = instance.get("PublicIpAddress") or instance["PrivateIpAddress"]
     with contextlib.ExitStack() as stack:
         try:
@@ -74,4 +71,4 @@ def connected(cluster: ClusterConfig) -> Iterator[paramiko.Transport]:
         except ConnectionLost as error:
             hint = f"If your address has changed, run: vmsweep cluster up {cluster.name} --ssh-from ADDRESS."
             raise ConnectionLost(f"{error} {hint}") from None
-        yield transport
+        yield connecting.start_rpc_server(transport, target.name)

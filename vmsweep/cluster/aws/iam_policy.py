@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
-from vmsweep.cluster.aws.account_check import AccountFacts
 from vmsweep.cluster.aws.names import IAM_PATH, TAG, ResourceNames
-from vmsweep.cluster.registry import ClusterConfig
+from vmsweep.cluster.aws.preflight.account_check import AccountFacts
+from vmsweep.cluster.aws.settings import AwsClusterConfig
 from vmsweep.common.aws import s3
 
 MAX_PLACES = 20  # outside its own bucket, at which the head may keep results. A role's policies are limited in size.
@@ -57,7 +57,7 @@ def policy(names: ResourceNames, kind: str, found: AccountFacts, group: str) -> 
     )
 
 
-def results(cluster: ClusterConfig, name: str, run: str) -> str:
+def results(cluster: AwsClusterConfig, name: str, run: str) -> str:
     """A new place in the cluster's own bucket."""
     return (
         ResourceNames.of(cluster)
@@ -66,7 +66,7 @@ def results(cluster: ClusterConfig, name: str, run: str) -> str:
     )
 
 
-def allow_results(cluster: ClusterConfig, url: str) -> None:
+def allow_results(cluster: AwsClusterConfig, url: str) -> None:
     names = ResourceNames.of(cluster)
     if url.startswith(names.place("results/").url):
         return

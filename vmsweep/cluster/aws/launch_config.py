@@ -7,13 +7,14 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from vmsweep.cluster.aws.account_check import AccountFacts, InstanceType
 from vmsweep.cluster.aws.names import PORTS, ResourceNames
-from vmsweep.cluster.registry import AwsSettings, ClusterConfig
+from vmsweep.cluster.aws.preflight.account_check import AccountFacts, InstanceType
+from vmsweep.cluster.aws.settings import AwsClusterConfig, AwsSettings
 from vmsweep.cluster.transport import python_packages, rpc_client
 from vmsweep.records.nodes import NODE_RESOURCE
 
 PROVIDER = "vmsweep.cluster.aws.on_node.node_provider.Provider"
+NODE_MAIN = "vmsweep.cluster.aws.on_node.main"
 WORKER_IDLE_MINUTES = 3
 _NO_COMMANDS = (
     *("initialization_commands", "setup_commands", "head_setup_commands", "worker_setup_commands"),
@@ -84,10 +85,10 @@ def autoscaling(names: ResourceNames, settings: AwsSettings, found: AccountFacts
     }
 
 
-def kit(cluster: ClusterConfig) -> bytes:
+def boot_archive(cluster: AwsClusterConfig) -> bytes:
     """An archive that Python runs."""
     names, (listed, contents) = ResourceNames.of(cluster), python_packages.kit()
-    node = {"kit": listed, "token": cluster.token, "ports": PORTS, "names": vars(names)}
+    node = {"main_module": NODE_MAIN, "bundle": listed, "token": cluster.token, "ports": PORTS, "names": vars(names)}
     with zipfile.ZipFile(result := io.BytesIO(rpc_client.program()), "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("__main__.py", "import sys\nfrom rpc_server.cloud_boot import main\nmain(*sys.argv)\n")
         archive.writestr("node.json", json.dumps(node))

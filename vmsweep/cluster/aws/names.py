@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from vmsweep.cluster.registry import ClusterConfig
+from vmsweep.cluster.aws.settings import AwsClusterConfig
 from vmsweep.common.aws import aws_login
 from vmsweep.common.aws.s3 import Prefix
 
@@ -24,7 +24,7 @@ class ResourceNames:
     account: str
 
     @staticmethod
-    def of(cluster: ClusterConfig) -> "ResourceNames":
+    def of(cluster: AwsClusterConfig) -> "ResourceNames":
         assert cluster.aws and cluster.account
         return ResourceNames(cluster.name, cluster.id, cluster.aws.region, cluster.account)
 

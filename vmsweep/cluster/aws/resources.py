@@ -4,10 +4,11 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from vmsweep.cluster.aws import account_check, iam_policy
-from vmsweep.cluster.aws.account_check import AccountFacts
+from vmsweep.cluster.aws import iam_policy
 from vmsweep.cluster.aws.names import IAM_PATH, ROLES, TAG, ResourceNames, tag
-from vmsweep.cluster.registry import AwsSettings
+from vmsweep.cluster.aws.preflight import account_check
+from vmsweep.cluster.aws.preflight.account_check import AccountFacts
+from vmsweep.cluster.aws.settings import AwsSettings
 from vmsweep.common.aws import s3
 from vmsweep.common.errors import InputError
 

@@ -7,12 +7,22 @@ import stat
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from . import node_paths
 from .wire import RpcRefused
 
 BlobListing = Mapping[str, tuple[int, str]]
 """By relative path: its mode, and a file's digest or a link's target."""
+
+
+class BlobPiece(NamedTuple):
+    """A part of a file that is small enough to send in one call."""
+
+    digest: str
+    offset: int
+    data: bytes
+    is_last: bool
 
 
 def folder() -> Path:
@@ -33,7 +43,7 @@ def missing(wanted: Sequence[str]) -> list[str]:
     return lacking
 
 
-def put(pieces: Sequence[tuple[str, int, bytes, bool]]) -> None:
+def put(pieces: Sequence[BlobPiece]) -> None:
     """Each has a digest, an offset, the data, and whether it is the last."""
     root = folder()
     for digest, offset, data, last in pieces:

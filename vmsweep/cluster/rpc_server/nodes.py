@@ -20,11 +20,14 @@ from .wire import RpcRefused
 STOP_SECONDS = 90
 
 
-def facts() -> dict[str, Any]:
-    # Containers on one kernel are told apart by their networks.
-    machine = f"{Path('/proc/sys/kernel/random/boot_id').read_text()}{os.stat('/proc/self/ns/net').st_ino}"
-    ours = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-    return {"machine": machine, "address": ours[0] if ours else None}
+def machine_id() -> str:
+    """Return a string that identifies this machine. Containers on one kernel are told apart by their networks."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return f"{boot_id}{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def environment_variable(name: str) -> str:
+    return os.environ.get(name, "")
 
 
 def free_ports(count: int) -> list[int]:

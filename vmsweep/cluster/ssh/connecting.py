@@ -149,7 +149,7 @@ def run_script(transport: paramiko.Transport, script: bytes, told: Callable[[str
         return channel.recv_exit_status(), "\n".join(lines)
 
 
-def desk(transport: paramiko.Transport, name: str) -> RpcClient:
+def start_rpc_server(transport: paramiko.Transport, name: str) -> RpcClient:
     try:
         channel = transport.open_session(timeout=SECONDS)
         channel.exec_command(f"python3 -I -c '{rpc_client.LOADER}'")
@@ -162,6 +162,15 @@ def desk(transport: paramiko.Transport, name: str) -> RpcClient:
             said = channel.recv_stderr(100_000).decode(errors="replace").strip()[-500:]
             raise InputError(f"{name} needs Python 3.11 or later as python3: {said}") from None
         raise
+
+
+def server_address(rpc: RpcClient) -> str:
+    """Return the address at which a host accepted our SSH connection."""
+    # The variable holds the client's address and port, and then the server's address and port.
+    fields: list[str] = rpc.call("nodes.environment_variable", "SSH_CONNECTION").split()
+    if len(fields) < 3:
+        raise InputError(f"{rpc.name} does not say at which address it was reached. Give that with --head-address.")
+    return fields[2]
 
 
 class _Lines:

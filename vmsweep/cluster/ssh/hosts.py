@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vmsweep.cluster import registry
+from vmsweep.cluster.backend import Note
 from vmsweep.cluster.ray_runtime.node_main import NodeSettings
-from vmsweep.cluster.registry import ClusterConfig
 from vmsweep.cluster.rpc_server.software import VERSIONS
 from vmsweep.cluster.ssh import connecting
+from vmsweep.cluster.ssh.settings import SshClusterConfig, host_label
 from vmsweep.cluster.transport import python_packages, upload
 from vmsweep.cluster.transport.rpc_client import ConnectionLost, RpcClient
 from vmsweep.common.errors import InputError
@@ -29,14 +29,14 @@ R = TypeVar("R")
 @dataclass
 class _Host:
     name: str
-    desk: RpcClient
-    facts: dict[str, Any]
+    rpc: RpcClient
+    machine_id: str
     pythons: dict[str, str]
     running: dict[str, Any] | None
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def up(cluster: ClusterConfig, note: Callable[[str], None]) -> None:
+def up(cluster: SshClusterConfig, note: Note) -> None:
     """It changes only what differs, and starts nothing until every host has passed its checks."""
     if len(cluster.hosts) > MAX_HOSTS:
         raise InputError(f"A cluster can have up to {MAX_HOSTS} hosts.")
@@ -49,32 +49,32 @@ def up(cluster: ClusterConfig, note: Callable[[str], None]) -> None:
 
         def prepare(host: _Host) -> None:
             note(f"{host.name}: installing vmsweep, on Python {version}")
-            python = upload.deliver(host.desk, kit, contents.sources.__getitem__, host.pythons[version])
+            python = upload.deliver(host.rpc, kit, contents.sources.__getitem__, host.pythons[version])
             note(f"{host.name}: running `vmsweep doctor`, which at first builds the guest system")
             host.settings = {"python": python, "accelerator": _examine(host, python, cluster.allow_emulation, note)}
 
         _each(hosts, prepare)
         head, *others = hosts
-        cluster.ports = cluster.ports or head.desk.call("nodes.free_ports", 3)
+        cluster.ports = cluster.ports or head.rpc.call("nodes.free_ports", 3)
         cluster.save()
-        address = (cluster.head_address or head.facts["address"]) if others else "127.0.0.1"
+        address = (cluster.head_address or connecting.server_address(head.rpc)) if others else "127.0.0.1"
         _start(cluster, head, address, None, _busy(cluster, head))
         _await(cluster, head, head)
         busy = _busy(cluster, head)
         for host in others:
-            own = host.desk.call("nodes.source_towards", address, cluster.ports[0])
+            own = host.rpc.call("nodes.source_towards", address, cluster.ports[0])
             _start(cluster, host, own, address, busy)
         for host in others:
             _await(cluster, head, host)
 
 
-def down(cluster: ClusterConfig, hosts: Sequence[str]) -> list[str]:
+def down(cluster: SshClusterConfig, hosts: Sequence[str]) -> list[str]:
     """Returns the problems of those that could not be stopped."""
 
     def stop(name: str) -> str | None:
         try:
             with connecting.connected(name) as transport:
-                connecting.desk(transport, name).call("nodes.stop", cluster.node(name))
+                connecting.start_rpc_server(transport, name).call("nodes.stop", cluster.node_name(name))
         except InputError as error:
             return str(error)
         return None
@@ -94,7 +94,7 @@ def _each(items: Sequence[T], work: Callable[[T], R]) -> list[R]:
         threads.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, they end with their connections
 
 
-def _meet(cluster: ClusterConfig, name: str, transport: Any, note: Callable[[str], None]) -> _Host:
+def _meet(cluster: SshClusterConfig, name: str, transport: Any, note: Note) -> _Host:
     def told(line: str) -> None:
         if line.startswith(("Installing ", "Giving ", "Allowing ", "Removing ", "To use KVM")):
             note(f"{name}: {line}")
@@ -104,15 +104,15 @@ def _meet(cluster: ClusterConfig, name: str, transport: Any, note: Callable[[str
         if "sudo" in output:
             output += f"\nIf sudo asks for a password there, copy {SYSTEM_SCRIPT} to the host and run it once."
         raise InputError(f"{name} could not be given what a worker needs:\n{output}")
-    desk = connecting.desk(transport, name)
-    running = desk.call("nodes.settings", cluster.node(name))
-    return _Host(name, desk, desk.call("nodes.facts"), desk.call("software.pythons"), running)
+    rpc = connecting.start_rpc_server(transport, name)
+    running = rpc.call("nodes.settings", cluster.node_name(name))
+    return _Host(name, rpc, rpc.call("nodes.machine_id"), rpc.call("software.pythons"), running)
 
 
 def _require_distinct(hosts: list[_Host]) -> None:
     seen: dict[str, str] = {}
     for host in hosts:
-        if (other := seen.setdefault(host.facts["machine"], host.name)) != host.name:
+        if (other := seen.setdefault(host.machine_id, host.name)) != host.name:
             raise InputError(f"{other} and {host.name} are the same machine. Name it once.")
 
 
@@ -128,8 +128,8 @@ def _python(hosts: list[_Host]) -> str:
     )
 
 
-def _examine(host: _Host, python: str, allow_emulation: bool, note: Callable[[str], None]) -> str:
-    checks = {check["name"]: check for check in host.desk.call("nodes.doctor", python, allow_emulation)}
+def _examine(host: _Host, python: str, allow_emulation: bool, note: Note) -> str:
+    checks = {check["name"]: check for check in host.rpc.call("nodes.doctor", python, allow_emulation)}
     if failed := [check for check in checks.values() if check["status"] == "failed"]:
         raise InputError("\n".join(f"{host.name}: {each['name']}: {each['detail']}. {each['fix']}" for each in failed))
     emulated = checks["KVM"]["status"] != "ok"
@@ -137,14 +137,14 @@ def _examine(host: _Host, python: str, allow_emulation: bool, note: Callable[[st
     return "emulation" if emulated else "kvm"
 
 
-def _busy(cluster: ClusterConfig, head: _Host) -> bool:
-    return any(run["running"] and run["cluster"] == cluster.id for run in head.desk.call("runs.unfetched"))
+def _busy(cluster: SshClusterConfig, head: _Host) -> bool:
+    return any(run["running"] and run["cluster"] == cluster.id for run in head.rpc.call("runs.unfetched"))
 
 
-def _start(cluster: ClusterConfig, host: _Host, address: str, head: str | None, busy: bool) -> None:
+def _start(cluster: SshClusterConfig, host: _Host, address: str, head: str | None, busy: bool) -> None:
     wanted = NodeSettings(
         python=host.settings["python"],
-        label=registry.label(host.name),
+        label=host_label(host.name),
         token=cluster.token,
         address=address,
         head=head,
@@ -156,21 +156,19 @@ def _start(cluster: ClusterConfig, host: _Host, address: str, head: str | None, 
         if host.running["address"] != address:
             raise InputError(f"Ray must start anew on {host.name}, and a sweep is running. Wait for it, or cancel it.")
         return
-    host.desk.call("nodes.start", cluster.node(host.name), wanted)
+    host.rpc.call("nodes.start", cluster.node_name(host.name), wanted)
 
 
-def _await(cluster: ClusterConfig, head: _Host, host: _Host) -> None:
-    deadline, pid = time.monotonic() + JOIN_SECONDS, host.desk.call("nodes.pid", cluster.node(host.name))
+def _await(cluster: SshClusterConfig, head: _Host, host: _Host) -> None:
+    deadline, pid = time.monotonic() + JOIN_SECONDS, host.rpc.call("nodes.pid", cluster.node_name(host.name))
     while time.monotonic() < deadline:
         try:
-            members = head.desk.call("nodes.members", cluster.dashboard)
+            members = head.rpc.call("nodes.members", cluster.dashboard)
         except ConnectionLost:
             raise
         except InputError:
             members = []
-        if (registry.label(host.name), str(pid)) in [
-            (each["vmsweep/host"], each["vmsweep/process"]) for each in members
-        ]:
+        if (host_label(host.name), str(pid)) in [(each["vmsweep/host"], each["vmsweep/process"]) for each in members]:
             return
         time.sleep(1)
-    raise InputError(f"Ray did not start on {host.name}:\n{host.desk.call('nodes.log', cluster.node(host.name))}")
+    raise InputError(f"Ray did not start on {host.name}:\n{host.rpc.call('nodes.log', cluster.node_name(host.name))}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vmsweep.cluster.rpc_server import blobs, wire
+from vmsweep.cluster.rpc_server.blobs import BlobPiece
 from vmsweep.cluster.rpc_server.software import Bundle
 from vmsweep.cluster.transport.rpc_client import RpcClient
 from vmsweep.common.errors import InputError
@@ -54,9 +55,11 @@ def deliver(desk: RpcClient, kit: Bundle, source: Callable[[str], Path], python:
     return str(desk.call("software.install", kit, python))
 
 
-def _pieces(digest: str, path: Path) -> Iterator[tuple[str, int, bytes, bool]]:
+def _pieces(digest: str, path: Path) -> Iterator[BlobPiece]:
     with path.open("rb") as file:
-        last = False
-        while not last:
-            offset, data = file.tell(), file.read(wire.BATCH_BYTES)
-            yield digest, offset, data, (last := len(data) < wire.BATCH_BYTES)
+        is_last = False
+        while not is_last:
+            offset = file.tell()
+            data = file.read(wire.BATCH_BYTES)
+            is_last = len(data) < wire.BATCH_BYTES
+            yield BlobPiece(digest, offset, data, is_last)

@@ -16,7 +16,7 @@ START_SECONDS = 300
 
 
 @contextlib.contextmanager
-def opened(dashboard: Dashboard, ray_version: str) -> Iterator[RpcClient]:
+def connect(dashboard: Dashboard, ray_version: str) -> Iterator[RpcClient]:
     mailbox = _Mailbox(dashboard)
     try:
         mailbox.start(ray_version)

@@ -2,14 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from vmsweep.cluster import worker_refusals
 from vmsweep.cluster.rpc_server import node_paths, runs
 
-REFUSED = "AWS refused a worker."
-LAUNCHED = "AWS has launched a worker again."
+REFUSED = worker_refusals.REFUSED.format(provider="AWS")
+LAUNCHED = worker_refusals.LAUNCHED.format(provider="AWS")
 _QUOTA_CODES = ("VcpuLimitExceeded", "MaxSpotInstanceCountExceeded")
 _CAPACITY_CODES = ("InsufficientInstanceCapacity", "Server.InsufficientInstanceCapacity", "UnfulfillableCapacity")
 # For these reasons, EC2 accepts a request and then terminates the instance before it has booted.
@@ -51,16 +51,6 @@ def explain(cluster: str, refusals: list[LaunchRefusal], flag: str = "--instance
     if codes.keys() & _CAPACITY_CODES:
         lines.append(f"AWS may have another type free: vmsweep cluster up {cluster} {flag} TYPE")
     return "\n".join(lines)
-
-
-def standing(notes: Iterable[str], before: str | None = None) -> str | None:
-    """Find the latest refusal in a sweep's notes, unless a launch followed it. `before` stood before these notes."""
-    for text in notes:
-        if text.startswith(REFUSED):
-            before = text
-        elif text == LAUNCHED:
-            before = None
-    return before
 
 
 class Announcer:

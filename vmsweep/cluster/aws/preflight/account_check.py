@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vmsweep.cluster.aws.names import ID_TAG, ResourceNames, tag
-from vmsweep.cluster.registry import AwsSettings
+from vmsweep.cluster.aws.settings import AwsSettings
 from vmsweep.common.aws import s3
 from vmsweep.common.errors import InputError
 

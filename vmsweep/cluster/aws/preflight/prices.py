@@ -3,9 +3,9 @@
 import json
 from datetime import UTC, datetime
 
-from vmsweep.cluster.aws.account_check import AccountFacts, InstanceType
 from vmsweep.cluster.aws.names import ResourceNames, client
-from vmsweep.cluster.registry import AwsSettings
+from vmsweep.cluster.aws.preflight.account_check import AccountFacts, InstanceType
+from vmsweep.cluster.aws.settings import AwsSettings
 from vmsweep.common.aws import s3
 from vmsweep.common.errors import Unavailable
 

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from vmsweep.cluster.aws.account_check import AccountFacts
 from vmsweep.cluster.aws.names import ID_TAG, ResourceNames, tag
-from vmsweep.cluster.registry import AwsSettings
+from vmsweep.cluster.aws.preflight.account_check import AccountFacts
+from vmsweep.cluster.aws.settings import AwsSettings
 from vmsweep.common.aws import s3
 from vmsweep.common.errors import Unavailable
 
