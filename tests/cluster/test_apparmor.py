@@ -1,4 +1,4 @@
-"""install-system.sh and the jail under a real AppArmor, in an emulated Debian 13 machine.
+"""Test install-system.sh and the jail under a real AppArmor, in an emulated Debian 13 machine.
 
 Debian's kernel has no switch for Ubuntu's limit on user namespaces. So the machine shows the script that switch, and
 gives the system's bubblewrap a profile that allows it no user namespace.

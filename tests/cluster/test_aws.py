@@ -1,4 +1,4 @@
-"""What `vmsweep cluster` asks of AWS. No node boots here: tests/remote/test_aws_cluster.py has that."""
+"""Test the requests that `vmsweep cluster` sends to AWS. Nodes boot only in tests/remote/test_aws_cluster.py."""
 
 import json
 import re
@@ -34,7 +34,8 @@ def server():
 
 
 @pytest.fixture
-def asked(server, monkeypatch, tmp_path):
+def requests(server, monkeypatch, tmp_path):
+    """Yield the requests that the test sends to a fake AWS, and check afterwards that `down` leaves nothing there."""
     monkeypatch.setattr(bring_up, "_await_head", lambda cluster: None)
     monkeypatch.setattr(bring_up.launch_config, "boot_archive", lambda cluster: b"")
     monkeypatch.setenv("_VMSWEEP_HOME", str(tmp_path))
@@ -50,18 +51,19 @@ def cluster(*words):
     return done.output
 
 
-def sent(asked, operation):
-    return [params for name, params in asked if name == operation]
+def requests_for(requests, operation):
+    return [params for name, params in requests if name == operation]
 
 
-def changes(asked):
-    return [name for name, _ in asked if not name.startswith(("Describe", "Get", "List"))]
+def writing_operations(requests):
+    return [name for name, _ in requests if not name.startswith(("Describe", "Get", "List"))]
 
 
-def test_a_dry_run_tells_what_would_be_made_and_only_reads(asked):
-    told = cluster(*UP, "--dry-run")
-    assert [BUCKET in told, "From 0 to 50 workers, spot: m8i.4xlarge (16 cores, 64 GiB)" in told] == [True, True]
-    assert (changes(asked), registry.names()) == ([], [])
+def test_a_dry_run_tells_what_would_be_made_and_only_reads(requests):
+    output = cluster(*UP, "--dry-run")
+    assert BUCKET in output
+    assert "From 0 to 50 workers, spot: m8i.4xlarge (16 cores, 64 GiB)" in output
+    assert (writing_operations(requests), registry.names()) == ([], [])
 
 
 @pytest.mark.parametrize(
@@ -77,14 +79,14 @@ def test_a_dry_run_tells_what_would_be_made_and_only_reads(asked):
         (["--ssh", "box"], "Give either --ssh"),
     ],
 )
-def test_bad_settings_are_refused_before_anything_is_made(asked, monkeypatch, flags, cause):
+def test_bad_settings_are_refused_before_anything_is_made(requests, monkeypatch, flags, cause):
     monkeypatch.setattr(fake_aws, "conforms", lambda shape, value: None)
     with pytest.raises(InputError, match=cause):
         cluster(*UP, *flags)
-    assert (changes(asked), registry.names()) == ([], [])
+    assert (writing_operations(requests), registry.names()) == ([], [])
 
 
-def test_an_ipv6_address_alone_or_a_timeout_gets_a_clear_error(asked, monkeypatch):
+def test_an_ipv6_address_alone_or_a_timeout_gets_a_clear_error(requests, monkeypatch):
     with pytest.raises(InputError, match="is reached over IPv4"):
         cluster("up", "big", "--aws", "--region", REGION, "--ssh-from", "2001:db8::1")
 
@@ -97,34 +99,36 @@ def test_an_ipv6_address_alone_or_a_timeout_gets_a_clear_error(asked, monkeypatc
         cluster(*UP)
 
 
-def test_a_sweep_hears_once_why_a_worker_could_not_set_itself_up(asked):
+def test_a_sweep_hears_once_why_a_worker_could_not_set_itself_up(requests):
     cluster(*UP)
-    names, told = ResourceNames.of(kinds.load("big").config), None
+    names = ResourceNames.of(kinds.load("big").config)
+    log_version = None
     runs.begin("one", None)
     node_paths.hold(runs.folder("one"))
     for log in (b"Ray runtime started.", b"pip failed", b"pip failed"):
-        names.place("logs").put("worker", log)
-        told = main._tell_failure(names, told)
+        names.s3_prefix("logs").put("worker", log)
+        log_version = main._tell_failed_setup(names, log_version)
     assert runs.poll("one", 0)["notes"] == ["A worker could not set itself up, and is replaced:\npip failed"]
 
 
 def provider():
+    """Return the node provider that Ray's autoscaler would make on the head, and the autoscaler's configuration."""
     from vmsweep.cluster.aws.on_node.node_provider import Provider
 
-    scaling = json.loads(ResourceNames.of(kinds.load("big").config).place("setup").get("cluster.json")[0])[
+    scaling = json.loads(ResourceNames.of(kinds.load("big").config).s3_prefix("setup").get("cluster.json")[0])[
         "autoscaling"
     ]
     return Provider(scaling["provider"], scaling["cluster_name"]), scaling
 
 
-def test_the_head_is_on_demand_and_workers_are_spot_with_kvm_and_all_are_locked_down(asked):
+def test_the_head_is_on_demand_and_workers_are_spot_with_kvm_and_all_are_locked_down(requests):
     from ray.autoscaler._private.util import validate_config
 
     cluster(*UP, "--instance-type", "m8i.4xlarge,c5.metal")
     launcher, scaling = provider()
     validate_config(scaling)
     assert len(launcher.create_node(scaling["available_node_types"]["worker"]["node_config"], {}, 2)) == 2
-    head, *workers = sent(asked, "RunInstances")
+    head, *workers = requests_for(requests, "RunInstances")
     assert ("InstanceMarketOptions" in head, head["InstanceInitiatedShutdownBehavior"]) == (False, "terminate")
     assert {
         each["InstanceType"]: (each.get("CpuOptions"), each["InstanceMarketOptions"]["MarketType"]) for each in workers
@@ -133,25 +137,23 @@ def test_the_head_is_on_demand_and_workers_are_spot_with_kvm_and_all_are_locked_
         "c5.metal": (None, "spot"),
     }
     for each in [head, *workers]:
-        assert (each["MetadataOptions"]["HttpTokens"], each["BlockDeviceMappings"][0]["Ebs"]["Encrypted"]) == (
-            "required",
-            True,
-        )
+        assert each["MetadataOptions"]["HttpTokens"] == "required"
+        assert each["BlockDeviceMappings"][0]["Ebs"]["Encrypted"] is True
         assert all({"Key": "vmsweep-cluster", "Value": "big"} in tags["Tags"] for tags in each["TagSpecifications"])
         assert len(each["UserData"]) < 16_000 and kinds.load("big").config.token not in each["UserData"]
 
     cluster("up", "big", "--ssh-from", "203.0.113.0/24")
-    assert len(sent(asked, "RunInstances")) == 3
+    assert len(requests_for(requests, "RunInstances")) == 3
     (group,) = client("ec2").describe_security_groups(GroupNames=["vmsweep-big"])["SecurityGroups"]
     open_to = {(rule["FromPort"], each["CidrIp"]) for rule in group["IpPermissions"] for each in rule["IpRanges"]}
     assert open_to == {(22, "203.0.113.0/24")}
 
 
-def test_roles_allow_only_real_actions_on_the_clusters_own_things(asked):
+def test_roles_allow_only_real_actions_on_the_clusters_own_things(requests):
     cluster(*UP)
     iam_policy.allow_results(kinds.load("big").config, "s3://mine/a/b")
     allowed = {}
-    for policy in sent(asked, "PutRolePolicy"):
+    for policy in requests_for(requests, "PutRolePolicy"):
         for statement in json.loads(policy["PolicyDocument"])["Statement"]:
             for action in statement["Action"]:
                 allowed.setdefault((policy["RoleName"].rpartition("-")[2], action), []).extend(statement["Resource"])
@@ -165,7 +167,7 @@ def test_roles_allow_only_real_actions_on_the_clusters_own_things(asked):
 
 
 @pytest.mark.slow
-def test_the_docs_list_a_permission_for_each_request(asked):
+def test_the_docs_list_a_permission_for_each_request(requests):
     cluster(*UP, "--instance-type", "m8i.4xlarge")
     iam_policy.allow_results(kinds.load("big").config, "s3://mine/a/b")
     cluster("up", "big", "--ssh-from", "203.0.113.0/24")
@@ -178,14 +180,17 @@ def test_the_docs_list_a_permission_for_each_request(asked):
         "PutPublicAccessBlock": "PutBucketPublicAccessBlock",
     }
     listed = re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/guides/aws.md").read_text())
-    assert {renamed.get(name, name) for name, _ in asked} - set(listed) == {"GetCallerIdentity"}  # anyone may ask that
+    assert {renamed.get(name, name) for name, _ in requests} - set(listed) == {
+        "GetCallerIdentity"
+    }  # It needs no permission.
 
 
-def test_another_type_is_tried_when_one_has_run_out_and_a_sweep_hears_when_all_have(asked):
+def test_another_type_is_tried_when_one_has_run_out_and_a_sweep_hears_when_all_have(requests):
     from ray.autoscaler.node_launch_exception import NodeLaunchException
 
     cluster(*UP)
-    (launcher, scaling), available = provider(), ["r8i.4xlarge"]
+    launcher, scaling = provider()
+    available = ["r8i.4xlarge"]
 
     def ration(params, **_):
         if params["InstanceType"] not in available:
@@ -212,7 +217,7 @@ def test_another_type_is_tried_when_one_has_run_out_and_a_sweep_hears_when_all_h
 
 
 @pytest.mark.parametrize("failing", ["PutBucketTagging", "AuthorizeSecurityGroupIngress", "AddRoleToInstanceProfile"])
-def test_down_removes_what_a_failed_up_had_made(asked, monkeypatch, failing):
+def test_down_removes_what_a_failed_up_had_made(requests, monkeypatch, failing):
     def fail(shape, value):
         if shape.name.startswith(failing):
             raise ClientError({"Error": {"Code": "AccessDenied", "Message": "No."}}, failing)
@@ -225,7 +230,7 @@ def test_down_removes_what_a_failed_up_had_made(asked, monkeypatch, failing):
     assert (everything(), registry.names()) == ([], [])
 
 
-def test_down_leaves_results_and_what_is_not_ours(asked):
+def test_down_leaves_results_and_what_is_not_ours(requests):
     other = client("ec2").run_instances(ImageId="ami-0d13", MinCount=1, MaxCount=1)["Instances"][0]["InstanceId"]
     cluster(*UP)
     for key in ("results/a/manifest.json", "cache/layer/x"):
@@ -236,20 +241,23 @@ def test_down_leaves_results_and_what_is_not_ours(asked):
     client("s3").delete_object(Bucket=BUCKET, Key="results/a/manifest.json")
 
 
-def test_a_cluster_of_that_name_from_another_machine_or_account_is_left_alone(asked):
+def test_a_cluster_of_that_name_from_another_machine_or_account_is_left_alone(requests):
     cluster(*UP)
-    (record := kinds.load("big").config).model_copy(update={"account": "1"}).save()
+    record = kinds.load("big").config
+    record.model_copy(update={"account": "1"}).save()
     with pytest.raises(InputError, match="is in the AWS account 1, and your credentials are for 123456789012"):
         cluster("down", "big")
     record.forget()
-    asked.clear()
+    requests.clear()
     with pytest.raises(InputError, match="not made from this machine"):
         cluster(*UP)
-    assert changes(asked) == []
+    assert writing_operations(requests) == []
 
 
 def test_a_spot_notice_is_passed_on_at_once_and_ray_is_stopped_just_before_the_end(monkeypatch):
-    answers, seen = [(404, {}, b""), (200, {}, b"<html>")], []
+    answers = [(404, {}, b""), (200, {}, b"<html>")]
+    seen = []
+    stopping = threading.Event()
 
     def metadata(request, body):
         if request.command == "PUT":
@@ -262,5 +270,5 @@ def test_a_spot_notice_is_passed_on_at_once_and_ray_is_stopped_just_before_the_e
     monkeypatch.setattr(spot_notices, "POLL_SECONDS", 0.01)
     with http_server(metadata) as url:
         monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", url)
-        spot_notices.watch(Path("notice"), stopping := threading.Event())
+        spot_notices.watch(Path("notice"), stopping)
     assert (seen, Path("notice").exists(), stopping.is_set()) == ([(False, False)] * 3, True, True)

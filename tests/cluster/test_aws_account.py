@@ -1,4 +1,4 @@
-"""A cluster meets the account's quotas, its prices, its refusals and its login."""
+"""Test how a cluster deals with an AWS account's quotas, prices, refused launches and `aws login` sessions."""
 
 import base64
 import json
@@ -41,7 +41,8 @@ ONE_TYPE = ["--instance-type", "m8i.4xlarge"]
 
 @pytest.fixture(scope="module")
 def server():
-    with pytest.MonkeyPatch.context() as patch, fake_aws.aws(patch, account=(account := Account())):
+    account = Account()
+    with pytest.MonkeyPatch.context() as patch, fake_aws.aws(patch, account=account):
         yield account
 
 
@@ -60,7 +61,7 @@ def cluster(*words):
     return CliRunner().invoke(vmsweep, ["cluster", *words])
 
 
-def told(*words):
+def output_of(*words):
     done = cluster(*words)
     assert done.exit_code == 0, (done.output, done.exception)
     return done.output
@@ -81,7 +82,7 @@ def requested(output):
 
 @pytest.fixture
 def launch(account):
-    """Start an instance that is no part of the cluster."""
+    """Yield a function that starts an instance which is no part of the cluster."""
     ids = []
 
     def start(kind, **options):
@@ -110,9 +111,9 @@ def test_instances_that_are_running_count_against_their_own_quota(account, launc
     client("ec2").stop_instances(InstanceIds=[launch("m5.24xlarge")])
 
     account.quotas = {ON_DEMAND: 8 + 4, SPOT: 16 + 10 * 32}
-    assert requested(told(*UP, "--spot", "--dry-run")) == {}
+    assert requested(output_of(*UP, "--spot", "--dry-run")) == {}
     account.quotas[SPOT] = 16 + 100
-    output = told(*UP, "--spot", "--dry-run")
+    output = output_of(*UP, "--spot", "--dry-run")
     assert "needs up to 320. The quota is 116, of which other instances use 16." in output
     assert ("room for 3 to 6 of the 10 workers" in output, requested(output)) == (True, {SPOT: 336})
     account.quotas[ON_DEMAND] = 11
@@ -125,15 +126,15 @@ def test_the_head_shares_a_quota_with_on_demand_workers_and_a_cluster_that_is_up
     account.quotas = {ON_DEMAND: 19}
     assert "no room for a worker" in str(cluster(*UP, *ONE_TYPE).exception)
     account.quotas = {ON_DEMAND: 20}
-    output = told(*UP, *ONE_TYPE)
+    output = output_of(*UP, *ONE_TYPE)
     assert ("room for 1 of the 10 workers" in output, requested(output)) == (True, {ON_DEMAND: 164})
     account.quotas = {ON_DEMAND: 5}
-    assert "The quota is 5, of which other instances use 0." in told("up", "big", "--ssh-from", "203.0.113.9")
+    assert "The quota is 5, of which other instances use 0." in output_of("up", "big", "--ssh-from", "203.0.113.9")
 
 
 def test_one_family_with_room_is_enough(account):
     account.quotas = {ON_DEMAND: 100, "L-7295265B": 0}
-    output = told(*UP, "--instance-type", "x2idn.metal,m8i.4xlarge", "--max-nodes", "2", "--dry-run")
+    output = output_of(*UP, "--instance-type", "x2idn.metal,m8i.4xlarge", "--max-nodes", "2", "--dry-run")
     assert requested(output) == {"L-7295265B": 256}
     assert "AWS's price list has no single price for x2idn.metal in us-west-2." in output
 
@@ -141,9 +142,18 @@ def test_one_family_with_room_is_enough(account):
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
-        *((kind, "standard") for kind in ("m8i.4xlarge", "i3.metal", "im4gn.large", "d3.xlarge", "h1.2xlarge")),
-        *[("inf2.xlarge", "Inf"), ("dl1.24xlarge", "DL"), ("hpc7a.12xlarge", "HPC"), ("trn1.2xlarge", "Trn")],
-        *[("u-6tb1.metal", "high-memory"), ("g4dn.metal", "G and VT"), ("mac1.metal", None)],
+        ("m8i.4xlarge", "standard"),
+        ("i3.metal", "standard"),
+        ("im4gn.large", "standard"),
+        ("d3.xlarge", "standard"),
+        ("h1.2xlarge", "standard"),
+        ("inf2.xlarge", "Inf"),
+        ("dl1.24xlarge", "DL"),
+        ("hpc7a.12xlarge", "HPC"),
+        ("trn1.2xlarge", "Trn"),
+        ("u-6tb1.metal", "high-memory"),
+        ("g4dn.metal", "G and VT"),
+        ("mac1.metal", None),
     ],
 )
 def test_a_type_has_its_familys_quota(kind, name):
@@ -153,29 +163,33 @@ def test_a_type_has_its_familys_quota(kind, name):
 
 @pytest.mark.slow
 def test_a_user_who_may_read_neither_quotas_nor_prices_is_told_and_gets_the_cluster(account):
-    account.quotas, account.denied = {ON_DEMAND: 5}, {"servicequotas:GetServiceQuota", "pricing:GetProducts"}
-    output = told(*UP, *ONE_TYPE)
+    account.quotas = {ON_DEMAND: 5}
+    account.denied = {"servicequotas:GetServiceQuota", "pricing:GetProducts"}
+    output = output_of(*UP, *ONE_TYPE)
     for action in account.denied:
         assert f"is not authorized to perform: {action}" in output
     assert ("$" in output, requested(output), registry.names()) == (False, {ON_DEMAND: 164}, ["big"])
 
 
 def test_a_quota_that_aws_does_not_list_or_a_forbidden_price_stops_nothing(account):
-    account.quotas, account.denied = {ON_DEMAND: 5}, {"pricing:GetProducts"}
-    output = told(*UP, *ONE_TYPE, "--spot", "--dry-run")
+    account.quotas = {ON_DEMAND: 5}
+    account.denied = {"pricing:GetProducts"}
+    output = output_of(*UP, *ONE_TYPE, "--spot", "--dry-run")
     assert ("That was not checked." in output, "The estimate needs pricing:GetProducts" in output) == (True, True)
 
 
 def test_the_cost_covers_instances_disks_and_addresses(account):
     # Each node has a disk for 300 * 0.073 / 730 = $0.03 an hour, and an address for $0.01.
-    output = told(*UP, "--dry-run")
+    output = output_of(*UP, "--dry-run")
     assert "At idle, with only the head: $0.24 an hour\n" in output
     assert "At full size: $9.14 to $15.64 an hour, depending on the workers' types\n" in output
 
     (vpc,) = client("ec2").describe_vpcs()["Vpcs"]
     subnet = client("ec2").create_subnet(VpcId=vpc["VpcId"], CidrBlock="172.31.200.0/24", AvailabilityZone=f"{REGION}a")
     private = ["--subnet", subnet["Subnet"]["SubnetId"]]
-    output = told(*UP, *private, "--instance-type", "c5.metal", "--disk-gib", "1000", "--max-nodes", "500", "--dry-run")
+    output = output_of(
+        *UP, *private, "--instance-type", "c5.metal", "--disk-gib", "1000", "--max-nodes", "500", "--dry-run"
+    )
     assert "only the head: $0.30 an hour\n  At full size: $2,050.30 an hour\n" in output
 
 
@@ -186,7 +200,8 @@ def test_spot_workers_cost_the_latest_price_in_the_clusters_zones(account):
     settings = AwsSettings(
         region=REGION, ssh_from=[], spot=True, instance_types=["m8i.4xlarge"], subnets=[zone["SubnetId"]]
     )
-    found = survey(named := names.ResourceNames("big", "1", REGION, "123456789012"), settings)
+    resource_names = names.ResourceNames("big", "1", REGION, "123456789012")
+    found = survey(resource_names, settings)
     history = [
         {"AvailabilityZone": REGION + letter, "SpotPrice": price, "Timestamp": datetime(2026, 1, day, tzinfo=UTC)}
         for letter, price, day in [("a", "9.0", 3), ("b", "0.360000", 2), ("b", "7.0", 1)]
@@ -195,14 +210,16 @@ def test_spot_workers_cost_the_latest_price_in_the_clusters_zones(account):
     with Stubber(client("ec2")) as stubber:
         stubber.add_response("describe_spot_price_history", {"SpotPriceHistory": history}, asked)
         stubber.add_client_error("describe_spot_price_history", "UnauthorizedOperation", http_status_code=403)
-        assert prices.describe(named, settings, found)[2:] == ["  At full size: $4.24 an hour, at current spot prices"]
-        _, idle, problem, _ = prices.describe(named, settings, found)
+        assert prices.describe(resource_names, settings, found)[2:] == [
+            "  At full size: $4.24 an hour, at current spot prices"
+        ]
+        _, idle, problem, _ = prices.describe(resource_names, settings, found)
     assert ("$0.24" in idle, "UnauthorizedOperation" in problem) == (True, True)
 
 
 @pytest.fixture
 def refusing(monkeypatch):
-    """RunInstances raises the error that this mapping has for its instance type."""
+    """Return a mapping from instance types to errors. RunInstances raises the error that a test puts there."""
     errors, conforms = {}, fake_aws.conforms
 
     def refuse(shape, value):
@@ -217,6 +234,7 @@ def refusing(monkeypatch):
 
 
 def begin(run):
+    """Create a run that counts as running."""
     runs.begin(run, None)
     node_paths.hold(runs.folder(run))
 
@@ -230,8 +248,8 @@ def test_every_sweep_hears_each_reason_once_whenever_it_began(account, refusing)
 
     from vmsweep.cluster.aws.on_node.node_provider import Provider
 
-    told(*UP, "--instance-type", "m8i.4xlarge,c8i.8xlarge")
-    scaling = json.loads(names.ResourceNames.of(kinds.load("big").config).place("setup").get("cluster.json")[0])[
+    output_of(*UP, "--instance-type", "m8i.4xlarge,c8i.8xlarge")
+    scaling = json.loads(names.ResourceNames.of(kinds.load("big").config).s3_prefix("setup").get("cluster.json")[0])[
         "autoscaling"
     ]
     launcher = Provider(scaling["provider"], scaling["cluster_name"])
@@ -275,32 +293,34 @@ def test_a_sweep_hears_of_a_worker_that_aws_accepts_and_then_ends(account, launc
     from moto.ec2.models import ec2_backends
     from moto.ec2.models.instances import StateReason
 
-    named, announcer, seen = (
-        names.ResourceNames("other", "1", REGION, "123456789012"),
-        launch_refusals.Announcer("other"),
-        set(),
-    )
-    ours = {"TagSpecifications": [{"ResourceType": "instance", "Tags": named.tags}]}
-    client("ec2").terminate_instances(InstanceIds=(ids := [launch("m8i.4xlarge", **ours) for _ in range(2)]))
+    resource_names = names.ResourceNames("other", "1", REGION, "123456789012")
+    announcer = launch_refusals.RefusalAnnouncer("other")
+    seen = set()
+    ours = {"TagSpecifications": [{"ResourceType": "instance", "Tags": resource_names.tags}]}
+    ids = [launch("m8i.4xlarge", **ours) for _ in range(2)]
+    client("ec2").terminate_instances(InstanceIds=ids)
     reason = StateReason("Client.VolumeLimitExceeded: Volume limit exceeded", "Client.VolumeLimitExceeded")
-    ec2_backends[named.account][REGION].get_instance(ids[0]).state_reason = reason
+    ec2_backends[resource_names.account][REGION].get_instance(ids[0]).state_reason = reason
     for run in ("first", "later"):
         begin(run)
-        main._tell_failed_launches(named, announcer, seen)
+        main._tell_failed_launches(resource_names, announcer, seen)
     (note,) = notes("first")
     assert note.endswith("\n  m8i.4xlarge: Client.VolumeLimitExceeded: Volume limit exceeded")
     launch("m8i.4xlarge", **ours)
-    main._tell_failed_launches(named, announcer, seen)
+    main._tell_failed_launches(resource_names, announcer, seen)
     assert (notes("first"), notes("later")) == ([note, launch_refusals.LAUNCHED], [])
 
 
 def test_a_look_at_a_detached_sweep_or_at_its_cluster_shows_the_refusal(tmp_path, monkeypatch):
     monkeypatch.setenv("_VMSWEEP_HOME", str(tmp_path))
     begin("one")
-    launch_refusals.Announcer("big").refused([launch_refusals.LaunchRefusal("m8i.4xlarge", "VcpuLimitExceeded", "No.")])
+    launch_refusals.RefusalAnnouncer("big").refused(
+        [launch_refusals.LaunchRefusal("m8i.4xlarge", "VcpuLimitExceeded", "No.")]
+    )
     Path("here").mkdir()
     Pointer(cluster="auto", identity="auto", run="one", request="", pending=True).save(Path("here"))
-    with watching.watching(Path("here"), (heard := []).append) as (folder, has_driver):
+    heard = []
+    with watching.watching(Path("here"), heard.append) as (folder, has_driver):
         assert (has_driver(folder), has_driver(folder), heard) == (True, True, notes("one"))
     with head_access.reach("auto") as head:
         assert [cluster_ops._refusal(head.rpc, {"run": "one", "running": True})] == notes("one")
@@ -345,7 +365,7 @@ def login(account, monkeypatch):
         return 200, {}, renewed
 
     def name_region(params, context, **_):
-        """At AWS, each region has an address of its own. Here they share one."""
+        """Put the client's region in a header. At AWS each region has its own address, but here they share one."""
         params["headers"]["X-Region"] = context["client_region"]
 
     def note_key(request, **_):
@@ -367,7 +387,7 @@ def login(account, monkeypatch):
 
 @pytest.mark.slow
 def test_aws_login_brings_up_a_cluster_in_another_region_than_its_own(login):
-    told(*UP, *ONE_TYPE)
+    output_of(*UP, *ONE_TYPE)
     assert (login.renewals, login.keys) == (1, {"renewed"})
 
 
@@ -396,5 +416,5 @@ def test_a_head_that_could_not_renew_the_keys_of_a_login_is_not_sent_them(login,
 
 @pytest.mark.parametrize("service", ["ec2", "iam", "pricing", "s3", "service-quotas", "signin", "sts"])
 def test_every_client_in_a_test_is_for_this_machine(service):
-    """This makes each client, and sends nothing."""
+    """Make each client and check its address, without sending anything."""
     assert names.client(service, REGION).meta.endpoint_url.startswith("http://127.0.0.1:")

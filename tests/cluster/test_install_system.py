@@ -1,4 +1,4 @@
-"""install-system.sh, with folders and stand-in programs in place of the system's. test_apparmor.py has real ones."""
+"""Test install-system.sh with stand-ins for the system's folders and programs. test_apparmor.py uses real ones."""
 
 import subprocess
 from pathlib import Path
@@ -49,7 +49,7 @@ def _ubuntu_24_04():
 
 
 def install(status=0):
-    """Returns what the script printed, and whether it used sudo."""
+    """Run the script, and return what it printed and whether it used sudo."""
     Path("sudo.log").unlink(missing_ok=True)
     command = [jail.bubblewrap(), "--unshare-user", "--uid", "1000", "--ro-bind", "/", "/", "--dev", "/dev"]
     command += ["--tmpfs", "/tmp", "--tmpfs", "/sys", "--bind", Path.cwd(), Path.cwd()]
@@ -63,7 +63,7 @@ def install(status=0):
 
 
 def profiles():
-    """Returns the names of the profiles' files, and of the profiles in the kernel."""
+    """Return the names of the profiles' files, and of the profiles in the kernel."""
     return {path.name for path in Path("etc/apparmor.d").iterdir()}, set(LOADED.read_text().split()[::2])
 
 
@@ -103,8 +103,8 @@ def test_a_system_with_no_limit_gets_no_profile_and_loses_an_earlier_one_that_is
 def test_a_containers_image_can_be_built_on_an_ubuntu_host():
     LOADED.unlink()
     LOADED.parent.rmdir()
-    said, used_sudo = install()
-    assert ("its host must allow user namespaces" in said, used_sudo) == (True, False)
+    output, used_sudo = install()
+    assert ("its host must allow user namespaces" in output, used_sudo) == (True, False)
 
 
 def test_the_package_managers_output_is_shown_only_when_it_fails():
@@ -119,5 +119,5 @@ def test_the_package_managers_output_is_shown_only_when_it_fails():
 def test_a_machine_that_cannot_run_vms_is_left_alone_and_told_what_works(machine):
     write("local/bin/uname", f"#!/bin/sh\necho {machine}\n").chmod(0o755)
     write("missing", "zstd\n")
-    said, used_sudo = install(status=2)
-    assert ("run 'make install'" in said, used_sudo) == (True, False)
+    output, used_sudo = install(status=2)
+    assert ("run 'make install'" in output, used_sudo) == (True, False)

@@ -1,3 +1,5 @@
+"""Test that a local Ray stays on loopback, and that its workers end when they should."""
+
 import ipaddress
 import re
 import subprocess
@@ -10,7 +12,7 @@ from tests.support.common import AS_ROOT, TASKS, results, vmsweep, write
 
 pytestmark = pytest.mark.ray
 
-# A network namespace with a route to the world, through a link that leads nowhere.
+# This script gives a network namespace a route to the world, through a link that leads nowhere.
 ISOLATED = """
 ip link set lo up
 ip link add out type veth peer name nowhere
@@ -38,7 +40,6 @@ def test_local_ray_binds_and_contacts_only_loopback():
     assert outside == set()
 
 
-@pytest.mark.ray
 def test_a_worker_has_our_priority_and_exits_when_ray_ends_it_though_a_thread_of_its_task_never_does():
     script = """
         import os, psutil, threading, time

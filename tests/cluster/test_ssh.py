@@ -1,4 +1,4 @@
-"""Logging in, against a real sshd on loopback."""
+"""Test logging in, against a real sshd on loopback."""
 
 import getpass
 import os
@@ -16,6 +16,7 @@ from vmsweep.common.errors import InputError
 
 
 def new_key(path, *options):
+    """Generate a key pair, and return the public key without its comment."""
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", *options, "-f", path], check=True)
     return " ".join(Path(f"{path}.pub").read_text().split()[:2])
 
@@ -38,6 +39,7 @@ def sshd(tmp_path_factory):
 
 @pytest.fixture
 def home(sshd, tmp_path, monkeypatch):
+    """Return a function that writes the user's ~/.ssh/config and known_hosts, in which the test's sshd is "box"."""
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
 
@@ -49,25 +51,26 @@ def home(sshd, tmp_path, monkeypatch):
     return set_up
 
 
-def who(destination="box"):
+def log_in(destination="box"):
+    """Log in and run a script. Return its exit status and the name of the user that it ran as."""
     with connecting.connected(destination) as transport:
         status, output = connecting.run_script(transport, b"cat; id -un", lambda line: None)
         return status, output.splitlines()[-1]
 
 
-ME = 0, getpass.getuser()
+SUCCESS = 0, getpass.getuser()
 
 
 def test_a_host_is_known_by_any_line_that_openssh_would_take(home, sshd):
     noise = f"@cert-authority *.example {sshd.other}\nbroken\nother ssh-ed25519 !!!\n|1|x|y {sshd.other}\n# comment"
     for known in [f"{noise}\nx,{sshd.name}\t {sshd.host} a comment\r", f"[127.0.0.?]:* {sshd.rsa}"]:
         home(known=known)
-        assert who() == ME
+        assert log_in() == SUCCESS
     home()
     subprocess.run(["ssh-keygen", "-H", "-f", ".ssh/known_hosts"], check=True, capture_output=True)
-    assert who() == ME
+    assert log_in() == SUCCESS
     home("HostKeyAlias alias\nUserKnownHostsFile /nonexistent ~/.ssh/known_hosts", known=f"alias {sshd.host}")
-    assert who() == ME
+    assert log_in() == SUCCESS
 
 
 def test_an_unknown_changed_or_revoked_key_is_refused_with_the_fix_whatever_the_configuration_says(home, sshd):
@@ -79,14 +82,14 @@ def test_an_unknown_changed_or_revoked_key_is_refused_with_the_fix_whatever_the_
     ]:
         home("StrictHostKeyChecking no", known)
         with pytest.raises(InputError, match=cause):
-            who()
+            log_in()
         assert Path(".ssh/known_hosts").read_text() == f"{known}\n"
 
 
 def test_a_key_with_a_passphrase_works_only_through_the_agent(home, sshd, monkeypatch, tmp_path_factory):
     home(key="locked")
     with pytest.raises(InputError, match=r"accepts none of your keys.*ssh-add"):
-        who()
+        log_in()
     path = tmp_path_factory.mktemp("a") / "s"
     write("ask", "#!/bin/sh\necho a secret").chmod(0o755)
     with started("ssh-agent", "-D", "-a", path, stdout=subprocess.DEVNULL):
@@ -94,29 +97,29 @@ def test_a_key_with_a_passphrase_works_only_through_the_agent(home, sshd, monkey
         asking = {"SSH_AUTH_SOCK": str(path), "SSH_ASKPASS": "./ask", "SSH_ASKPASS_REQUIRE": "force"}
         subprocess.run(["ssh-add", "-q", sshd.folder / "locked"], env=os.environ | asking, check=True)
         home(f"IdentityAgent {path}\nIdentitiesOnly yes", key="locked")
-        assert who() == ME
+        assert log_in() == SUCCESS
         monkeypatch.setenv("SSH_AUTH_SOCK", str(path))
         home(key="missing")
-        assert who() == ME
+        assert log_in() == SUCCESS
         home("IdentitiesOnly yes", key="other")
         with pytest.raises(InputError, match="accepts none of your keys"):
-            who()
+            log_in()
 
 
 def test_jump_hosts_and_proxy_commands_are_used(home, sshd):
     far = f"Host far\n HostName 127.0.0.1\n Port {sshd.port}\n"
     before = (sshd.folder / "log").read_text().count("Accepted publickey")
-    home(f"{far} ProxyJump box,{ME[1]}@127.0.0.1:{sshd.port}")
-    assert (who("far"), (sshd.folder / "log").read_text().count("Accepted publickey") - before) == (ME, 3)
+    home(f"{far} ProxyJump box,{getpass.getuser()}@127.0.0.1:{sshd.port}")
+    assert (log_in("far"), (sshd.folder / "log").read_text().count("Accepted publickey") - before) == (SUCCESS, 3)
     own = Path(".ssh").absolute()
     home(f"{far} ProxyCommand ssh -F {own}/config -o UserKnownHostsFile={own}/known_hosts -W %h:%p box")
-    assert who("far") == ME
+    assert log_in("far") == SUCCESS
     home(f"{far} ProxyCommand false")
     with pytest.raises(ConnectionLost, match="Cannot log in to far"):
-        who("far")
+        log_in("far")
     home(f"{far} ProxyJump far")
     with pytest.raises(InputError, match="go round in a circle"):
-        who("far")
+        log_in("far")
 
 
 def test_the_configuration_is_read_as_openssh_reads_it(home):
@@ -129,16 +132,16 @@ def test_the_configuration_is_read_as_openssh_reads_it(home):
         assert (ours.host, str(ours.port), ours.user) == (theirs["hostname"], theirs["port"], theirs["user"])
 
 
-def test_a_criterion_that_we_cannot_judge_is_not_met_and_the_first_way_through_wins(home):
+def test_an_unknown_match_criterion_is_not_met_and_the_first_proxy_option_wins(home):
     home('Match tagged x\n User bad\nHost box\n ProxyCommand "/bin/false" "%h"\nHost *\n ProxyJump 127.0.0.1:9')
     target = config.resolve("box")
-    assert (target.user, target.options["proxycommand"]) == (ME[1], 'exec "/bin/false" "127.0.0.1"')
+    assert (target.user, target.options["proxycommand"]) == (getpass.getuser(), 'exec "/bin/false" "127.0.0.1"')
     with pytest.raises(ConnectionLost, match="Cannot log in to box"):
-        who()
+        log_in()
 
 
 @pytest.mark.parametrize("destination", ["-oProxyCommand=x", "a b", "box;id", "$(id)", "me@", "box:0", ""])
-def test_what_is_no_host_is_refused(destination):
+def test_a_malformed_destination_is_refused(destination):
     with pytest.raises(InputError, match="is not a host"):
         config.resolve(destination)
 

@@ -1,4 +1,7 @@
-"""A cluster on moto's AWS. Each instance that is launched there boots as a test host, and runs its real user data."""
+"""Test a cluster on moto's AWS.
+
+Each instance that is launched there boots as a test host, and runs its real user data.
+"""
 
 import base64
 import contextlib
@@ -40,11 +43,17 @@ BOOT = """
 
 
 class Hypervisor:
-    def __init__(self, made, environment):
-        self._lab, self._environment = made, environment
-        self.hosts, self.roles, self.notices = {}, {}, {}
+    """Plays the part of EC2's machines for the instances that moto only records."""
 
-    def turn(self):
+    def __init__(self, lab, environment):
+        self._lab = lab
+        self._environment = environment
+        self.hosts = {}
+        self.roles = {}
+        self.notices = {}
+
+    def sync(self):
+        """Boot a host for each new instance, and make a terminated instance and a stopped host follow each other."""
         ec2 = client("ec2")
         for each in (each for group in ec2.describe_instances()["Reservations"] for each in group["Instances"]):
             id = each["InstanceId"]
@@ -63,6 +72,7 @@ class Hypervisor:
         return [host for id, host in list(self.hosts.items()) if self.roles[id] == role and host.process.poll() is None]
 
     def metadata(self, request, body):
+        """Answer a host as the instance metadata service would, with a spot notice if the test has set one."""
         if request.command == "PUT":
             return 200, {}, b"token"
         end = self.notices.get(request.client_address[0])
@@ -80,20 +90,22 @@ async def built():
 @pytest.fixture
 def cloud(built, tmp_path, monkeypatch):
     with contextlib.ExitStack() as stack:
-        made = stack.enter_context(ssh_hosts.lab(tmp_path / "lab", HERE))
+        lab = stack.enter_context(ssh_hosts.lab(tmp_path / "lab", HERE))
         stack.enter_context(fake_aws.aws(monkeypatch, HERE))
         env = ssh_hosts.laptop(monkeypatch, tmp_path / "home")
         for subnet in client("ec2").describe_subnets()["Subnets"]:
             client("ec2").modify_subnet_attribute(SubnetId=subnet["SubnetId"], MapPublicIpOnLaunch={"Value": False})
         given = {name: value for name, value in os.environ.items() if name.startswith("AWS_") and "CA_" not in name}
-        hypervisor, ended = Hypervisor(made, given), threading.Event()
+        hypervisor = Hypervisor(lab, given)
+        ended = threading.Event()
         given["AWS_EC2_METADATA_SERVICE_ENDPOINT"] = stack.enter_context(http_server(hypervisor.metadata, HERE))
 
-        def keep_turning():
+        def keep_in_sync():
             while not ended.wait(1):
-                hypervisor.turn()
+                hypervisor.sync()
 
-        (thread := threading.Thread(target=keep_turning)).start()
+        thread = threading.Thread(target=keep_in_sync)
+        thread.start()
         stack.callback(thread.join)
         stack.callback(ended.set)
 
@@ -105,7 +117,7 @@ def cloud(built, tmp_path, monkeypatch):
                     error.add_note(f"{log}:\n{log.read_text()[-3000:]}")
                 raise
 
-        yield types.SimpleNamespace(run=run, env=env, machines=hypervisor, shared=made.shared, built=built)
+        yield types.SimpleNamespace(run=run, env=env, machines=hypervisor, shared=lab.shared, built=built)
 
 
 def test_from_no_worker_to_three_and_back_through_a_spot_notice_and_the_loss_of_the_head(cloud):
@@ -117,11 +129,11 @@ def test_from_no_worker_to_three_and_back_through_a_spot_notice_and_the_loss_of_
     command = ["run", f"{TASKS}@gated", "-T", "samples=12", "-T", "free=3", "-T", "gate=/mnt/shared/go"]
     command += ["--model", "scripted/honest", "--slots", 2, "--cluster", "big", "--out", out]
 
-    def standing():
+    def sweep_status():
         return json.loads(run("status", out, "--json").stdout)
 
     run(*command, "--detach")
-    eventually(lambda: len(standing()["running"]) == 6 and len(list(Path(folder).glob("store/*/*"))) == 3)
+    eventually(lambda: len(sweep_status()["running"]) == 6 and len(list(Path(folder).glob("store/*/*"))) == 3)
     nodes = json.loads(run("cluster", "status", "big", "--json").stdout)["nodes"]
     assert (
         sorted((node["name"].split()[0], node["state"]) for node in nodes)
@@ -130,7 +142,7 @@ def test_from_no_worker_to_three_and_back_through_a_spot_notice_and_the_loss_of_
 
     leaving = machines.running("worker")[0]
     machines.notices[leaving.address] = datetime.fromtimestamp(time.time() + 35, UTC)
-    eventually(lambda: len(now := standing()["nodes"]) == 3 and leaving.name not in now)
+    eventually(lambda: len(now := sweep_status()["nodes"]) == 3 and leaving.name not in now)
     told = [(event["node"], event["status"]) for event in events(folder, "node") if event["status"] != "joined"]
     assert told == [(leaving.name, "dropped"), (leaving.name, "lost")]
 
@@ -145,7 +157,7 @@ def test_from_no_worker_to_three_and_back_through_a_spot_notice_and_the_loss_of_
     done = [path.read_bytes().partition(b"\n")[0] for path in Path(folder).glob("store/*/*")]
     assert (results(folder)[0]["completed"], sum(b'"status":"done"' in line for line in done)) == (12, 12)
 
-    # A real VM, on a node that could build nothing: it has no way to Debian's archive.
+    # Run a real VM from the bucket's cache. The node cannot reach Debian's archive, so it could build nothing.
     for entry in cloud.built:
         bucket_cache._upload(bucket_cache.s3.Prefix(f"s3://{BUCKET}/cache/{entry.parent.name}/{entry.name}"), entry)
     run("run", f"{TASKS}@scripts", "-T", "a=echo ok", "--model", "scripted/honest", "--cluster", "big", "--out", "vm")
@@ -155,9 +167,12 @@ def test_from_no_worker_to_three_and_back_through_a_spot_notice_and_the_loss_of_
     eventually(lambda: not machines.running("worker"))
     assert machines.running("head")
     eventually(lambda: not machines.running("head"))
-    assert "has shut down" in eventually(
-        lambda: (s := run("cluster", "status", "big", status=1).stdout) and "is down" in s and s
-    )
+
+    def status_once_down():
+        output = run("cluster", "status", "big", status=1).stdout
+        return output if "is down" in output else None
+
+    assert "has shut down" in eventually(status_once_down)
     assert "The results stay" in run("cluster", "down", "big").stderr
     assert sorted(fake_aws.everything()) == ["mine", BUCKET]
     assert {key.split("/")[0] for key in fake_aws.keys(BUCKET)} == {"results"}

@@ -26,7 +26,7 @@ if [ ${#missing[@]} -gt 0 ]; then
         tail -n 15 <<< "$said" >&2
         exit 1
     fi
-    # The tests start servers of their own. These packages' would listen on every interface.
+    # The tests start servers of their own. The servers of these packages would listen on every interface.
     if [ -d /run/systemd/system ]; then
         [[ " ${missing[*]} " != *" docker-registry "* ]] || as_root systemctl disable --now docker-registry
         [[ " ${missing[*]} " != *" openssh-server "* ]] || as_root systemctl disable --now ssh.socket ssh.service

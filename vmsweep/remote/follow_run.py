@@ -1,4 +1,4 @@
-"""Watch a run on a cluster, and keep its folder here up to date."""
+"""Follow a run on a cluster, and keep the sweep's local folder up to date."""
 
 import contextlib
 import os
@@ -20,14 +20,17 @@ from vmsweep.remote import buckets, run_pointer
 from vmsweep.remote.run_pointer import Outcome, Pointer
 
 POLL_SECONDS = 0.5
-AGAIN_SECONDS = 5
-Side = Callable[..., Any]
-"""Calls a method of a tree."""
+RECONNECT_SECONDS = 5
+FolderEnd = Callable[..., Any]
+"""A function of this type calls a method of a `SyncedFolder` by its name, on this machine or on the head."""
 
 
-def mirror(source: Side, target: Side, meanwhile: Callable[[], object] = lambda: None) -> None:
+def mirror(source: FolderEnd, target: FolderEnd, meanwhile: Callable[[], object] = lambda: None) -> None:
+    """Copy what has changed from one end to the other, and call `meanwhile` after each batch."""
     try:
-        if (found := source("scan")) and (wanted := target("wanted", found)):
+        changed = source("scan")
+        wanted = target("wanted", changed) if changed else []
+        if wanted:
             source("start", wanted)
             while pieces := source("more"):
                 target("write", pieces)
@@ -36,31 +39,56 @@ def mirror(source: Side, target: Side, meanwhile: Callable[[], object] = lambda:
         raise InputError(f"The sweep's folder could not be copied: {error}") from None
 
 
-def sides(folder: Path, rpc: RpcClient, run: str) -> tuple[Side, Side]:
-    """This machine's, and the head's."""
-    tree = SyncedFolder(folder)
+def sides(folder: Path, rpc: RpcClient, run: str) -> tuple[FolderEnd, FolderEnd]:
+    """Return the two ends of a copy of a run's sweep folder: first this machine's, and then the head's."""
+    local_folder = SyncedFolder(folder)
     rpc.call("open_tree", run)
-    return lambda name, *given: getattr(tree, name)(*given), lambda name, *given: rpc.call(f"tree.{name}", *given)
+
+    def local_end(method: str, *arguments: object) -> Any:
+        return getattr(local_folder, method)(*arguments)
+
+    def head_end(method: str, *arguments: object) -> Any:
+        return rpc.call(f"tree.{method}", *arguments)
+
+    return local_end, head_end
 
 
 class Link:
+    """Follows one run on a cluster: it passes on the run's notes and progress, and copies the sweep's folder."""
+
     def __init__(self, folder: Path, pointer: Pointer, watcher: Watcher | None, rpc: RpcClient | None = None) -> None:
-        self.outcome = None if pointer.pending else pointer.outcome or Outcome()
-        self.begun = self._cancelling = self._cancelled = False
+        """Use `rpc` if the caller is already connected to the head. Otherwise the first refresh connects."""
+        self.outcome: Outcome | None = None
+        """This is set once the run has ended and its folder has been copied."""
+        if not pointer.pending:
+            self.outcome = pointer.outcome or Outcome()
+        self.begun = False
+        """This is true once the driver has reported any progress."""
         self.refusal: str | None = None
         """This says why the cloud provider last refused the run a worker, unless it has launched one since."""
-        self._folder, self._pointer, self._watcher = folder, pointer, watcher
-        self._stack, self._rpc = contextlib.ExitStack(), rpc
-        self._sides: tuple[Side, Side] | None = None
-        self._offset, self._copy_due = 0, 0.0
+        self._folder = folder
+        self._pointer = pointer
+        self._watcher = watcher
+        self._rpc = rpc
+        self._stack = contextlib.ExitStack()
+        self._sides: tuple[FolderEnd, FolderEnd] | None = None
+        self._notes_offset = 0
+        self._next_copy_time = 0.0
+        self._cancel_wanted = False
+        self._cancel_sent = False
 
     def close(self) -> None:
         self._stack.close()
-        self._rpc = self._sides = None
+        self._rpc = None
+        self._sides = None
 
     def refresh(self, insist: bool = True) -> bool:
-        """Returns whether it is still running. To `insist` is to make a connection again that has been lost."""
-        reached, told = insist and self._rpc is not None, False
+        """Poll the run once, copy its folder if that is due, and tell whether it is still running.
+
+        With `insist`, a connection that was open before this call is made again if it breaks, however long that takes.
+        """
+        may_reconnect = insist and self._rpc is not None
+        told = False
         while self.outcome is None:
             try:
                 self._refresh()
@@ -68,20 +96,20 @@ class Link:
             except HeadGone as error:
                 self._give_up(str(error))
             except ConnectionLost as error:
-                if not reached:
+                if not may_reconnect:
                     raise ConnectionLost(f"{error} The sweep may still be running there.") from None
                 if self._watcher and not told:
                     self._watcher.note(f"{error} The sweep goes on without us. Trying again.")
                 told = True
                 self.close()
-                time.sleep(AGAIN_SECONDS)
+                time.sleep(RECONNECT_SECONDS)
         return self.outcome is None
 
     def cancel(self) -> bool:
-        """Returns whether it was running. The driver is told first, since copying may take long."""
-        self._cancelling = True
+        """Cancel the run, and tell whether it was running. The driver is told first, since copying may take long."""
+        self._cancel_wanted = True
         self.refresh()
-        return self._cancelled
+        return self._cancel_sent
 
     def _refresh(self) -> None:
         pointer = self._pointer
@@ -90,30 +118,36 @@ class Link:
                 raise HeadGone(f"The cluster {pointer.cluster} has been taken down.")
             self._rpc = self._stack.enter_context(head_access.reach(pointer.cluster)).rpc
         outcome = self._poll()
-        if self._cancelling and not self._cancelled and outcome is None:
+        if self._cancel_wanted and not self._cancel_sent and outcome is None:
             self._rpc.call("runs.cancel", pointer.run)
-            self._cancelled = True
-        if outcome is None and time.monotonic() < self._copy_due:
+            self._cancel_sent = True
+        if outcome is None and time.monotonic() < self._next_copy_time:
             return
         with lock.in_turn(self._folder):
             began = time.monotonic()
             if not self._is_current():
                 self.outcome = outcome or Outcome()
                 return
-            self._sides = here, there = self._sides or sides(self._folder, self._rpc, pointer.run)
-            mirror(there, here, self._poll)
-            self._copy_due = time.monotonic() + max(1, 3 * (time.monotonic() - began))
+            self._sides = self._sides or sides(self._folder, self._rpc, pointer.run)
+            local_end, head_end = self._sides
+            mirror(source=head_end, target=local_end, meanwhile=self._poll)
+            # The pause is three times as long as the copy took, so copying takes at most a quarter of the time.
+            self._next_copy_time = time.monotonic() + max(1, 3 * (time.monotonic() - began))
             if outcome:
                 self._finish(outcome)
                 self._rpc.call("runs.fetched", pointer.run)
 
     def _poll(self) -> Outcome | None:
+        """Pass the run's new notes and progress to the watcher, and return its outcome if it has ended."""
         assert self._rpc
-        if not (state := self._rpc.call("runs.poll", self._pointer.run, self._offset)):
-            if (now := run_pointer.pointer(self._folder)) and now.run != self._pointer.run:
+        state = self._rpc.call("runs.poll", self._pointer.run, self._notes_offset)
+        if not state:
+            current = run_pointer.pointer(self._folder)
+            if current and current.run != self._pointer.run:  # A later run has taken the sweep over.
                 return Outcome()
             raise HeadGone(f"The head of {self._pointer.cluster} no longer has this sweep.")
-        self._offset, self.begun = state["offset"], bool(state["progress"])
+        self._notes_offset = state["offset"]
+        self.begun = bool(state["progress"])
         self.refusal = worker_refusals.standing(state["notes"], self.refusal)
         if self._watcher:
             for text in state["notes"]:
@@ -123,42 +157,50 @@ class Link:
         return None if state["outcome"] is None else Outcome.model_validate(state["outcome"])
 
     def _is_current(self) -> bool:
-        """Another command may have seen the run end, or have begun the next."""
-        now = run_pointer.pointer(self._folder)
-        return bool(now and now.pending and now.run == self._pointer.run)
+        """Tell whether the folder still waits for this run. Another command may have seen it end, or begun the next."""
+        current = run_pointer.pointer(self._folder)
+        return bool(current and current.pending and current.run == self._pointer.run)
 
     def _give_up(self, why: str) -> None:
-        pointer, note = self._pointer, self._watcher.note if self._watcher else _ignore
+        """End a run whose head has gone, with whatever its bucket or the local copy has."""
+        pointer = self._pointer
+        note = self._watcher.note if self._watcher else _ignore
         with lock.in_turn(self._folder):
             if not self._is_current():
                 self.outcome = Outcome(stopped=[why])
                 return
             outcome = buckets.fetch(pointer.bucket, self._folder, pointer.run, note) if pointer.bucket else None
             kept = f"{pointer.bucket} has" if pointer.bucket else "had been copied here"
-            pointer.run = ""  # should that head come back, its copy must not be taken for this one's
+            pointer.run = ""  # If that head comes back, its copy of the sweep must not be taken for the current one.
             self._finish(outcome or Outcome(stopped=[f"{why} What {kept} is in {self._folder}."]))
 
     def _finish(self, outcome: Outcome) -> None:
-        os.sync()  # from now on this copy is the one that counts
-        self._pointer.pending, self._pointer.outcome, self.outcome = False, outcome, outcome
+        os.sync()  # From here on, the local copy is the one that counts.
+        self.outcome = outcome
+        self._pointer.outcome = outcome
+        self._pointer.pending = False
         self._pointer.save(self._folder)
 
 
 def _ignore(text: str) -> None:
-    """`vmsweep status` shows no notes."""
+    """Drop a note. `vmsweep status` has no watcher, and shows no notes."""
 
 
-def parse_progress(told: dict[str, Any]) -> Progress:
-    cells = {id: CellProgress(**cell) for id, cell in told["cells"].items()}
-    started, waiting = time.monotonic() - told["seconds"], told.get("waiting", {})
-    found = Progress(cells, told["unit"], started, told["finished_here"], nodes=told["nodes"], waiting=waiting)
-    if "activities" in told:  # a sweep that an earlier release sent may still be running
-        found.activities = ActivitySummary.from_json(told["activities"])
+def parse_progress(report: dict[str, Any]) -> Progress:
+    """Rebuild a `Progress` from the JSON form in which a driver on a head reports it."""
+    cells = {id: CellProgress(**cell) for id, cell in report["cells"].items()}
+    started = time.monotonic() - report["seconds"]
+    waiting = report.get("waiting", {})
+    found = Progress(cells, report["unit"], started, report["finished_here"], nodes=report["nodes"], waiting=waiting)
+    if "activities" in report:  # A driver of an earlier release, which may still be running, does not send this.
+        found.activities = ActivitySummary.from_json(report["activities"])
     return found
 
 
 def link(given: Path, watcher: Watcher) -> tuple[Path, Link]:
+    """Return the local folder of a sweep that was sent to a cluster, and a `Link` to its run."""
     folder = run_pointer.locate(given)[0]
-    if not (pointer := run_pointer.pointer(folder)) or not (pointer.pending or pointer.outcome):
+    pointer = run_pointer.pointer(folder)
+    if not pointer or not (pointer.pending or pointer.outcome):
         raise InputError(f"No sweep was sent to a cluster from {folder}. See: vmsweep status {shlex.quote(str(given))}")
     return folder, Link(folder, pointer, watcher)

@@ -1,6 +1,6 @@
-"""Hosts for the tests of clusters: each has namespaces of its own, an ordinary user, and a real sshd. It needs root.
+"""Hosts for the tests of clusters. Each has namespaces of its own, an ordinary user and a real sshd, so they need root.
 
-They share a network that leads nowhere, which the test's own thread joins. They do not see this checkout.
+The hosts share a network that leads nowhere, which the test's own thread joins. They do not see this checkout.
 """
 
 import contextlib
@@ -22,7 +22,10 @@ from vmsweep.common import paths
 from vmsweep.common.hashing import fingerprint
 
 MARKS = [
-    *[pytest.mark.slow, pytest.mark.vm, pytest.mark.ray, pytest.mark.timeout(2400)],
+    pytest.mark.slow,
+    pytest.mark.vm,
+    pytest.mark.ray,
+    pytest.mark.timeout(2400),
     pytest.mark.skipif(os.geteuid() != 0, reason="its hosts need root"),
 ]
 CLONE_NEWNET = 0x40000000
@@ -65,7 +68,7 @@ def sh(*command):
 
 
 def wheels():
-    """What a package index would give the system's Python."""
+    """Return a folder with the wheels that a package index would give the system's Python."""
     pins = python_packages.kit()[0]["pins"]
     folder = platformdirs.user_cache_path("vmsweep-tests") / fingerprint([pins, sh("/usr/bin/python3", "-V")])
     if not (folder / "done").exists():
@@ -76,16 +79,22 @@ def wheels():
 
 class Host:
     def __init__(self, process, name, address, disk):
-        self.process, self.name, self.address, self.disk = process, name, address, disk
+        self.process = process
+        self.name = name
+        self.address = address
+        self.disk = disk
 
     def processes(self, name=""):
+        """List the host's processes whose command line contains `name`."""
         found = []
         for process in psutil.Process(self.process.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
-                found += [process] * (name in " ".join(process.cmdline()))
+                if name in " ".join(process.cmdline()):
+                    found.append(process)
         return found
 
     def link(self, state):
+        """Set the host's network link "up" or "down"."""
         sh("ip", "link", "set", self.name, state)
 
     def known_hosts_line(self):
@@ -93,14 +102,20 @@ class Host:
 
 
 class Lab:
+    """A private network on which a test boots hosts."""
+
     def __init__(self, stack, folder, address):
-        self._stack, self._folder, self._wheels, self.address = stack, folder, wheels(), address
+        self._stack = stack
+        self._folder = folder
+        self._wheels = wheels()
+        self.address = address
         self.shared = folder / "shared"
-        """Every host has it as /mnt/shared."""
+        """Every host sees this folder as /mnt/shared."""
         self.shared.mkdir()
         self.shared.chmod(0o777)
         self._archive("squashfs-tools")
-        libc, before = ctypes.CDLL(None), stack.enter_context(open("/proc/thread-self/ns/net"))  # noqa: SIM115
+        libc = ctypes.CDLL(None)
+        before = stack.enter_context(open("/proc/thread-self/ns/net"))  # noqa: SIM115
         assert libc.unshare(CLONE_NEWNET) == 0
         stack.callback(libc.setns, before.fileno(), CLONE_NEWNET)
         sh("ip", "link", "set", "lo", "up")
@@ -108,8 +123,9 @@ class Lab:
         sh("ip", "address", "add", f"{address}/16", "dev", "switch")
 
     def _archive(self, package):
-        """Debian's archive, as far as an SSH host lacks something."""
-        (folder := self.shared / "apt").mkdir()
+        """Make a stand-in for Debian's archive, with the one package that an SSH host lacks."""
+        folder = self.shared / "apt"
+        folder.mkdir()
         subprocess.run(["apt-get", "-qq", "download", package], cwd=folder, check=True, capture_output=True)
         (file,) = folder.iterdir()
         found = f"Filename: ./{file.name}\nSize: {file.stat().st_size}\n"
@@ -117,6 +133,7 @@ class Lab:
         (folder / "Packages").write_text(f"{found}SHA256: {digest}\n{sh('dpkg-deb', '--field', file)}")
 
     def boot(self, name, address, script, environment=()):
+        """Start a host, which runs `script` as root once its sshd is up."""
         disk = self._folder / name
         disk.mkdir()
         given = {"NAME": name, "ADDRESS": address, "DISK": disk, "WHEELS": self._wheels, "SHARED": self.shared}
@@ -130,6 +147,7 @@ class Lab:
         return Host(process, name, address, disk)
 
     def ssh_host(self, name, address, public_key):
+        """Start a host on which the user "me" can log in with this key, and can use sudo."""
         script = f"""
             useradd --create-home --shell /bin/bash --password '*' me
             install -d -o me ~me/.ssh
@@ -155,14 +173,14 @@ def lab(folder, address):
 
 
 def give_cache(home, kinds):
-    """What it would build from Debian's archive, which it cannot reach."""
+    """Copy into a host's cache what it would build from Debian's archive, which it cannot reach."""
     for kind in kinds:
         shutil.copytree(paths.cache() / kind, home / ".cache/vmsweep" / kind)
     sh("chown", "-R", f"--reference={home}", home / ".cache")
 
 
 def laptop(monkeypatch, folder):
-    """A home folder for the client, on a PATH that has nothing but Python."""
+    """Give the client a home folder, and return its environment, whose PATH has nothing but Python."""
     monkeypatch.setenv("VMSWEEP_CACHE", str(paths.cache()))
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)

@@ -1,4 +1,7 @@
-"""moto's server, and a check of each request against botocore's model, since moto accepts nearly anything."""
+"""A fake AWS, made of moto's server.
+
+Each request is checked against botocore's model, since moto accepts nearly anything.
+"""
 
 import contextlib
 import json
@@ -16,14 +19,30 @@ from tests.support.services.fake_aws_account import Account
 from vmsweep.cluster.aws import names
 
 REGION = "us-west-2"
-IMAGE = {"ami_id": "ami-0d13", "name": "debian-13-amd64-20260101-1", "description": "", "owner_id": "136693071363"}
-IMAGE |= {"public": True, "virtualization_type": "hvm", "architecture": "x86_64", "state": "available"}
-IMAGE |= {"platform": None, "image_type": "machine", "hypervisor": "xen", "sriov": "simple", "image_location": ""}
-IMAGE |= {"root_device_name": "/dev/xvda", "root_device_type": "ebs"}
+IMAGE = {
+    "ami_id": "ami-0d13",
+    "name": "debian-13-amd64-20260101-1",
+    "description": "",
+    "owner_id": "136693071363",
+    "public": True,
+    "virtualization_type": "hvm",
+    "architecture": "x86_64",
+    "state": "available",
+    "platform": None,
+    "image_type": "machine",
+    "hypervisor": "xen",
+    "sriov": "simple",
+    "image_location": "",
+    "root_device_name": "/dev/xvda",
+    "root_device_type": "ebs",
+}
 
 
 def conforms(shape, value):
-    """Botocore itself checks names and types, but not choices, patterns or upper limits."""
+    """Assert that a value keeps to its shape's choices, patterns and length limits.
+
+    Botocore checks only names and types.
+    """
     if shape.type_name == "structure":
         for name, part in value.items():
             conforms(shape.members[name], part)
@@ -38,7 +57,7 @@ def conforms(shape, value):
 
 
 def forget_clients(monkeypatch):
-    """A client keeps the address and the credentials that it was made with."""
+    """Drop the cached boto3 clients, since a client keeps the address and the credentials that it was made with."""
     from ray.autoscaler._private.aws import utils
 
     monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)
@@ -48,7 +67,10 @@ def forget_clients(monkeypatch):
 
 @contextlib.contextmanager
 def aws(monkeypatch, host="127.0.0.1", account=None):
-    """Yields the requests that this process makes, each as its operation and parameters."""
+    """Point boto3 at a fake AWS.
+
+    Yield a list that collects this process's requests, each as its operation and parameters.
+    """
     with tempfile.NamedTemporaryFile("w") as images, http_server((account or Account()).answer, host) as stand_in:
         json.dump([IMAGE], images)
         images.flush()
@@ -56,7 +78,8 @@ def aws(monkeypatch, host="127.0.0.1", account=None):
         from moto.server import ThreadedMotoServer
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
-        server, requests = ThreadedMotoServer(host, 0, verbose=False), []
+        server = ThreadedMotoServer(host, 0, verbose=False)
+        requests = []
 
         def record(params, model, **_):
             if model.input_shape:
@@ -90,7 +113,7 @@ def keys(bucket):
 
 
 def everything():
-    """What the account holds, apart from what a new one has."""
+    """List the resources in the account, apart from those that a new account has."""
     ec2, iam = client("ec2"), client("iam")
     instances = [each for group in ec2.describe_instances()["Reservations"] for each in group["Instances"]]
     return [

@@ -11,7 +11,8 @@ from botocore.validate import validate_parameters
 ON_DEMAND, SPOT = "L-1216C47A", "L-34B43A08"
 HOURLY = {"m7i.xlarge": 0.2, "m8i.4xlarge": 0.85, "c8i.8xlarge": 1.5, "r8i.4xlarge": 1.1, "c5.metal": 4.0}
 GP3_MONTHLY, ADDRESS_HOURLY = 0.073, 0.01
-_REGIONS = {"us-west-2": ("USW2-", 1), "eu-west-1": ("EU-", 2)}  # the prefix of usage types, and a factor for prices
+# Each region has a prefix for its usage types, and a factor for its prices.
+_REGIONS = {"us-west-2": ("USW2-", 1), "eu-west-1": ("EU-", 2)}
 
 
 @functools.cache
@@ -58,7 +59,7 @@ def _terms(price):
 
 @dataclass
 class Account:
-    """Tests change the fields, and `answer` serves both services."""
+    """The quotas and the denied actions of an account, which tests change. `answer` serves both services."""
 
     quotas: dict = field(default_factory=lambda: {ON_DEMAND: 10_000, SPOT: 10_000})
     denied: set = field(default_factory=set)
@@ -66,9 +67,8 @@ class Account:
     def answer(self, request, body):
         name = request.headers["X-Amz-Target"].partition(".")[2]
         region, signed_for = re.search(r"/\d{8}/([\w-]+)/(\w+)/aws4_request", request.headers["Authorization"]).groups()
-        service, serve = {"GetServiceQuota": ("service-quotas", self._quota), "GetProducts": ("pricing", self._prices)}[
-            name
-        ]
+        handlers = {"GetServiceQuota": ("service-quotas", self._quota), "GetProducts": ("pricing", self._prices)}
+        service, serve = handlers[name]
         operation = model(service, name)
         if (action := f"{signed_for}:{name}") in self.denied:
             return failure(operation, "AccessDeniedException", f"User: me is not authorized to perform: {action}")
@@ -92,7 +92,7 @@ class Account:
                 ):
                     terms = {"Reserved": _terms(price / 2), "OnDemand": _terms(price * factor)}
                     offers.append({"product": {"productFamily": family, "attributes": attributes}, "terms": terms})
-        start = int(asked.get("NextToken", 0))  # a page holds one product, so that a reader must ask for them all
+        start = int(asked.get("NextToken", 0))  # A page holds one product, so a reader must ask for every page.
         page = {"FormatVersion": "aws_v1", "PriceList": [json.dumps(each) for each in offers[start : start + 1]]}
         if start + 1 < len(offers):
             page["NextToken"] = str(start + 1)

@@ -80,7 +80,9 @@ def _expected_node(instance: dict[str, Any]) -> ExpectedNode:
 
 def _remove(name: str, region: str, expected_account: str | None, note: Note) -> None:
     with s3.explained(f"take down {name}"):
-        names = ResourceNames(name=name, id="", region=region, account=head_login.account(region, expected_account))
+        names = ResourceNames(
+            name=name, id="", region=region, account=head_login.current_account(region, expected_account)
+        )
         bucket_stays = resources.remove(names, note)
         if bucket_stays:
-            note(f"The results stay in {names.place('results/').url}")
+            note(f"The results stay in {names.s3_prefix('results/').url}")

@@ -1,4 +1,4 @@
-"""What a cluster's resources are called, and the clients that reach them."""
+"""The names of a cluster's AWS resources, and the boto3 clients that reach them."""
 
 import functools
 from dataclasses import dataclass
@@ -14,10 +14,13 @@ IAM_PATH = "/vmsweep/"
 ROLES = ("head", "worker")
 USER = "vmsweep"
 PORTS = [26379, 26380, 26381]
+"""Ray, its dashboard and its client server listen on these ports of the head."""
 
 
 @dataclass(frozen=True)
 class ResourceNames:
+    """The four facts from which the name of each of a cluster's resources is derived."""
+
     name: str
     id: str
     region: str
@@ -25,12 +28,12 @@ class ResourceNames:
 
     @staticmethod
     def of(cluster: AwsClusterConfig) -> "ResourceNames":
-        assert cluster.aws and cluster.account
-        return ResourceNames(cluster.name, cluster.id, cluster.aws.region, cluster.account)
+        assert cluster.account
+        return ResourceNames(name=cluster.name, id=cluster.id, region=cluster.settings.region, account=cluster.account)
 
     @property
-    def group(self) -> str:
-        """Of the security group, and of the cluster to Ray."""
+    def security_group(self) -> str:
+        """Return the security group's name, which Ray also uses as the cluster's name."""
         return f"vmsweep-{self.name}"
 
     @property
@@ -42,29 +45,32 @@ class ResourceNames:
         return [{"Key": TAG, "Value": self.name}, {"Key": ID_TAG, "Value": self.id}]
 
     def role(self, kind: str) -> str:
-        """And of its instance profile."""
+        """Return the name of the IAM role for "head" or "worker". Its instance profile has the same name."""
         return f"vmsweep-{self.name}-{self.region}-{kind}"
 
-    def place(self, prefix: str) -> Prefix:
+    def s3_prefix(self, prefix: str) -> Prefix:
         return Prefix(f"s3://{self.bucket}/{prefix}", self.region)
 
     def arn(self, service: str, resource: str) -> str:
-        where = {"s3": ":", "iam": f":{self.account}"}.get(service, f"{self.region}:{self.account}")
-        return f"arn:aws:{service}:{where}:{resource}"
+        region = "" if service in ("s3", "iam") else self.region
+        account = "" if service == "s3" else self.account
+        return f"arn:aws:{service}:{region}:{account}:{resource}"
 
     def client(self, service: str) -> Any:
         return client(service, self.region)
 
     def instances(self, *states: str) -> list[dict[str, Any]]:
+        """List the instances that are tagged with the cluster's name and are in one of these states."""
         filters = [
             {"Name": f"tag:{TAG}", "Values": [self.name]},
             {"Name": "instance-state-name", "Values": list(states)},
         ]
         pages = self.client("ec2").get_paginator("describe_instances").paginate(Filters=filters)
-        return [each for page in pages for group in page["Reservations"] for each in group["Instances"]]
+        return list(pages.search("Reservations[].Instances[]"))
 
 
 def tag(resource: dict[str, Any], key: str) -> str | None:
+    """Return the value of one of a resource's tags, or None if it lacks the tag."""
     return next((each["Value"] for each in resource.get("Tags", []) if each["Key"] == key), None)
 
 

@@ -1,4 +1,4 @@
-# The end of a node's user data. It runs as root, after lines that set role, bucket, region, key and install_system.
+# This is the end of a node's user data. It runs as root, after lines that set role, bucket, region, key and install_system.
 
 fetch_or_put='
 import os, sys, boto3
@@ -25,9 +25,9 @@ fetch_kit() {
 serve() {
     trap finish EXIT
     set -eu
-    # User data runs only at the first boot.
+    # User data runs only at the first boot, so the script installs itself for the later ones.
     [ "$0" -ef /var/lib/cloud/scripts/per-boot/vmsweep ] || install -D "$0" /var/lib/cloud/scripts/per-boot/vmsweep
-    for attempt in 1 2 3 4 5; do # the image's own first update may hold apt's lock
+    for attempt in 1 2 3 4 5; do # The image's own first update may hold apt's lock.
         timeout 900 bash -c "$install_system" install-system python3-boto3 && break
         [ "$attempt" != 5 ]
         sleep 20

@@ -1,4 +1,4 @@
-"""A Ray cluster that the user's own program has connected to."""
+"""Use the Ray cluster that the user's own program has already connected to."""
 
 import contextlib
 import sys
@@ -8,9 +8,11 @@ from vmsweep.records.nodes import RayCluster
 
 
 def exists() -> bool:
+    """Tell whether this process is connected to Ray, without importing Ray."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 @contextlib.contextmanager
 def ray() -> Iterator[RayCluster]:
+    """Yield the cluster as it is. The connection is the user's, so it stays open afterwards."""
     yield RayCluster({}, grows=True)

@@ -1,7 +1,7 @@
-"""Clear up after a local Ray once its owner has gone, even by SIGKILL. Usage: janitor.py FOLDER.
+"""Clean up after a local Ray once the process that owns it has ended, even by SIGKILL. Usage: janitor.py FOLDER.
 
-Ray's main processes die with their owner, but its workers take seconds and its agents a minute. Each of them
-holds a log open for writing in the cluster's private folder, which is how they are known.
+Ray's main processes die with their owner, but its workers take seconds and its agents a minute. The janitor finds them
+by the log that each holds open for writing in the cluster's private folder.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import psutil
 
 def main(folder: str) -> None:
     owner = os.getppid()
-    sys.stdin.read()
+    sys.stdin.read()  # This returns when the owner's end of the pipe closes.
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             written = (file.path for file in process.open_files() if getattr(file, "mode", "r") != "r")

@@ -1,4 +1,4 @@
-"""A private Ray on this machine: on loopback only, contacting nothing, and gone at exit."""
+"""Start a private Ray on this machine. It listens only on loopback, contacts nothing, and is gone at exit."""
 
 import contextlib
 import logging
@@ -32,6 +32,7 @@ _TOKEN = secrets.token_hex(32)
 
 @contextlib.contextmanager
 def _environment(**changes: str) -> Iterator[None]:
+    """Set environment variables for the length of a `with` block."""
     before = {name: os.environ[name] for name in changes if name in os.environ}
     os.environ.update(changes)
     try:
@@ -44,16 +45,19 @@ def _environment(**changes: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def privately(token: str = _TOKEN, on_loopback: bool = True) -> Iterator[tuple[str, AbstractContextManager[None]]]:
-    """Yields a folder for Ray's files, and the environment in which to start its processes."""
-    # In /tmp and short, because Ray's socket paths go below it and may have only 107 bytes.
+    """Prepare a Ray that needs a token and leaves nothing behind.
+
+    Yields a folder for Ray's files, and a context manager that sets the environment in which to start Ray's processes.
+    """
+    # The path must be short, because Ray's socket paths go below it and may have only 107 bytes.
     private = tempfile.mkdtemp(prefix="vmsweep-", dir="/tmp")
     janitor = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), private]
     with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True):
         # Every Ray head probes the cloud providers' metadata addresses, unless this file is in its home.
         Path(private, "ray_bootstrap_config.yaml").write_text("{}\n")
         # On a network, Ray finds its address by routing towards a public resolver, and binds every interface.
-        reach = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if on_loopback else "1"}
-        with _environment(**SWITCHES, **reach, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token):
+        networking = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if on_loopback else "1"}
+        with _environment(**SWITCHES, **networking, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token):
             from vmsweep.cluster.ray_runtime import ray_private
 
             if on_loopback:
@@ -65,7 +69,7 @@ def privately(token: str = _TOKEN, on_loopback: bool = True) -> Iterator[tuple[s
 @contextlib.contextmanager
 def local_ray() -> Iterator[RayCluster]:
     """Start Ray and connect to it. Its processes die with the thread that calls this, even after SIGKILL."""
-    real = {"HOME": str(Path.home())}
+    worker_environment = {"HOME": str(Path.home())}
     with privately() as (folder, environment):
         import ray
 
@@ -74,13 +78,13 @@ def local_ray() -> Iterator[RayCluster]:
                 ray.init(
                     address="local",
                     include_dashboard=False,
-                    num_cpus=0,  # our actors reserve none, and Ray would start an idle worker for each
+                    num_cpus=0,  # Our actors reserve no CPU, and Ray would start an idle worker for each one.
                     resources={NODE_RESOURCE: 1},
                     object_store_memory=OBJECT_STORE_BYTES,
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                     _temp_dir=folder,
                 )
-            yield RayCluster(real, grows=False)
+            yield RayCluster(worker_environment, grows=False)
         finally:
             ray.shutdown()

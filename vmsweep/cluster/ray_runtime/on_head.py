@@ -1,4 +1,4 @@
-"""A driver's connection to the cluster on whose head it runs."""
+"""Connect a driver to the Ray cluster on whose head it runs."""
 
 import contextlib
 import logging
@@ -15,15 +15,24 @@ from vmsweep.records.nodes import NODE_RESOURCE, NORMAL_PRIORITY, RayCluster
 
 
 @contextlib.contextmanager
-def ray(address: str | None, ours: bool, kit: Bundle, blobs: Path, environment: dict[str, str]) -> Iterator[RayCluster]:
-    """`ours`: vmsweep made the cluster, so its workers have our resource, even while there is none."""
+def ray(
+    address: str | None, ours: bool, bundle: Bundle, blobs: Path, environment: dict[str, str]
+) -> Iterator[RayCluster]:
+    """Connect to Ray, and yield a cluster that can install the sweep's bundle on each node.
+
+    `ours` is true if vmsweep made the cluster. Its workers then have our custom resource, even if none is running yet.
+    """
     os.environ.update(local.SWITCHES, RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor")
     import ray
 
-    def equip(call: Callable[..., Any]) -> str:
+    def install_on_node(call: Callable[..., Any]) -> str:
+        """Install the bundle through an RPC server on a node, and return the interpreter that has it.
+
+        `call` calls a method of the actor that holds the node.
+        """
         call("start", rpc_client.LOADER)
-        desk = rpc_client.over_streams(call("name"), lambda line: call("send", line), lambda: call("receive"))
-        return upload.deliver(desk, kit, blobs.joinpath)
+        rpc = rpc_client.over_streams(call("name"), lambda line: call("send", line), lambda: call("receive"))
+        return upload.deliver(rpc, bundle, blobs.joinpath)
 
     try:
         try:
@@ -32,12 +41,14 @@ def ray(address: str | None, ours: bool, kit: Bundle, blobs: Path, environment: 
             ray.init(address, runtime_env=runtime, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:
             raise InputError(f"Cannot join the Ray cluster at {address or 'the head'}: {error}") from None
-        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if ours or any(NODE_RESOURCE in each for each in offers):
-            yield RayCluster(environment, True, equip)
+        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        grows = True
+        if ours or any(NODE_RESOURCE in each for each in resources):
+            yield RayCluster(environment, grows, install_on_node)
         else:
-            # A whole node's processors, as far as they tell nodes apart. An anchor that gets a second share keeps it.
-            cores = min((each["CPU"] for each in offers if each.get("CPU")), default=1)
-            yield RayCluster(environment, True, equip, {"num_cpus": cores})
+            # The nodes lack our resource, so the driver claims one by reserving as many CPUs as the smallest node has.
+            # If a larger node has room for a second claim, that claim stays in place.
+            cores = min((each["CPU"] for each in resources if each.get("CPU")), default=1)
+            yield RayCluster(environment, grows, install_on_node, {"num_cpus": cores})
     finally:
         ray.shutdown()

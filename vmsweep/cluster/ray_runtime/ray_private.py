@@ -1,4 +1,7 @@
-"""Every private name of Ray that vmsweep uses. Ray's version is pinned, and the sweeps' tests check the effects."""
+"""The only module that imports private names of Ray.
+
+Ray's version is pinned, and the sweeps' tests check the effects.
+"""
 
 from typing import Any
 
@@ -6,17 +9,17 @@ from ray._private import ray_constants, worker
 
 
 def stay_on_loopback() -> None:
-    """Ray reads its switch for this once, on import, which may have been before we could set it."""
+    """Keep Ray on loopback. Ray reads its variable for that on import, which may be before we could set it."""
     ray_constants.ENABLE_RAY_CLUSTER = False
 
 
 def aws_node_provider() -> Any:
-    """The class behind `ray up` on AWS. Late, since it loads boto3."""
+    """Return the class behind `ray up` on AWS. It is imported only here, since it loads boto3."""
     from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
 
     return AWSNodeProvider
 
 
 def keep_quiet() -> None:
-    """Ray prints a paragraph, in colour, on the driver's standard output whenever a worker dies. We report that."""
+    """Stop Ray from printing a paragraph on the driver's output whenever a worker dies. vmsweep reports that itself."""
     worker.print_to_stdstream = lambda data, ignore_prefix: None

@@ -1,4 +1,4 @@
-"""Files' contents, by their SHA-256, so that each is sent once."""
+"""Store the contents of files on a node under their SHA-256 digests, so that each is sent only once."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from . import node_paths
 from .wire import RpcRefused
 
 BlobListing = Mapping[str, tuple[int, str]]
-"""By relative path: its mode, and a file's digest or a link's target."""
+"""A listing maps each relative path to its mode, and to the digest of a file or the target of a link."""
 
 
 class BlobPiece(NamedTuple):
@@ -34,7 +34,9 @@ def digests(listing: BlobListing) -> set[str]:
 
 
 def missing(wanted: Sequence[str]) -> list[str]:
-    lacking, root = [], folder()
+    """Return the digests that are not stored, and mark the stored ones as recently used."""
+    lacking = []
+    root = folder()
     for digest in wanted:
         try:
             os.utime(root / digest)
@@ -44,13 +46,13 @@ def missing(wanted: Sequence[str]) -> list[str]:
 
 
 def put(pieces: Sequence[BlobPiece]) -> None:
-    """Each has a digest, an offset, the data, and whether it is the last."""
+    """Store pieces of files. A file counts as stored once its last piece has arrived and its digest is right."""
     root = folder()
-    for digest, offset, data, last in pieces:
+    for digest, offset, data, is_last in pieces:
         draft = root / f".{digest}.{os.getpid()}"
         with draft.open("ab" if offset else "wb") as file:
             file.write(data)
-        if last:
+        if is_last:
             with draft.open("rb") as whole:
                 if hashlib.file_digest(whole, "sha256").hexdigest() != digest:
                     raise RpcRefused("A file changed while it was being sent. Run the command again.")
@@ -58,6 +60,7 @@ def put(pieces: Sequence[BlobPiece]) -> None:
 
 
 def lay_out(listing: BlobListing, target: Path) -> None:
+    """Create the files, links and folders of a listing below `target`."""
     root = folder()
     for name, (mode, content) in sorted(listing.items()):
         path = target / name
@@ -70,12 +73,13 @@ def lay_out(listing: BlobListing, target: Path) -> None:
         else:
             shutil.copyfile(root / content, path)
             path.chmod(stat.S_IMODE(mode))
-    for name, (mode, _) in listing.items():  # last, since a folder may be read-only
+    for name, (mode, _) in listing.items():  # Folders get their modes last, since one may be read-only.
         if stat.S_ISDIR(mode):
             (target / name).chmod(stat.S_IMODE(mode))
 
 
 def prune() -> None:
+    """Delete the blobs that have not been used for a long time."""
     for path in folder().iterdir():
-        if path.stat().st_mtime < time.time() - 30 * node_paths.DAY:
+        if path.stat().st_mtime < time.time() - node_paths.KEEP_SECONDS:
             path.unlink()

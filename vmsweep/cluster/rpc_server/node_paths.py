@@ -1,4 +1,4 @@
-"""Where things are kept on a node, and the locks that say which are in use."""
+"""The folders in which vmsweep keeps things on a node, and the locks that mark which of them are in use."""
 
 import contextlib
 import fcntl
@@ -11,14 +11,17 @@ from pathlib import Path
 
 from .wire import RpcRefused
 
-DAY = 86_400
+KEEP_SECONDS = 30 * 24 * 3600
+"""Blobs, environments and fetched runs are deleted after this long without use."""
 
 
 def home() -> Path:
-    return Path(os.environ.get("_VMSWEEP_HOME") or Path.home())  # as in records/nodes.py
+    """Return the user's real home folder. Ray's processes run with HOME set to a private folder."""
+    return Path(os.environ.get("_VMSWEEP_HOME") or Path.home())  # records/nodes.py names this variable too.
 
 
 def kept(kind: str) -> Path:
+    """Return the folder for one kind of thing, such as "runs" or "envs", and create it if it is missing."""
     root = home() / ".local/share/vmsweep"
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     (root / kind).mkdir(exist_ok=True)
@@ -26,7 +29,7 @@ def kept(kind: str) -> Path:
 
 
 def hold(folder: Path) -> int:
-    """Mark it as in use, until this process ends or closes the result."""
+    """Mark a folder as in use, until this process ends or closes the returned file descriptor."""
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     fcntl.flock(fd, fcntl.LOCK_SH)
     os.utime(fd)
@@ -34,12 +37,13 @@ def hold(folder: Path) -> int:
 
 
 def is_held(folder: Path) -> bool:
+    """Tell whether any process has marked a folder as in use."""
     try:
         fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except FileNotFoundError:
         return False
     try:
-        for _ in range(3):  # another asker has it for a moment too
+        for _ in range(3):  # Another process that is making this check also has the lock for a moment.
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return False
@@ -50,14 +54,15 @@ def is_held(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[None]:
-    """One installation at a time."""
+def install_lock() -> Iterator[None]:
+    """Wait for any other installation on this node to end, and keep others out meanwhile."""
     with (kept("locks") / "install").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
 def prune(folders: Iterable[Path], unused_seconds: float) -> None:
+    """Delete those of these folders that are the user's own, are not held, and have been unused for this long."""
     for folder in folders:
         status = folder.lstat()
         if status.st_uid == os.getuid() and status.st_mtime < time.time() - unused_seconds and not is_held(folder):
@@ -66,11 +71,12 @@ def prune(folders: Iterable[Path], unused_seconds: float) -> None:
 
 
 def at_home() -> None:
-    """So that pip finds the user's settings."""
+    """Set HOME to the user's real home folder, so that pip finds the user's settings."""
     os.environ["HOME"] = str(home())
 
 
 def run(what: str, command: Sequence[str | Path], folder: Path | None = None) -> str:
+    """Run a command and return its output. If it fails, raise `RpcRefused` with a message that starts with `what`."""
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, cwd=folder or "/")
     if done.returncode:
         raise RpcRefused(f"{what} failed:\n{tail(done.stdout + done.stderr)}")
@@ -78,4 +84,5 @@ def run(what: str, command: Sequence[str | Path], folder: Path | None = None) ->
 
 
 def tail(output: bytes) -> str:
+    """Return the last lines of a program's output, shortened for an error message."""
     return "\n".join(line[:300] for line in output.decode(errors="replace").strip().splitlines()[-15:])

@@ -1,6 +1,7 @@
-"""Start and stop this machine's part in a cluster.
+"""Start, stop and inspect this machine's Ray node.
 
-`vmsweep.cluster.ray_runtime.node_main` is the process that plays it.
+Each node has a folder, named by the argument `node`, with its settings, its log and its process id. The node's process,
+`vmsweep.cluster.ray_runtime.node_main`, holds that folder for as long as it runs.
 """
 
 import contextlib
@@ -18,6 +19,8 @@ from . import node_paths, ray_dashboard
 from .wire import RpcRefused
 
 STOP_SECONDS = 90
+PORT_RANGE = range(26379, 27000)
+"""These ports are below those that the system hands out by itself, so they are still free after a restart."""
 
 
 def machine_id() -> str:
@@ -31,9 +34,9 @@ def environment_variable(name: str) -> str:
 
 
 def free_ports(count: int) -> list[int]:
-    """Below those that the system hands out by itself, so that they are still free after a restart."""
+    """Return some TCP ports that nothing on this machine listens on."""
     found = []
-    for port in range(26379, 27000):
+    for port in PORT_RANGE:
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("", port))
             found.append(port)
@@ -43,9 +46,9 @@ def free_ports(count: int) -> list[int]:
 
 
 def source_towards(address: str, port: int) -> str:
-    """This machine's address, as the head sees it."""
+    """Connect to the head, and return the address that this machine has on that connection."""
     try:
-        with socket.create_connection((address, port), 10) as connection:
+        with socket.create_connection((address, port), timeout=10) as connection:
             return str(connection.getsockname()[0])
     except OSError as error:
         raise RpcRefused(
@@ -55,6 +58,7 @@ def source_towards(address: str, port: int) -> str:
 
 
 def doctor(python: str, allow_emulation: bool) -> Any:
+    """Run `vmsweep doctor` with an interpreter, and return its checks."""
     command = [python, "-P", "-m", "vmsweep", "doctor", "--json"]
     if allow_emulation:
         command.append("--allow-emulation")
@@ -70,16 +74,17 @@ def folder(node: str) -> Path:
 
 
 def settings(node: str) -> Any:
-    """Those that it is running with, or None."""
+    """Return the settings that a node is running with, or None if it is not running."""
     return json.loads((folder(node) / "settings.json").read_bytes()) if node_paths.is_held(folder(node)) else None
 
 
 def start(node: str, wanted: dict[str, Any]) -> None:
-    """Nothing happens if it is running with these settings."""
+    """Start or restart a node with these settings. Nothing happens if it is already running with them."""
     if settings(node) == wanted:
         return
     stop(node)
-    (path := folder(node)).mkdir()
+    path = folder(node)
+    path.mkdir()
     (path / "settings.json").write_text(json.dumps(wanted))
     held = node_paths.hold(path)
     with (path / "log").open("wb") as log:
@@ -93,7 +98,7 @@ def start(node: str, wanted: dict[str, Any]) -> None:
 
 def stop(node: str) -> None:
     path = folder(node)
-    if node_paths.is_held(path):  # only then is the number still that of our process
+    if node_paths.is_held(path):  # Otherwise the process id may have passed to another process.
         os.kill(pid(node), signal.SIGTERM)
     deadline = time.monotonic() + STOP_SECONDS
     while node_paths.is_held(path):
@@ -112,7 +117,7 @@ def log(node: str) -> str:
 
 
 def members(dashboard: ray_dashboard.Dashboard) -> list[dict[str, Any]]:
-    """The labels of the cluster's live nodes."""
+    """Return the Ray labels of each live node of the cluster."""
     query = "limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE"
     return [
         node["labels"] for node in ray_dashboard.ask(dashboard, f"/api/v0/nodes?{query}")["data"]["result"]["result"]

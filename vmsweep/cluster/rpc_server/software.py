@@ -1,7 +1,7 @@
-"""Install a sweep's Python packages and its files.
+"""Install a sweep's Python packages and its files on a node.
 
-There are two virtual environments. A large one has vmsweep's dependencies, and serves while their versions stand. A
-small one, over it, has vmsweep itself and what the task needs.
+There are two virtual environments. The large base has vmsweep's dependencies, and is reused while their versions stay
+the same. The small overlay sees the base's packages, and adds vmsweep itself and what the task needs.
 """
 
 import hashlib
@@ -19,7 +19,8 @@ from . import blobs, node_paths, runs
 from .wire import RpcRefused
 
 FILES = "/var/tmp/vmsweep-files-"
-"""The start of a path that is the same on every node, whoever its user is."""
+"""A sweep's files go in a folder whose path starts with this, and is the same on every node whoever its user is."""
+KEEP_FILES_SECONDS = 3600
 VERSIONS = ("3.14", "3.13", "3.12", "3.11")
 _PROBE = """
 import importlib.metadata as m, json, sys
@@ -29,28 +30,31 @@ print(json.dumps([found, [p for p in sys.path if p.endswith("-packages")], "%d.%
 
 
 class Bundle(TypedDict):
+    """Everything that a node must install to run a sweep."""
+
     pins: list[str]
-    """vmsweep's dependencies."""
+    """These are the exact versions of vmsweep's dependencies."""
     extras: list[str]
-    """The task's, which need nothing further."""
+    """These are the exact versions of the task's further packages, with all their dependencies."""
     lacking: list[str]
-    """What either needs only on Linux, and the client therefore has no version of."""
+    """These requirements apply only on Linux, so the client has no installed version to pin."""
     requirements: dict[str, str]
-    """Paths of pip's files, each with a digest of all that it depends on."""
+    """This maps the path of each requirements file to a digest of all that the file depends on."""
     packages: blobs.BlobListing
-    """Of the distributions that are on no index."""
+    """These are the files of the distributions that are on no package index."""
     root: str | None
+    """The sweep's own files are laid out below this folder."""
     files: blobs.BlobListing
 
 
-class _Python(NamedTuple):
+class _PythonInfo(NamedTuple):
     versions: dict[str, str]
     sites: list[str]
     version: str
 
 
 def pythons() -> dict[str, str]:
-    """Those that can make an environment, by version."""
+    """Find the interpreters that can make a virtual environment, and return their paths by version."""
     found: dict[str, str] = {}
     for version in VERSIONS:
         patterns = [f".pyenv/versions/{version}.*/bin/python", f".local/share/uv/python/cpython-{version}.*/bin/python"]
@@ -64,34 +68,38 @@ def pythons() -> dict[str, str]:
     return found
 
 
-def install(kit: Bundle, python: str | None) -> str:
-    """Returns the interpreter that has it all. Everything stays for as long as this process lives."""
+def install(bundle: Bundle, python: str | None) -> str:
+    """Install a bundle, and return the interpreter that has it. Nothing of it is pruned while this process lives."""
     python = python or sys.executable
-    with node_paths.alone():
-        if kit["root"]:
-            _ensure(Path(kit["root"]), lambda root: blobs.lay_out(kit["files"], root))
-        given = _probe(python)
-        if not _has(given, kit["pins"]):
-            base = _environment([given.version, kit["pins"]], lambda path: _base(python, kit, path))
-            given = _probe(base / "bin/python")
-        for site in map(Path, given.sites):
+    with node_paths.install_lock():
+        if bundle["root"]:
+            _ensure(Path(bundle["root"]), lambda root: blobs.lay_out(bundle["files"], root))
+        base = _probe(python)
+        if not _has_pins(base, bundle["pins"]):
+            base_path = _environment([base.version, bundle["pins"]], lambda path: _build_base(python, bundle, path))
+            base = _probe(base_path / "bin/python")
+        # The base may itself be one of our environments, which must not be pruned.
+        for site in map(Path, base.sites):
             if site.is_relative_to(node_paths.kept("envs")):
                 node_paths.hold(site.parents[2])
-        parts = [
-            given.sites,
-            kit["pins"],
-            kit["extras"],
-            kit["lacking"],
-            sorted(kit["requirements"].values()),
-            kit["packages"],
+        identity = [
+            base.sites,
+            bundle["pins"],
+            bundle["extras"],
+            bundle["lacking"],
+            sorted(bundle["requirements"].values()),
+            bundle["packages"],
         ]
-        overlay = _environment(parts, lambda path: _overlay(python, given, kit, path))
+        overlay = _environment(identity, lambda path: _build_overlay(python, base, bundle, path))
         _prune()
     return str(overlay / "bin/python")
 
 
 def hold(root: str | None) -> None:
-    """For a process that outlives the one that installed them."""
+    """Keep this process's environments, and the sweep's files in `root`, from being pruned.
+
+    A process calls this if it outlives the RPC server that installed them.
+    """
     for site in map(Path, sys.path):
         if site.name == "site-packages" and (site.parents[2] / ".ready").exists():
             node_paths.hold(site.parents[2])
@@ -99,11 +107,13 @@ def hold(root: str | None) -> None:
         node_paths.hold(Path(root))
 
 
-def _probe(python: str | Path) -> _Python:
-    return _Python(*json.loads(node_paths.run(str(python), [python, "-I", "-c", _PROBE])))
+def _probe(python: str | Path) -> _PythonInfo:
+    return _PythonInfo(*json.loads(node_paths.run(str(python), [python, "-I", "-c", _PROBE])))
 
 
-def _has(python: _Python, pins: list[str]) -> bool:
+def _has_pins(python: _PythonInfo, pins: list[str]) -> bool:
+    """Tell whether an interpreter already has exactly these versions."""
+
     def plain(name: str) -> str:
         return re.sub(r"[-_.]+", "-", name).lower()
 
@@ -113,12 +123,13 @@ def _has(python: _Python, pins: list[str]) -> bool:
 
 
 def _environment(identity: object, build: Callable[[Path], None]) -> Path:
+    """Return the environment that is named by a hash of `identity`, and build it if it is missing."""
     name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
     return _ensure(node_paths.kept("envs") / name, build)
 
 
 def _ensure(path: Path, build: Callable[[Path], None]) -> Path:
-    """Built where it is to stay, since an environment cannot be moved."""
+    """Build a folder unless it is complete, and hold it. It is built in place, since an environment cannot be moved."""
     path.mkdir(mode=0o700, exist_ok=True)
     status = path.lstat()
     if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
@@ -132,10 +143,10 @@ def _ensure(path: Path, build: Callable[[Path], None]) -> Path:
     return path
 
 
-def _base(python: str, kit: Bundle, path: Path) -> None:
+def _build_base(python: str, bundle: Bundle, path: Path) -> None:
     node_paths.run("Making a Python environment", [python, "-m", "venv", path])
     try:
-        _pip("vmsweep's dependencies", path, kit["pins"])
+        _pip("vmsweep's dependencies", path, bundle["pins"])
     except RpcRefused as error:
         raise RpcRefused(
             f"{error}\nThe node needs to reach a package index. If a version does not exist for its Python, "
@@ -143,19 +154,20 @@ def _base(python: str, kit: Bundle, path: Path) -> None:
         ) from None
 
 
-def _overlay(python: str, base: _Python, kit: Bundle, path: Path) -> None:
-    bare = [] if kit["extras"] or kit["lacking"] or kit["requirements"] else ["--without-pip"]
-    node_paths.run("Making a Python environment", [python, "-m", "venv", *bare, path])
+def _build_overlay(python: str, base: _PythonInfo, bundle: Bundle, path: Path) -> None:
+    needs_pip = bundle["extras"] or bundle["lacking"] or bundle["requirements"]
+    flags = [] if needs_pip else ["--without-pip"]
+    node_paths.run("Making a Python environment", [python, "-m", "venv", *flags, path])
     site = path / f"lib/python{base.version}/site-packages"
     (site / "vmsweep-base.pth").write_text("".join(f"import site; site.addsitedir({s!r})\n" for s in base.sites))
-    blobs.lay_out(kit["packages"], site)
-    if kit["extras"]:
-        _pip("the task's packages", path, ["--no-deps", *kit["extras"]])
+    blobs.lay_out(bundle["packages"], site)
+    if bundle["extras"]:
+        _pip("the task's packages", path, ["--no-deps", *bundle["extras"]])
     pins = path / "pins.txt"
-    pins.write_text("\n".join(kit["pins"] + kit["extras"]))
-    if kit["lacking"]:
-        _pip("the packages for Linux", path, ["--constraint", str(pins), *kit["lacking"]])
-    for file in map(Path, kit["requirements"]):
+    pins.write_text("\n".join(bundle["pins"] + bundle["extras"]))
+    if bundle["lacking"]:
+        _pip("the packages for Linux", path, ["--constraint", str(pins), *bundle["lacking"]])
+    for file in map(Path, bundle["requirements"]):
         _pip(file.name, path, ["--constraint", str(pins), "--requirement", str(file)], file.parent)
 
 
@@ -166,7 +178,7 @@ def _pip(what: str, environment: Path, arguments: list[str], folder: Path | None
 
 def _prune() -> None:
     roots = [path for path in Path(FILES).parent.glob(f"{Path(FILES).name}*") if path.lstat().st_uid == os.getuid()]
-    node_paths.prune(roots, 3600)
-    node_paths.prune(node_paths.kept("envs").iterdir(), 30 * node_paths.DAY)
-    if not runs.any_running():  # a driver gives them to each new node
+    node_paths.prune(roots, KEEP_FILES_SECONDS)
+    node_paths.prune(node_paths.kept("envs").iterdir(), node_paths.KEEP_SECONDS)
+    if not runs.any_running():  # A running driver sends the blobs to each new node.
         blobs.prune()

@@ -1,15 +1,20 @@
-"""Calls and replies, as a line of JSON each."""
+"""The wire format of the RPC server. Each call and each reply is one line of JSON.
+
+JSON has no bytes, so they travel as an object that maps a NUL character to their base64 form.
+"""
 
 import base64
 import json
 from typing import Any
 
-GREETING = b"vmsweep-desk\n"
+GREETING = b"vmsweep-rpc\n"
+"""The server prints this line when it is ready for calls."""
 BATCH_BYTES = 2 << 20
+"""One call or reply carries about this much of a file's data."""
 
 
 class RpcRefused(Exception):
-    """Its message is for the user."""
+    """An expected failure on the server. Its message is shown to the user, without a traceback."""
 
 
 def encode(value: object) -> bytes:

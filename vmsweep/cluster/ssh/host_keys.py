@@ -23,6 +23,7 @@ class KnownHostEntry:
 
 
 def entries(target: Target) -> list[KnownHostEntry]:
+    """Return the lines of the user's and the system's known_hosts files that apply to a host."""
     files = target.paths("userknownhostsfile", "~/.ssh/known_hosts ~/.ssh/known_hosts2")
     files += target.paths("globalknownhostsfile", "/etc/ssh/ssh_known_hosts")
     found = []
@@ -30,18 +31,20 @@ def entries(target: Target) -> list[KnownHostEntry]:
         for words in map(str.split, file.read_text(encoding="utf-8-sig", errors="replace").splitlines()):
             marker = words.pop(0) if words and words[0].startswith("@") else None
             if len(words) >= 3 and _matches(words[0], _name(target)):
-                found.append(KnownHostEntry(marker, words[1], words[2], file))
+                found.append(KnownHostEntry(marker=marker, kind=words[1], key=words[2], file=file))
     return found
 
 
 def check(target: Target, known: list[KnownHostEntry], key: paramiko.PKey) -> None:
+    """Raise `InputError`, with the command that fixes it, if a host's key is revoked, changed or unknown."""
     same = [entry for entry in known if entry.key == key.get_base64()]
     if revoked := [entry for entry in same if entry.marker == "@revoked"]:
         raise InputError(f"The host key of {target.name} is revoked in {revoked[0].file}.")
     if any(not entry.marker for entry in same):
         return
     offered = f"{key.get_name()} {key.fingerprint}"
-    login = shlex.join(["ssh", f"ssh://{name}" if ":" in (name := target.name.removeprefix("ssh://")) else name])
+    destination = target.name.removeprefix("ssh://")
+    login = shlex.join(["ssh", f"ssh://{destination}" if ":" in destination else destination])
     if other := [entry for entry in known if not entry.marker]:
         forget = shlex.join(["ssh-keygen", "-f", str(other[0].file), "-R", _name(target)])
         raise InputError(
@@ -49,18 +52,21 @@ def check(target: Target, known: list[KnownHostEntry], key: paramiko.PKey) -> No
             f"host's owner confirms that key, run `{forget}`, and then `{login}` once to accept it."
         )
     if any(entry.marker == "@cert-authority" for entry in known):
-        login = login.replace(" ", f" -o HostKeyAlgorithms={key.get_name()} ", 1)  # we cannot check a certificate
+        # vmsweep cannot check a certificate, so the user's `ssh` must be made to record the plain key.
+        login = login.replace(" ", f" -o HostKeyAlgorithms={key.get_name()} ", 1)
     raise InputError(
         f"The host key of {target.name} is unknown: {offered}. Run `{login}` once, to check and accept it."
     )
 
 
 def _name(target: Target) -> str:
+    """Return the name under which known_hosts lists a host."""
     plain = target.host if target.port == 22 else f"[{target.host}]:{target.port}"
     return (target.options.get("hostkeyalias") or plain).lower()
 
 
 def _matches(names: str, name: str) -> bool:
+    """Tell whether the first field of a known_hosts line, which is a hash or a list of patterns, covers a name."""
     if names.startswith("|1|"):
         try:
             return paramiko.HostKeys.hash_host(name, names) == names

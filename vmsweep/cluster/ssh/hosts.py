@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from vmsweep.cluster.transport.rpc_client import ConnectionLost, RpcClient
 from vmsweep.common.errors import InputError
 
 MAX_HOSTS = 256
-AT_ONCE = 16
+MAX_PARALLEL_HOSTS = 16
 JOIN_SECONDS = 180
 SYSTEM_SCRIPT = Path(__file__).parents[1] / "install-system.sh"
 T = TypeVar("T")
@@ -28,48 +28,70 @@ R = TypeVar("R")
 
 @dataclass
 class _Host:
+    """A host that `up` is connected to."""
+
     name: str
     rpc: RpcClient
     machine_id: str
     pythons: dict[str, str]
-    running: dict[str, Any] | None
-    settings: dict[str, Any] = field(default_factory=dict)
+    """This maps each version of Python on the host to its interpreter."""
+    running_settings: dict[str, Any] | None
+    """If this cluster's Ray already runs on the host, it was started with these settings."""
+    python: str = ""
+    """This interpreter has vmsweep installed. `_install` sets it, and the accelerator too."""
+    accelerator: str | None = None
 
 
 def up(cluster: SshClusterConfig, note: Note) -> None:
-    """It changes only what differs, and starts nothing until every host has passed its checks."""
+    """Install vmsweep and start Ray on each host.
+
+    Only what differs from the wanted state is changed, and nothing starts until every host has passed its checks.
+    """
     if len(cluster.hosts) > MAX_HOSTS:
         raise InputError(f"A cluster can have up to {MAX_HOSTS} hosts.")
     with contextlib.ExitStack() as stack:
-        links = _each(cluster.hosts, lambda name: (name, stack.enter_context(connecting.connected(name))))
-        hosts = _each(links, lambda link: _meet(cluster, *link, note))
+        opened = _in_parallel(cluster.hosts, lambda name: stack.enter_context(connecting.connected(name)))
+        transports = dict(zip(cluster.hosts, opened, strict=True))
+        hosts = _in_parallel(cluster.hosts, lambda name: _prepare_system(cluster, name, transports[name], note))
         _require_distinct(hosts)
-        version = _python(hosts)
-        kit, contents = python_packages.kit()
-
-        def prepare(host: _Host) -> None:
-            note(f"{host.name}: installing vmsweep, on Python {version}")
-            python = upload.deliver(host.rpc, kit, contents.sources.__getitem__, host.pythons[version])
-            note(f"{host.name}: running `vmsweep doctor`, which at first builds the guest system")
-            host.settings = {"python": python, "accelerator": _examine(host, python, cluster.allow_emulation, note)}
-
-        _each(hosts, prepare)
+        _install(hosts, cluster.allow_emulation, note)
         head, *others = hosts
         cluster.ports = cluster.ports or head.rpc.call("nodes.free_ports", 3)
         cluster.save()
-        address = (cluster.head_address or connecting.server_address(head.rpc)) if others else "127.0.0.1"
-        _start(cluster, head, address, None, _busy(cluster, head))
-        _await(cluster, head, head)
-        busy = _busy(cluster, head)
-        for host in others:
-            own = host.rpc.call("nodes.source_towards", address, cluster.ports[0])
-            _start(cluster, host, own, address, busy)
-        for host in others:
-            _await(cluster, head, host)
+        _start_cluster(cluster, head, others)
+
+
+def _install(hosts: list[_Host], allow_emulation: bool, note: Note) -> None:
+    """Install vmsweep on each host, and check that the host can run VMs."""
+    version = _common_python(hosts)
+    bundle, contents = python_packages.kit()
+
+    def install_on(host: _Host) -> None:
+        note(f"{host.name}: installing vmsweep, on Python {version}")
+        host.python = upload.deliver(host.rpc, bundle, contents.sources.__getitem__, host.pythons[version])
+        note(f"{host.name}: running `vmsweep doctor`, which at first builds the guest system")
+        host.accelerator = _run_doctor(host, allow_emulation, note)
+
+    _in_parallel(hosts, install_on)
+
+
+def _start_cluster(cluster: SshClusterConfig, head: _Host, others: list[_Host]) -> None:
+    """Start Ray on the head and then on the other hosts, and wait until all have joined."""
+    head_address = "127.0.0.1"  # A cluster of one host stays on loopback.
+    if others:
+        head_address = cluster.head_address or connecting.server_address(head.rpc)
+    _start_ray(cluster, head, address=head_address, head_address=None, busy=_has_running_sweep(cluster, head))
+    _await_join(cluster, head, head)
+    busy = _has_running_sweep(cluster, head)
+    for host in others:
+        address = host.rpc.call("nodes.source_towards", head_address, cluster.ports[0])
+        _start_ray(cluster, host, address=address, head_address=head_address, busy=busy)
+    for host in others:
+        _await_join(cluster, head, host)
 
 
 def down(cluster: SshClusterConfig, hosts: Sequence[str]) -> list[str]:
-    """Returns the problems of those that could not be stopped."""
+    """Stop Ray on some of a cluster's hosts. Return an error message for each host on which that failed."""
 
     def stop(name: str) -> str | None:
         try:
@@ -79,45 +101,58 @@ def down(cluster: SshClusterConfig, hosts: Sequence[str]) -> list[str]:
             return str(error)
         return None
 
-    return [problem for problem in _each(hosts, stop) if problem]
+    return [problem for problem in _in_parallel(hosts, stop) if problem]
 
 
-def _each(items: Sequence[T], work: Callable[[T], R]) -> list[R]:
-    """With the problems of all, if any has one."""
-    threads = ThreadPoolExecutor(AT_ONCE)
+def _in_parallel(items: Sequence[T], work: Callable[[T], R]) -> list[R]:
+    """Apply `work` to each item in threads. If any raise `InputError`, raise one that has all their messages."""
+    threads = ThreadPoolExecutor(MAX_PARALLEL_HOSTS)
     try:
         futures = [threads.submit(work, item) for item in items]
-        if problems := [error for each in futures if isinstance(error := each.exception(), InputError)]:
+        errors = [future.exception() for future in futures]
+        if problems := [error for error in errors if isinstance(error, InputError)]:
             raise InputError("\n".join(map(str, problems)))
         return [each.result() for each in futures]
     finally:
-        threads.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, they end with their connections
+        threads.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, the threads end with their connections.
 
 
-def _meet(cluster: SshClusterConfig, name: str, transport: Any, note: Note) -> _Host:
-    def told(line: str) -> None:
+def _prepare_system(cluster: SshClusterConfig, name: str, transport: Any, note: Note) -> _Host:
+    """Install the system packages that a host lacks, and start an RPC server on it."""
+
+    def pass_on(line: str) -> None:
         if line.startswith(("Installing ", "Giving ", "Allowing ", "Removing ", "To use KVM")):
             note(f"{name}: {line}")
 
-    status, output = connecting.run_script(transport, SYSTEM_SCRIPT.read_bytes(), told)
+    status, output = connecting.run_script(transport, SYSTEM_SCRIPT.read_bytes(), pass_on)
     if status:
         if "sudo" in output:
             output += f"\nIf sudo asks for a password there, copy {SYSTEM_SCRIPT} to the host and run it once."
         raise InputError(f"{name} could not be given what a worker needs:\n{output}")
     rpc = connecting.start_rpc_server(transport, name)
     running = rpc.call("nodes.settings", cluster.node_name(name))
-    return _Host(name, rpc, rpc.call("nodes.machine_id"), rpc.call("software.pythons"), running)
+    return _Host(
+        name=name,
+        rpc=rpc,
+        machine_id=rpc.call("nodes.machine_id"),
+        pythons=rpc.call("software.pythons"),
+        running_settings=running,
+    )
 
 
 def _require_distinct(hosts: list[_Host]) -> None:
     seen: dict[str, str] = {}
     for host in hosts:
-        if (other := seen.setdefault(host.machine_id, host.name)) != host.name:
+        other = seen.setdefault(host.machine_id, host.name)
+        if other != host.name:
             raise InputError(f"{other} and {host.name} are the same machine. Name it once.")
 
 
-def _python(hosts: list[_Host]) -> str:
-    """Ray needs one version on all. This machine's is best, since its packages' versions exist for it."""
+def _common_python(hosts: list[_Host]) -> str:
+    """Return a version of Python that every host has, since Ray needs the same one on all.
+
+    This machine's version is preferred, because the pinned versions of the packages are known to exist for it.
+    """
     for version in [f"{sys.version_info[0]}.{sys.version_info[1]}", *VERSIONS]:
         if all(version in host.pythons for host in hosts):
             return version
@@ -128,8 +163,9 @@ def _python(hosts: list[_Host]) -> str:
     )
 
 
-def _examine(host: _Host, python: str, allow_emulation: bool, note: Note) -> str:
-    checks = {check["name"]: check for check in host.rpc.call("nodes.doctor", python, allow_emulation)}
+def _run_doctor(host: _Host, allow_emulation: bool, note: Note) -> str:
+    """Run `vmsweep doctor` on a host, and return how the host runs VMs: "kvm" or "emulation"."""
+    checks = {check["name"]: check for check in host.rpc.call("nodes.doctor", host.python, allow_emulation)}
     if failed := [check for check in checks.values() if check["status"] == "failed"]:
         raise InputError("\n".join(f"{host.name}: {each['name']}: {each['detail']}. {each['fix']}" for each in failed))
     emulated = checks["KVM"]["status"] != "ok"
@@ -137,30 +173,34 @@ def _examine(host: _Host, python: str, allow_emulation: bool, note: Note) -> str
     return "emulation" if emulated else "kvm"
 
 
-def _busy(cluster: SshClusterConfig, head: _Host) -> bool:
+def _has_running_sweep(cluster: SshClusterConfig, head: _Host) -> bool:
     return any(run["running"] and run["cluster"] == cluster.id for run in head.rpc.call("runs.unfetched"))
 
 
-def _start(cluster: SshClusterConfig, host: _Host, address: str, head: str | None, busy: bool) -> None:
+def _start_ray(cluster: SshClusterConfig, host: _Host, address: str, head_address: str | None, busy: bool) -> None:
+    """Start Ray on a host, unless it runs with the same settings. While a sweep runs (`busy`), no Ray is restarted."""
     wanted = NodeSettings(
-        python=host.settings["python"],
+        python=host.python,
         label=host_label(host.name),
         token=cluster.token,
         address=address,
-        head=head,
+        head=head_address,
         ports=cluster.ports,
-        accelerator=host.settings["accelerator"],
+        accelerator=host.accelerator,
     )
-    if busy and host.running:
+    if busy and host.running_settings:
         # Each sweep brings its own vmsweep, so a node that only has an older one can stay as it is.
-        if host.running["address"] != address:
+        if host.running_settings["address"] != address:
             raise InputError(f"Ray must start anew on {host.name}, and a sweep is running. Wait for it, or cancel it.")
         return
     host.rpc.call("nodes.start", cluster.node_name(host.name), wanted)
 
 
-def _await(cluster: SshClusterConfig, head: _Host, host: _Host) -> None:
-    deadline, pid = time.monotonic() + JOIN_SECONDS, host.rpc.call("nodes.pid", cluster.node_name(host.name))
+def _await_join(cluster: SshClusterConfig, head: _Host, host: _Host) -> None:
+    deadline = time.monotonic() + JOIN_SECONDS
+    label = host_label(host.name)
+    # Ray may still list an earlier process of the host, so the process id must match too.
+    pid = host.rpc.call("nodes.pid", cluster.node_name(host.name))
     while time.monotonic() < deadline:
         try:
             members = head.rpc.call("nodes.members", cluster.dashboard)
@@ -168,7 +208,7 @@ def _await(cluster: SshClusterConfig, head: _Host, host: _Host) -> None:
             raise
         except InputError:
             members = []
-        if (host_label(host.name), str(pid)) in [(each["vmsweep/host"], each["vmsweep/process"]) for each in members]:
+        if any(each["vmsweep/host"] == label and each["vmsweep/process"] == str(pid) for each in members):
             return
         time.sleep(1)
     raise InputError(f"Ray did not start on {host.name}:\n{host.rpc.call('nodes.log', cluster.node_name(host.name))}")

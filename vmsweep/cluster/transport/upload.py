@@ -1,4 +1,4 @@
-"""List files by their contents, and deliver a kit of them to a desk."""
+"""List files by their contents, and send an RPC server those that it lacks."""
 
 import hashlib
 import os
@@ -13,17 +13,23 @@ from vmsweep.cluster.rpc_server.software import Bundle
 from vmsweep.cluster.transport.rpc_client import RpcClient
 from vmsweep.common.errors import InputError
 
+_PIECE_OVERHEAD_BYTES = 100
+
 
 @dataclass
 class Contents:
+    """A set of files that are to be sent to a node."""
+
     listing: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """This is the `BlobListing` that the server lays the files out from."""
     sources: dict[str, Path] = field(default_factory=dict)
-    """By digest."""
+    """This maps each digest to a file on this machine that has that content."""
 
     def add(self, name: str, path: Path, follow: bool = True) -> None:
-        """A folder comes without what is in it."""
+        """List a file, a link or a folder under the relative path `name`. What a folder contains is not added."""
         try:
-            mode, content = path.stat(follow_symlinks=follow).st_mode, ""
+            mode = path.stat(follow_symlinks=follow).st_mode
+            content = ""
             if stat.S_ISLNK(mode):
                 content = os.readlink(path)
             elif stat.S_ISREG(mode):
@@ -37,22 +43,26 @@ class Contents:
         self.listing[name] = mode, content
 
 
-def digests(kit: Bundle) -> list[str]:
-    return sorted(blobs.digests(kit["packages"]) | blobs.digests(kit["files"]))
+def digests(bundle: Bundle) -> list[str]:
+    return sorted(blobs.digests(bundle["packages"]) | blobs.digests(bundle["files"]))
 
 
-def deliver(desk: RpcClient, kit: Bundle, source: Callable[[str], Path], python: str | None = None) -> str:
-    """Returns the interpreter there that has the kit. `python` is the one to build on, if not the desk's own."""
+def deliver(rpc: RpcClient, bundle: Bundle, source: Callable[[str], Path], python: str | None = None) -> str:
+    """Send a bundle to a node and install it there. Return the path of the node's interpreter that has it.
+
+    `source` returns the local file for a digest. `python` is the interpreter to build on, and defaults to the server's
+    own.
+    """
     batch, size = [], 0
-    for digest in desk.call("blobs.missing", digests(kit)):
+    for digest in rpc.call("blobs.missing", digests(bundle)):
         for piece in _pieces(digest, source(digest)):
             batch.append(piece)
-            size += len(piece[2]) + 100
+            size += len(piece.data) + _PIECE_OVERHEAD_BYTES
             if size >= wire.BATCH_BYTES:
-                desk.call("blobs.put", batch)
+                rpc.call("blobs.put", batch)
                 batch, size = [], 0
-    desk.call("blobs.put", batch)
-    return str(desk.call("software.install", kit, python))
+    rpc.call("blobs.put", batch)
+    return str(rpc.call("software.install", bundle, python))
 
 
 def _pieces(digest: str, path: Path) -> Iterator[BlobPiece]:

@@ -1,4 +1,4 @@
-"""Tell the sweeps on a head why AWS gives them no further worker."""
+"""Tell the sweeps on a head why AWS refuses to launch another worker."""
 
 import contextlib
 import threading
@@ -21,7 +21,7 @@ _FAILED_LAUNCH_CODES = (
     "Server.InsufficientInstanceCapacity",
     "Server.InternalError",
 )
-_MESSAGE_CHARACTERS = 600  # a denial ends with a long encoded message
+_MESSAGE_CHARACTERS = 600  # A denial ends with a long encoded message, which is cut off.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ def failed_launch(instance: dict[str, Any]) -> LaunchRefusal | None:
 
 def explain(cluster: str, refusals: list[LaunchRefusal], flag: str = "--instance-type") -> str:
     """Give each of AWS's reasons once, and then what the user can do. `flag` chooses another type for the node."""
-    lines, codes = [], dict.fromkeys(each.code for each in refusals)
+    lines = []
+    codes = dict.fromkeys(each.code for each in refusals)
     for code in codes:
         alike = [each for each in refusals if each.code == code]
         types = ", ".join(dict.fromkeys(each.instance_type for each in alike))
@@ -53,13 +54,16 @@ def explain(cluster: str, refusals: list[LaunchRefusal], flag: str = "--instance
     return "\n".join(lines)
 
 
-class Announcer:
-    """Ray asks AWS again every few seconds. Each sweep hears of a reason once, including a sweep that began later."""
+class RefusalAnnouncer:
+    """Tells each running sweep of each reason for a refusal once, although Ray asks AWS every few seconds.
+
+    A sweep that begins later hears of the reason too.
+    """
 
     def __init__(self, cluster: str) -> None:
         self._cluster = cluster
-        self._lock = threading.Lock()  # Ray launches from several threads
-        self._told: dict[str, set[str]] = {}  # the codes that each running sweep has heard
+        self._lock = threading.Lock()  # Ray launches from several threads.
+        self._told: dict[str, set[str]] = {}  # This maps each running sweep to the codes that it has heard.
 
     def refused(self, refusals: list[LaunchRefusal]) -> None:
         codes = {each.code for each in refusals}
@@ -71,6 +75,7 @@ class Announcer:
                     heard |= codes
 
     def launched(self) -> None:
+        """Tell the sweeps that have heard of a refusal that it is over."""
         with self._lock:
             for run in self._told:
                 if node_paths.is_held(runs.folder(run)):

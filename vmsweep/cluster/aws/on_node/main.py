@@ -1,4 +1,7 @@
-"""Be a node of a cluster on AWS. When this ends, the machine shuts down. Usage: python -m ... FOLDER"""
+"""The main process of each node of a cluster on AWS. When it ends, the machine shuts down.
+
+`rpc_server/cloud_boot.py` starts it as `python -m vmsweep.cluster.aws.on_node.main FOLDER`.
+"""
 
 import contextlib
 import json
@@ -19,78 +22,102 @@ from vmsweep.common.errors import Unavailable
 from vmsweep.records.nodes import NOTICE_VARIABLE
 
 HOST_KEY = Path("/etc/ssh/ssh_host_ed25519_key.pub")
-LOOK_SECONDS = 5
+CHECK_SECONDS = 5
 
 
-def _stored(names: ResourceNames, name: str) -> Any:
-    found = names.place("setup").get(name)
-    return found and json.loads(found[0])
+def _read_setup_file(names: ResourceNames, name: str) -> Any:
+    stored = names.s3_prefix("setup").get(name)
+    return json.loads(stored[0]) if stored else None
 
 
-def _worker(names: ResourceNames, folder: Path, given: dict[str, Any]) -> None:
-    stopping, head = threading.Event(), _stored(names, "head.json")["address"]
-    os.environ |= {"VMSWEEP_SHARED_CACHE": names.place("cache").url, NOTICE_VARIABLE: str(folder / "notice")}
-    if _stored(names, "cluster.json")["spot"]:
+def _run_worker(names: ResourceNames, folder: Path, boot_settings: dict[str, Any]) -> None:
+    stopping = threading.Event()
+    head = _read_setup_file(names, "head.json")["address"]
+    os.environ |= {"VMSWEEP_SHARED_CACHE": names.s3_prefix("cache").url, NOTICE_VARIABLE: str(folder / "notice")}
+    if _read_setup_file(names, "cluster.json")["spot"]:
         threading.Thread(target=spot_notices.watch, args=[folder / "notice", stopping], daemon=True).start()
-    address = nodes.source_towards(head, given["ports"][0])
-    node_main.serve(_settings(given, address, head, "kvm"), stopping, once=True)
+    address = nodes.source_towards(head, boot_settings["ports"][0])
+    node_main.serve(_node_settings(boot_settings, address, head=head, accelerator="kvm"), stopping, once=True)
 
 
-def _head(names: ResourceNames, folder: Path, given: dict[str, Any]) -> None:
-    stopping, scaling = threading.Event(), folder / "autoscaling.json"
+def _run_head(names: ResourceNames, folder: Path, boot_settings: dict[str, Any]) -> None:
+    instance = head_login.find_head(names)
+    assert instance
+    stopping = threading.Event()
+    scaling_file = folder / "autoscaling.json"
+    idle_seconds = _refresh_settings(names, scaling_file)
+    threading.Thread(target=_watch_cluster, args=[names, scaling_file, idle_seconds, stopping], daemon=True).start()
 
-    def refresh() -> float:
-        """`vmsweep cluster up` may change the settings. Ray reads this file at each of its rounds."""
-        stored = _stored(names, "cluster.json")
-        (draft := folder / "draft").write_text(json.dumps(stored["autoscaling"]))
-        draft.replace(scaling)
-        return float(stored["idle_minutes"]) * 60
+    # Workers find the head through this file, and the client finds the head's host key in it.
+    address = instance["PrivateIpAddress"]
+    published = {"instance": instance["InstanceId"], "address": address, "host_key": HOST_KEY.read_text()}
+    names.s3_prefix("setup").put("head.json", json.dumps(published).encode())
 
-    def stop_when_idle(limit: float) -> None:
-        try:
-            used, failure = time.monotonic(), None
-            announcer, seen = launch_refusals.Announcer(names.name), set[str]()
-            while time.monotonic() - used < limit and not stopping.wait(LOOK_SECONDS):
-                used = time.monotonic() if runs.any_running() or runs.any_expected() else used
-                with contextlib.suppress(Unavailable, OSError), s3.explained("read the settings"):
-                    limit, failure = refresh(), _tell_failure(names, failure)
-                    _tell_failed_launches(names, announcer, seen)
-            print(f"No sweep has run for {limit / 60:g} minutes.", flush=True)
-        finally:
-            stopping.set()
+    os.environ.update(RAY_enable_autoscaler_v2="0")  # Version 2 of the autoscaler sets nodes up over SSH.
+    os.environ["AUTOSCALER_MAX_NUM_FAILURES"] = "inf"  # Otherwise a few errors from EC2 would end it for good.
+    settings = _node_settings(boot_settings, address, head=None, accelerator=None)
+    settings["autoscaling"] = str(scaling_file)
+    node_main.serve(settings, stopping)
 
-    own = head_login.head(names)
-    assert own
-    threading.Thread(target=stop_when_idle, args=[refresh()], daemon=True).start()
-    told = {"instance": own["InstanceId"], "address": own["PrivateIpAddress"], "host_key": HOST_KEY.read_text()}
-    names.place("setup").put("head.json", json.dumps(told).encode())
-    os.environ.update(RAY_enable_autoscaler_v2="0")  # the second one sets nodes up over SSH
-    os.environ["AUTOSCALER_MAX_NUM_FAILURES"] = "inf"  # or a few bad answers from EC2 would end it for good
-    node_main.serve(_settings(given, told["address"], None, None) | {"autoscaling": str(scaling)}, stopping)
-    if workers := [
-        each["InstanceId"] for each in names.instances("pending", "running") if each["InstanceId"] != told["instance"]
-    ]:
+    live = [each["InstanceId"] for each in names.instances("pending", "running")]
+    if workers := [each for each in live if each != instance["InstanceId"]]:
         names.client("ec2").terminate_instances(InstanceIds=workers)
 
 
-def _tell_failure(names: ResourceNames, told: str | None) -> str | None:
-    """Of the last worker that shut down before its Ray had started. Returns its log's version."""
-    log, version = names.place("logs").get("worker") or (b"", None)
-    if version != told and b"Ray runtime started" not in log:
+def _refresh_settings(names: ResourceNames, scaling_file: Path) -> float:
+    """Copy the autoscaler's configuration from the bucket, and return how many seconds the cluster may be idle.
+
+    `vmsweep cluster up` may change both at any time. Ray reads the file again in each of its rounds.
+    """
+    settings = _read_setup_file(names, "cluster.json")
+    draft = scaling_file.with_name("draft")
+    draft.write_text(json.dumps(settings["autoscaling"]))
+    draft.replace(scaling_file)
+    return float(settings["idle_minutes"]) * 60
+
+
+def _watch_cluster(names: ResourceNames, scaling_file: Path, idle_seconds: float, stopping: threading.Event) -> None:
+    """Keep the settings fresh and report workers that fail. Set `stopping` once the cluster has been idle too long."""
+    try:
+        last_used = time.monotonic()
+        log_version = None
+        announcer = launch_refusals.RefusalAnnouncer(names.name)
+        seen_instances: set[str] = set()
+        while time.monotonic() - last_used < idle_seconds and not stopping.wait(CHECK_SECONDS):
+            if runs.any_running() or runs.any_expected():
+                last_used = time.monotonic()
+            with contextlib.suppress(Unavailable, OSError), s3.explained("read the settings"):
+                idle_seconds = _refresh_settings(names, scaling_file)
+                log_version = _tell_failed_setup(names, log_version)
+                _tell_failed_launches(names, announcer, seen_instances)
+        print(f"No sweep has run for {idle_seconds / 60:g} minutes.", flush=True)
+    finally:
+        stopping.set()
+
+
+def _tell_failed_setup(names: ResourceNames, known_version: str | None) -> str | None:
+    """Tell the sweeps if the last worker to shut down did so before its Ray had started.
+
+    Returns the version of that worker's log. Pass it to the next call, so that each failure is told once.
+    """
+    log, version = names.s3_prefix("logs").get("worker") or (b"", None)
+    if version != known_version and b"Ray runtime started" not in log:
         runs.tell_all(f"A worker could not set itself up, and is replaced:\n{node_paths.tail(log)}")
     return version
 
 
-def _tell_failed_launches(names: ResourceNames, announcer: launch_refusals.Announcer, seen: set[str]) -> None:
+def _tell_failed_launches(names: ResourceNames, announcer: launch_refusals.RefusalAnnouncer, seen: set[str]) -> None:
     """Tell of workers that EC2 accepted and then ended at once, which Ray replaces without a word.
 
     EC2 lists an instance for about an hour after its end. `seen` keeps a later sweep from hearing of an old failure.
     """
-    reasons, launched = [], False
+    reasons = []
+    launched = False
     for each in names.instances("running", "shutting-down", "terminated"):
         if each["InstanceId"] not in seen:
             seen.add(each["InstanceId"])
-            launched |= each["State"]["Name"] == "running"
+            if each["State"]["Name"] == "running":
+                launched = True
             if reason := launch_refusals.failed_launch(each):
                 reasons.append(reason)
     if reasons:
@@ -99,12 +126,14 @@ def _tell_failed_launches(names: ResourceNames, announcer: launch_refusals.Annou
         announcer.launched()
 
 
-def _settings(given: dict[str, Any], address: str, head: str | None, accelerator: str | None) -> node_main.NodeSettings:
+def _node_settings(
+    boot_settings: dict[str, Any], address: str, head: str | None, accelerator: str | None
+) -> node_main.NodeSettings:
     return node_main.NodeSettings(
-        python=given["python"],
+        python=boot_settings["python"],
         label=address,
-        token=given["token"],
-        ports=given["ports"],
+        token=boot_settings["token"],
+        ports=boot_settings["ports"],
         address=address,
         head=head,
         accelerator=accelerator,
@@ -112,10 +141,13 @@ def _settings(given: dict[str, Any], address: str, head: str | None, accelerator
 
 
 def main(folder: Path) -> None:
-    given = json.loads((folder / "settings.json").read_bytes())
-    names = ResourceNames(**given["names"])
+    boot_settings = json.loads((folder / "settings.json").read_bytes())
+    names = ResourceNames(**boot_settings["names"])
     os.environ["AWS_DEFAULT_REGION"] = names.region
-    (_head if given["role"] == "head" else _worker)(names, folder, given)
+    if boot_settings["role"] == "head":
+        _run_head(names, folder, boot_settings)
+    else:
+        _run_worker(names, folder, boot_settings)
 
 
 if __name__ == "__main__":

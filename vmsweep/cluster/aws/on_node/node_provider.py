@@ -1,4 +1,4 @@
-"""Ray's launcher for AWS, over several instance types, and for nodes that set themselves up."""
+"""Extend Ray's node provider for AWS to several instance types, and to nodes that set themselves up."""
 
 import itertools
 from datetime import UTC, datetime, timedelta
@@ -11,7 +11,7 @@ from ray.autoscaler.node_launch_exception import NodeLaunchException
 from vmsweep.cluster.aws.on_node import launch_refusals
 from vmsweep.cluster.ray_runtime import ray_private
 
-SET_UP = timedelta(minutes=25)  # bare metal alone can take ten to boot
+SETUP_TIME = timedelta(minutes=25)  # A bare-metal instance can take ten minutes just to boot.
 
 
 class Provider(ray_private.aws_node_provider()):  # type: ignore[misc]
@@ -19,13 +19,19 @@ class Provider(ray_private.aws_node_provider()):  # type: ignore[misc]
 
     def __init__(self, provider_config: dict[str, Any], cluster_name: str) -> None:
         super().__init__(provider_config, cluster_name)
-        self._announcer = launch_refusals.Announcer(cluster_name.removeprefix("vmsweep-"))
+        self._announcer = launch_refusals.RefusalAnnouncer(cluster_name.removeprefix("vmsweep-"))
 
     def create_node(self, node_config: dict[str, Any], tags: dict[str, str], count: int) -> dict[str, Any]:
-        """Ray's autoscaler would keep asking for one type that has run out. Spot nodes are also spread over them."""
+        """Launch nodes, trying each instance type in turn until there are enough.
+
+        Ray's autoscaler alone would keep asking for one type that has run out. Each launch of spot nodes begins with
+        the next type, which spreads them over the types.
+        """
         shared = dict(node_config)
-        choices, created = shared.pop("Choices"), dict[str, Any]()
-        first = next(self._launches) % len(choices) if "InstanceMarketOptions" in shared else 0
+        choices = shared.pop("Choices")
+        created: dict[str, Any] = {}
+        is_spot = "InstanceMarketOptions" in shared
+        first = next(self._launches) % len(choices) if is_spot else 0
         failure: Exception | None = None
         reasons = []
         for choice in choices[first:] + choices[:first]:
@@ -37,7 +43,7 @@ class Provider(ray_private.aws_node_provider()):  # type: ignore[misc]
             except BotoCoreError as error:
                 failure = error
                 reasons.append(launch_refusals.LaunchRefusal(choice["InstanceType"], type(error).__name__, str(error)))
-                break  # with no answer, the instances may have been launched all the same
+                break  # AWS did not answer, so the instances may have been launched all the same.
             if len(created) == count:
                 break
         if tags.get(ray_tags.TAG_RAY_NODE_KIND) == ray_tags.NODE_KIND_WORKER:
@@ -50,8 +56,11 @@ class Provider(ray_private.aws_node_provider()):  # type: ignore[misc]
         return created
 
     def node_tags(self, node_id: str) -> dict[str, str]:
-        """Ray ends a silent node only if it is marked as set up, which its own updaters would have done."""
+        """Return a node's tags, and mark the node as set up once it has had the time for that.
+
+        Ray terminates a silent node only if it has that mark, which Ray's own node updaters would have set.
+        """
         tags: dict[str, str] = super().node_tags(node_id)
-        if (node := self.cached_nodes.get(node_id)) and node.launch_time < datetime.now(UTC) - SET_UP:
+        if (node := self.cached_nodes.get(node_id)) and node.launch_time < datetime.now(UTC) - SETUP_TIME:
             tags[ray_tags.TAG_RAY_NODE_STATUS] = ray_tags.STATUS_UP_TO_DATE
         return tags

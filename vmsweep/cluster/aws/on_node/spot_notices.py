@@ -1,4 +1,4 @@
-"""Hear that a spot instance is about to be taken away. Only a spot worker's own process runs this."""
+"""Watch for the notice that AWS is about to take a spot instance away. Only a spot worker's main process runs this."""
 
 import contextlib
 import os
@@ -11,13 +11,18 @@ import httpx
 
 POLL_SECONDS = 5
 SPARE_SECONDS = 15
+"""Ray is stopped this long before AWS takes the instance away."""
 
 
 def watch(notice: Path, stopping: threading.Event) -> None:
-    """Episodes get what time there is to finish. Then Ray is stopped, so that the others move at once."""
+    """Create the file `notice` when an interruption is announced, and set `stopping` shortly before it happens.
+
+    Episodes get the time in between to finish. Stopping Ray then makes the unfinished ones move to another node at
+    once.
+    """
     endpoint = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT") or "http://169.254.169.254"
     with httpx.Client(base_url=endpoint, timeout=2, trust_env=False) as client:
-        while (end := _end(client)) is None:
+        while (end := _interruption_time(client)) is None:
             if stopping.wait(POLL_SECONDS):
                 return
     notice.touch()
@@ -25,7 +30,8 @@ def watch(notice: Path, stopping: threading.Event) -> None:
     stopping.set()
 
 
-def _end(client: httpx.Client) -> float | None:
+def _interruption_time(client: httpx.Client) -> float | None:
+    """Ask the instance metadata service when the instance will end. Return None if no end is announced."""
     with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
         token = client.put("/latest/api/token", headers={"X-aws-ec2-metadata-token-ttl-seconds": "60"})
         headers = {"X-aws-ec2-metadata-token": token.raise_for_status().text}

@@ -9,7 +9,7 @@ from vmsweep.cluster.aws.settings import AwsSettings
 from vmsweep.common.aws import s3
 from vmsweep.common.errors import Unavailable
 
-PRICE_LIST_REGION = "us-east-1"  # only a few regions serve the list, and each has the prices of all regions
+PRICE_LIST_REGION = "us-east-1"  # Only a few regions serve the list, and each has the prices of all regions.
 HOURS_PER_MONTH = 730
 _PLAIN_LINUX = {
     "operatingSystem": "Linux",
@@ -21,23 +21,24 @@ _PLAIN_LINUX = {
 }
 
 
-def describe(names: ResourceNames, settings: AwsSettings, found: AccountFacts) -> list[str]:
+def describe(names: ResourceNames, settings: AwsSettings, facts: AccountFacts) -> list[str]:
     """Say what the cluster costs at idle and at full size, or why that is not known."""
     lines = ["Cost in US dollars, with disks and addresses, but without S3, data transfer, tax or discounts:"]
     try:
-        extras = _disk(names.region, settings.disk_gib)
-        if found.public_addresses:
-            extras += _address(names.region)
-        idle = _on_demand(names.region, found.head) + extras
+        disk_and_address = _disk(names.region, settings.disk_gib)
+        if facts.public_addresses:
+            disk_and_address += _address(names.region)
+        idle = _on_demand(names.region, facts.head) + disk_and_address
         lines.append(f"  At idle, with only the head: ${idle:,.2f} an hour")
         if settings.spot:
-            workers = [price for kind in found.workers for price in _spot(names, kind)]
+            workers = [price for instance_type in facts.workers for price in _spot(names, instance_type)]
         else:
-            workers = [_on_demand(names.region, kind) for kind in found.workers]
+            workers = [_on_demand(names.region, instance_type) for instance_type in facts.workers]
     except Unavailable as error:
         needed = "pricing:GetProducts and, for spot workers, ec2:DescribeSpotPriceHistory"
         return [*lines, f"  {error}", f"  The estimate needs {needed}. The cluster works without it."]
-    low, high = (f"${idle + settings.max_nodes * (price + extras):,.2f}" for price in (min(workers), max(workers)))
+    low = f"${idle + settings.max_nodes * (min(workers) + disk_and_address):,.2f}"
+    high = f"${idle + settings.max_nodes * (max(workers) + disk_and_address):,.2f}"
     full = f"  At full size: {low} an hour"
     if low != high:
         full = f"  At full size: {low} to {high} an hour, depending on the workers' types"
@@ -46,21 +47,23 @@ def describe(names: ResourceNames, settings: AwsSettings, found: AccountFacts) -
     return [*lines, full]
 
 
-def _on_demand(region: str, kind: InstanceType) -> float:
-    return _listed(kind.name, region, "AmazonEC2", {"instanceType": kind.name, **_PLAIN_LINUX}, "BoxUsage")
+def _on_demand(region: str, instance_type: InstanceType) -> float:
+    return _list_price(
+        instance_type.name, region, "AmazonEC2", {"instanceType": instance_type.name, **_PLAIN_LINUX}, "BoxUsage"
+    )
 
 
 def _disk(region: str, gib: int) -> float:
     filters = {"productFamily": "Storage", "volumeApiName": "gp3"}
-    return gib * _listed("a gp3 disk", region, "AmazonEC2", filters, "EBS:VolumeUsage.gp3") / HOURS_PER_MONTH
+    return gib * _list_price("a gp3 disk", region, "AmazonEC2", filters, "EBS:VolumeUsage.gp3") / HOURS_PER_MONTH
 
 
 def _address(region: str) -> float:
     filters = {"group": "VPCPublicIPv4Address"}
-    return _listed("a public address", region, "AmazonVPC", filters, "PublicIPv4:InUseAddress")
+    return _list_price("a public address", region, "AmazonVPC", filters, "PublicIPv4:InUseAddress")
 
 
-def _listed(what: str, region: str, service: str, attributes: dict[str, str], usage: str) -> float:
+def _list_price(what: str, region: str, service: str, attributes: dict[str, str], usage: str) -> float:
     """Look up one on-demand price. No filter can match `usage`, since each region puts its own prefix before it."""
     matches = attributes | {"regionCode": region}
     filters = [{"Type": "TERM_MATCH", "Field": field, "Value": value} for field, value in matches.items()]
@@ -75,20 +78,24 @@ def _listed(what: str, region: str, service: str, attributes: dict[str, str], us
             for term in offer["terms"].get("OnDemand", {}).values()
             for dimension in term["priceDimensions"].values()
         }
-    except (LookupError, TypeError, ValueError):  # the list's form is no part of the API's model, and may change
+    except (LookupError, TypeError, ValueError):  # The API's model does not fix the list's form, which may change.
         raise Unavailable(f"AWS's price list gives the price of {what} in a form that vmsweep cannot read.") from None
     if len(prices) != 1 or 0 in prices:
         raise Unavailable(f"AWS's price list has no single price for {what} in {region}.")
     return prices.pop()
 
 
-def _spot(names: ResourceNames, kind: InstanceType) -> list[float]:
+def _spot(names: ResourceNames, instance_type: InstanceType) -> list[float]:
     """List the current price in each zone where the cluster may launch this type."""
-    with s3.explained(f"read the spot price of {kind.name}"):
+    with s3.explained(f"read the spot price of {instance_type.name}"):
         pages = names.client("ec2").get_paginator("describe_spot_price_history")
-        asked = {"InstanceTypes": [kind.name], "ProductDescriptions": ["Linux/UNIX"], "StartTime": datetime.now(UTC)}
+        asked = {
+            "InstanceTypes": [instance_type.name],
+            "ProductDescriptions": ["Linux/UNIX"],
+            "StartTime": datetime.now(UTC),
+        }
         history = sorted(pages.paginate(**asked).search("SpotPriceHistory"), key=lambda each: each["Timestamp"])
     latest = {each["AvailabilityZone"]: float(each["SpotPrice"]) for each in history}
-    if not (prices := [latest[zone] for zone in kind.zones if zone in latest]):
-        raise Unavailable(f"AWS has no spot price for {kind.name} in the cluster's zones.")
+    if not (prices := [latest[zone] for zone in instance_type.zones if zone in latest]):
+        raise Unavailable(f"AWS has no spot price for {instance_type.name} in the cluster's zones.")
     return prices

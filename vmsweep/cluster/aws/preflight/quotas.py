@@ -39,9 +39,9 @@ class Demand:
     """What a cluster asks of one quota."""
 
     head: int
-    """The vCPUs of the head, or 0 if the head counts against another quota."""
+    """This is the number of the head's vCPUs, or 0 if the head counts against another quota."""
     worker_sizes: list[int]
-    """The vCPUs of each worker type that counts against this quota."""
+    """This lists the vCPUs of each worker type that counts against this quota."""
     max_nodes: int
 
     @property
@@ -59,22 +59,25 @@ class Demand:
 class QuotaFinding:
     lines: list[str]
     obstacle: str | None
-    """Why the cluster could run no episode, if it is known that it could not."""
+    """This says why the cluster could run no episode, if it is known that it could not."""
 
 
 def quota_of(instance_type: str, spot: bool) -> Quota | None:
+    """Return the quota that an instance type counts against, or None if vmsweep does not know it."""
     for pattern, family, on_demand_code, spot_code in _FAMILIES:
-        if re.match(pattern, instance_type) and (code := spot_code if spot else on_demand_code):
+        code = spot_code if spot else on_demand_code
+        if code and re.match(pattern, instance_type):
             return Quota(code, f"{'spot' if spot else 'on-demand'} {family} instances")
     return None
 
 
-def check(names: ResourceNames, settings: AwsSettings, found: AccountFacts) -> QuotaFinding:
+def check(names: ResourceNames, settings: AwsSettings, facts: AccountFacts) -> QuotaFinding:
     """Say how each quota stands. A quota that cannot be read is reported, and is never an obstacle."""
     lines = [f"vCPU quotas in {names.region}:"]
-    demands = _demands(settings, found)
+    demands = _demands(settings, facts)
     unknown = demands.pop(None, None)
-    head_fits, a_worker_fits = True, bool(unknown and unknown.worker_sizes)
+    head_fits = True
+    a_worker_fits = bool(unknown and unknown.worker_sizes)
     used = _in_use(names)
     for quota, demand in demands.items():
         assert quota
@@ -85,14 +88,17 @@ def check(names: ResourceNames, settings: AwsSettings, found: AccountFacts) -> Q
         except Unavailable as error:
             lines += [f"{needs}. That was not checked.", f"    {error}"]
             lines += ["    The check needs servicequotas:GetServiceQuota. If the quota is too low, run:", request]
-            a_worker_fits |= bool(demand.worker_sizes)
+            if demand.worker_sizes:
+                a_worker_fits = True
             continue
         free = max(0, limit - used[quota])
         lines.append(f"{needs}. The quota is {limit}, of which other instances use {used[quota]}.")
         if free < demand.most:
             lines += [f"    {_shortage(demand, free)} To request more, which can take hours or days:", request]
-        head_fits &= demand.head <= free
-        a_worker_fits |= demand.workers_within(free)[1] > 0
+        if demand.head > free:
+            head_fits = False
+        if max(demand.workers_within(free)) > 0:
+            a_worker_fits = True
     if unknown:
         lines.append("  Some of the instance types are of a family whose quota vmsweep does not know or check.")
     if not head_fits:
@@ -102,12 +108,12 @@ def check(names: ResourceNames, settings: AwsSettings, found: AccountFacts) -> Q
     return QuotaFinding(lines, None)
 
 
-def _demands(settings: AwsSettings, found: AccountFacts) -> dict[Quota | None, Demand]:
+def _demands(settings: AwsSettings, facts: AccountFacts) -> dict[Quota | None, Demand]:
     """Group the head and the worker types by their quota. Types whose quota is not known come under None."""
-    demands = {quota_of(found.head.name, spot=False): Demand(found.head.cores, [], settings.max_nodes)}
-    for kind in found.workers:
-        demand = demands.setdefault(quota_of(kind.name, settings.spot), Demand(0, [], settings.max_nodes))
-        demand.worker_sizes.append(kind.cores)
+    demands = {quota_of(facts.head.name, spot=False): Demand(facts.head.cores, [], settings.max_nodes)}
+    for worker in facts.workers:
+        demand = demands.setdefault(quota_of(worker.name, settings.spot), Demand(0, [], settings.max_nodes))
+        demand.worker_sizes.append(worker.cores)
     return demands
 
 
@@ -148,7 +154,8 @@ def _in_use(names: ResourceNames) -> Counter[Quota | None]:
         and each.get("Placement", {}).get("Tenancy") != "host"
         and each.get("InstanceLifecycle") != "capacity-block"
     ]
-    types, vcpus = sorted({each["InstanceType"] for each in instances}), dict[str, int]()
+    types = sorted({each["InstanceType"] for each in instances})
+    vcpus: dict[str, int] = {}
     for start in range(0, len(types), _TYPES_PER_REQUEST):
         # A filter passes over a type that AWS has retired, where the parameter InstanceTypes would fail.
         batch = [{"Name": "instance-type", "Values": types[start : start + _TYPES_PER_REQUEST]}]
