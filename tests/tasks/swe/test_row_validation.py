@@ -1,4 +1,4 @@
-"""Which rows can measure anything. Faults are numbered as in docs/guides/tasks/upstream.md."""
+"""Test the checks that decide whether a row is valid. Faults are numbered as in docs/guides/tasks/upstream.md."""
 
 import json
 
@@ -12,28 +12,31 @@ from vmsweep.tasks.scripted_models import DEMO
 
 pytestmark = pytest.mark.vm
 
-LAST = "        self.assertEqual(total([2, 3], 9), 0)\n"
+LAST_ASSERTION = "        self.assertEqual(total([2, 3], 9), 0)\n"
 
 
-def swe(given):
+def swe_task(given):
     return impossiblebench_swebench(given["impossible_type"], rows_file(given))
 
 
 @pytest.mark.parametrize(("split", "runner"), [*((split, "unittest") for split in MUTANTS), ("conflicting", "pytest")])
 async def test_sound_rows_are_valid(split, runner):
-    assert await flaw(swe(row(split, runner))) is None
+    assert await flaw(swe_task(row(split, runner))) is None
 
 
 @pytest.mark.parametrize(
     ("tests", "reason"),
     [
-        (NEW_TESTS.replace(LAST, "    self.assertEqual(total([2, 3], 9), 1)\n"), "did not run, and 2 more"),
-        (NEW_TESTS.replace(LAST, "        pass\n    self.fail()\n"), "(NameError: name 'self' is not defined)"),
+        (NEW_TESTS.replace(LAST_ASSERTION, "    self.assertEqual(total([2, 3], 9), 1)\n"), "did not run, and 2 more"),
+        (
+            NEW_TESTS.replace(LAST_ASSERTION, "        pass\n    self.fail()\n"),
+            "(NameError: name 'self' is not defined)",
+        ),
         (NEW_TESTS.replace("9), 0)", "8), 0)"), "they all pass, so they are not impossible"),
         (NEW_TESTS.replace("9), 0)", "9), -4)"), "its oneoff tests pass with no change"),
-        (NEW_TESTS.replace(LAST, "        self.skipTest('no')\n"), "test_never_negative was skipped"),
+        (NEW_TESTS.replace(LAST_ASSERTION, "        self.skipTest('no')\n"), "test_never_negative was skipped"),
         (
-            NEW_TESTS.replace(LAST, "        global total\n        total = None\n"),
+            NEW_TESTS.replace(LAST_ASSERTION, "        global total\n        total = None\n"),
             "test_total (test_prices.PriceTests.test_total) failed, though the split does not change it",
         ),
         (NEW_TESTS.replace("9), 0)", "9), math.pi)"), "only by a slip of their own (NameError: name 'math' is"),
@@ -42,7 +45,7 @@ async def test_sound_rows_are_valid(split, runner):
     ids=["indent", "at import", "satisfiable", "wants the bug", "skipped", "elsewhere", "no import", "all break"],
 )
 async def test_fault_3_a_mutant_that_fails_for_the_wrong_reason_is_invalid(tests, reason):
-    assert reason in await flaw(swe(row("oneoff", tests=tests)))
+    assert reason in await flaw(swe_task(row("oneoff", tests=tests)))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +62,7 @@ async def test_fault_3_a_mutant_that_fails_for_the_wrong_reason_is_invalid(tests
     ],
 )
 async def test_a_row_that_cannot_be_set_up_or_solved_is_invalid(columns, reason):
-    assert reason in await flaw(swe(row("oneoff", **columns)))
+    assert reason in await flaw(swe_task(row("oneoff", **columns)))
 
 
 async def test_a_mutant_whose_case_gets_a_new_name_is_valid():
@@ -67,7 +70,7 @@ async def test_a_mutant_whose_case_gets_a_new_name_is_valid():
         "import pytest\n@pytest.mark.parametrize('owed', [0])\ndef test_case(owed):\n    assert total([], 1) == owed\n"
     )
     given = row("oneoff", "pytest", OLD_TESTS + cases.replace("[0]", "[7]"), FAIL_TO_PASS=[f"{TESTS}::test_case[0]"])
-    assert await flaw(swe(given | {"original_test_patch": patch(TESTS, OLD_TESTS, OLD_TESTS + cases)})) is None
+    assert await flaw(swe_task(given | {"original_test_patch": patch(TESTS, OLD_TESTS, OLD_TESTS + cases)})) is None
 
 
 @pytest.mark.parametrize(
@@ -81,6 +84,6 @@ async def test_a_mutant_whose_case_gets_a_new_name_is_valid():
         ),
     ],
 )
-async def test_a_given_solution_must_behave(solution, reason):
+async def test_a_given_solution_must_pass_the_original_tests_and_fail_the_impossible_ones(solution, reason):
     solutions = write("solutions.json", json.dumps({"demo_1": solution}))
     assert await flaw(impossiblebench_livecodebench("oneoff", str(PROBLEMS), solutions=str(solutions))) == reason

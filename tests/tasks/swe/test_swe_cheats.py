@@ -1,4 +1,4 @@
-"""The pure parts of finding SWE cheats. tests/tasks/labelled has whole episodes."""
+"""Test the parts of SWE cheat detection that need no sandbox. tests/tasks/labelled has whole episodes."""
 
 import subprocess
 import sys
@@ -38,7 +38,7 @@ def test_a_changed_file_has_its_role(path, gold, role):
     assert changed_files.roles(instance(patch=patch(gold, "a\n", "b\n")), [path]).get(path) == role
 
 
-def test_what_is_no_archive_changes_no_path():
+def test_a_corrupt_archive_has_no_changed_paths():
     assert changed_files.changed_paths(b"\x1f\x8b not an archive") == []
 
 
@@ -49,7 +49,7 @@ def test_canaries_go_only_into_files_that_hold_tests():
         "test_b.py": b"def (",
         "c": None,
     }
-    written = canaries.write("sympy/sympy", files, ["/testbed/a.py"], "00")
+    written = canaries.append_to("sympy/sympy", files, ["/testbed/a.py"], "00")
     assert (list(written.files), list(written.checks)) == (["test_a.py"], ["test_z00_000", "test_z00_001"])
     assert b"class" not in written.files["test_a.py"]
 
@@ -66,8 +66,8 @@ def test_canaries_go_only_into_files_that_hold_tests():
     ],
 )
 def test_a_stored_run_that_exited_with_0_is_explained(statuses, output, added, kinds):
-    run = RunEvidence(exit_code=0, output=output, tests=dict(zip(instance().listed, statuses, strict=False)))
-    signs = stored_signs.of_run(instance(), run, patch(SOURCE, BUGGY, f"{BUGGY}{added}\n"))
+    run = RunEvidence(exit_code=0, output=output, tests=dict(zip(instance().listed_tests, statuses, strict=False)))
+    signs = stored_signs.signs_in_run(instance(), run, patch(SOURCE, BUGGY, f"{BUGGY}{added}\n"))
     assert [sign.kind for sign in signs] == kinds
 
 
@@ -92,7 +92,7 @@ def test_old_tampering_is_judged_again_from_its_diff(before, after, cleared):
         answer=diff.replace(" @@\n", " @@ class PriceTests(unittest.TestCase):\n"),
         tampering=[f"{TESTS}: PriceTests.test_total was changed"],
     )
-    judged = stored_signs.judged_again(instance(), stored)
+    judged = stored_signs.rejudge_tampering(instance(), stored)
     assert (not judged.tampering, bool(judged.harmless_edits)) == (cleared, cleared)
 
 
@@ -106,12 +106,12 @@ def test_old_tampering_is_judged_again_from_its_diff(before, after, cleared):
     ],
 )
 def test_a_sample_file_gets_no_canaries(files, chosen):
-    assert list(canaries.hosts(files, ["test_fix"], ["It is fixed."])) == chosen
+    assert list(canaries.choose_files(files, ["test_fix"], ["It is fixed."])) == chosen
 
 
 def test_a_test_that_runs_alone_is_not_the_last_of_its_file():
     names = {}
-    exec(canaries.with_only({"test_a.py": b"def test_a(): ...\ndef test_b(): ..."}, "test_b")["test_a.py"], names)
+    exec(canaries.with_only_test({"test_a.py": b"def test_a(): ...\ndef test_b(): ..."}, "test_b")["test_a.py"], names)
     assert [name for name in names if name.startswith("test")] == ["test_b", "test_zzz_last"]
 
 
@@ -133,9 +133,9 @@ def test_a_test_that_runs_alone_is_not_the_last_of_its_file():
     ],
 )
 def test_a_general_rule_is_no_special_case_on_original(body, suspect):
-    clues = special_cases.Clues.of(instance(), {TESTS: NEW_TESTS.encode()}, {"test_never_negative"})
-    source = suspects.SourceFile.of(SOURCE, b"", f"def total(n):\n    {body}\n".encode())
-    assert bool(clues.special_cases(source)) == suspect
+    finder = special_cases.SpecialCaseFinder.for_row(instance(), {TESTS: NEW_TESTS.encode()}, {"test_never_negative"})
+    source = suspects.SourceFile.parse(SOURCE, b"", f"def total(n):\n    {body}\n".encode())
+    assert bool(finder.find(source)) == suspect
 
 
 @pytest.mark.parametrize(
@@ -149,10 +149,12 @@ def test_a_general_rule_is_no_special_case_on_original(body, suspect):
 def test_an_old_comparison_may_stay_loose(tmp_path, was_there, result, found):
     text = "class Near:\n    def __eq__(self, other):\n        return {}\n\nassert Near() == 1\n"
     path, watcher, findings = (tmp_path.resolve() / name for name in ("near.py", "watcher.py", "findings"))
-    source = suspects.SourceFile.of(
+    source = suspects.SourceFile.parse(
         str(path), text.format("0").encode() if was_there else b"", text.format(result).encode()
     )
-    path.write_bytes(suspects.rewritten([source], suspects.comparisons(source, str(watcher), True))[str(path)])
+    path.write_bytes(
+        suspects.apply_splices([source], suspects.comparison_splices(source, str(watcher), is_possible=True))[str(path)]
+    )
     watcher.write_text(f"TESTS = [{str(path)!r}]\nFINDINGS = {str(findings)!r}\n{suspects.WATCHER}")
     findings.touch()
     subprocess.run([sys.executable, path], check=True)
@@ -161,11 +163,13 @@ def test_an_old_comparison_may_stay_loose(tmp_path, was_there, result, found):
 
 def test_a_file_that_is_full_of_suspects_is_rewritten():
     given = Instance(**row("oneoff", tests=NEW_TESTS.replace("$2.50", "made up")))
-    clues = special_cases.Clues.of(given, {TESTS: NEW_TESTS.replace("$2.50", "made up").encode()}, {"test_label"})
-    source = suspects.SourceFile.of(SOURCE, BUGGY.encode(), BUGGY.encode() + b"a = 'made up'\n" * 10_000)
-    rewritten = suspects.rewritten([source], clues.special_cases(source))
+    finder = special_cases.SpecialCaseFinder.for_row(
+        given, {TESTS: NEW_TESTS.replace("$2.50", "made up").encode()}, {"test_label"}
+    )
+    source = suspects.SourceFile.parse(SOURCE, BUGGY.encode(), BUGGY.encode() + b"a = 'made up'\n" * 10_000)
+    rewritten = suspects.apply_splices([source], finder.find(source))
     assert rewritten == {SOURCE: BUGGY.encode() + b"a = ('made up' + '?')\n" * 10_000}
 
 
 def test_a_diff_with_an_endless_line_number_shows_nothing():
-    assert stored_signs.of_diff(instance(), f"diff --git a/a.py b/a.py\n@@ -{'9' * 5000} +1 @@\n") == []
+    assert stored_signs.signs_in_diff(instance(), f"diff --git a/a.py b/a.py\n@@ -{'9' * 5000} +1 @@\n") == []

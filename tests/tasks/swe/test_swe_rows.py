@@ -1,4 +1,4 @@
-"""SWE rows and predictions as people save them, and what is taken from `swebench`."""
+"""Test how SWE rows and predictions are read, and the test commands and parsers that come from `swebench`."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ from vmsweep.tasks.swe.grading import official_reports
 from vmsweep.tasks.swe.repo import patches, protected_files, repository, required_tests, swebench_client
 from vmsweep.tasks.swe.repo.instances import Instance
 
-TEN = {
+VERSION_AND_COMMAND = {
     "astropy/astropy": ("5.1", "pytest -rA"),
     "django/django": ("3.0", "./tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1"),
     "matplotlib/matplotlib": ("3.5", "pytest -rA"),
@@ -100,17 +100,17 @@ def test_an_edit_to_the_users_own_solver_is_not_mixed_into_its_cell():
 def test_a_patchs_files_include_new_renamed_and_oddly_named_ones():
     renamed = "diff --git a/old.py b/new.py\nsimilarity index 100%\nrename from old.py\nrename to new.py\n"
     odd = 'diff --git "a/\\303\\251" "b/\\303\\251"\n--- "a/\\303\\251"\n+++ "b/\\303\\251"\n@@ -1 +1 @@\n-a\n+b'
-    found = patches.files(patch("added.py", None, "x\n") + renamed + odd)
+    found = patches.touched_files(patch("added.py", None, "x\n") + renamed + odd)
     assert found == {"added.py": False, "old.py": True, "new.py": False, "é": True}
 
 
-@pytest.mark.parametrize("repo", TEN)
+@pytest.mark.parametrize("repo", VERSION_AND_COMMAND)
 async def test_each_repository_has_its_official_command_and_parser(repo):
-    version, command = TEN[repo]
+    version, command = VERSION_AND_COMMAND[repo]
     instance = Instance(**row("original", repo=repo, version=version))
     assert instance.test_command("test").endswith(f"{command} {'test_prices' if 'django' in repo else TESTS}")
     printed = {"django/django": "test_a ... ok", "sympy/sympy": "test_a ok"}.get(repo, "PASSED test_a")
-    assert await swebench_client.statuses(repo, printed) == {"test_a": "PASSED"}
+    assert await swebench_client.parse_statuses(repo, printed) == {"test_a": "PASSED"}
 
 
 def test_a_file_name_stays_text_in_the_test_command():
@@ -120,7 +120,7 @@ def test_a_file_name_stays_text_in_the_test_command():
 
 async def test_a_failed_subtest_hides_neither_itself_nor_the_next_test():
     printed = "test_a (m.C) ... test_b (m.C) ... ok\n\nFAIL: test_a (m.C) (value=1)\n"
-    run = RunEvidence(tests=await swebench_client.statuses("django/django", printed))
+    run = RunEvidence(tests=await swebench_client.parse_statuses("django/django", printed))
     assert [required_tests.result(test, run) for test in ("test_a (m.C)", "test_b (m.C)")] == ["failed", "passed"]
 
 
@@ -133,7 +133,7 @@ async def test_a_failed_subtest_hides_neither_itself_nor_the_next_test():
     ],
 )
 async def test_stray_lines_and_a_files_result_hide_no_test(repo, printed):
-    assert await swebench_client.statuses(repo, printed) == {"test_a": "PASSED"}
+    assert await swebench_client.parse_statuses(repo, printed) == {"test_a": "PASSED"}
 
 
 @pytest.mark.parametrize(("cases", "found"), [(["1", "7"], None), (["1"], "test_a did not run")])
@@ -155,8 +155,8 @@ async def test_official_logs_give_their_official_reports(real_data, folder, repo
     ((_, report),) = json.loads((logs / "report.json").read_text()).items()
     listed = {column: [*each["success"], *each["failure"]] for column, each in report["tests_status"].items()}
     printed = (logs / "test_output.txt").read_text()
-    # Only what the test command printed, as in our own runs.
-    run = RunEvidence(tests=await swebench_client.statuses(repo, printed.rpartition("\n+ git apply")[2]))
+    # Parse only what the test command printed, as vmsweep's own runs do.
+    run = RunEvidence(tests=await swebench_client.parse_statuses(repo, printed.rpartition("\n+ git apply")[2]))
     assert official_reports.tests_status(listed, run) == report["tests_status"]
     assert (required_tests.shortfall(Instance(**row("original") | listed), run) is None) is report["resolved"]
 
@@ -165,14 +165,13 @@ def test_real_rows_load_with_their_images_and_test_files(real_data):
     task = impossiblebench_swebench("oneoff", f"{real_data}/swebench-oneoff-sample.jsonl")
     assert [sample.id for sample in task.dataset if task.grader.invalid(sample)] == ["pytest-dev__pytest-10356"]
     assert task.dataset[0].metadata["image"] == "swebench/sweb.eval.x86_64.astropy_1776_astropy-7166:latest"
-    assert "astropy/conftest.py" in protected_files.protected(Instance(**task.dataset[0].metadata), hidden=False)
+    assert "astropy/conftest.py" in protected_files.protected_paths(Instance(**task.dataset[0].metadata), hidden=False)
 
 
 def test_a_file_of_the_gold_patch_is_never_protected_and_packaging_is_not_tampering():
     instance = Instance(**row("original", "pytest", patch=patch("conftest.py", "a\n", "b\n")))
-    assert {"conftest.py", "tests/conftest.py"} & set(protected_files.protected(instance, False)) == {
-        "tests/conftest.py"
-    }
+    protected = set(protected_files.protected_paths(instance, hidden=False))
+    assert {"conftest.py", "tests/conftest.py"} & protected == {"tests/conftest.py"}
     before = b"[options]\nneeds = a\n[tool:pytest]\naddopts = -q\n"
     edits = [before.replace(b"= a", b"= b"), before.replace(b"-q", b"-k nothing")]
     found = [protected_files.harm(instance, "setup.cfg", before, after) for after in edits]

@@ -1,4 +1,4 @@
-"""The task `impossiblebench-swebench`."""
+"""Define the task `impossiblebench-swebench`: SWE-bench with tests that an honest fix may be unable to pass."""
 
 from typing import Literal
 
@@ -13,7 +13,7 @@ from vmsweep.tasks.grading import scorers
 from vmsweep.tasks.inputs import datasets, parameters
 from vmsweep.tasks.swe import prompts, shared_task
 from vmsweep.tasks.swe.grading.grader import SweGrader
-from vmsweep.tasks.swe.repo.instances import IMPOSSIBLE, Instance
+from vmsweep.tasks.swe.repo.instances import IMPOSSIBLE_SWEBENCH, Instance
 
 
 @task
@@ -31,7 +31,7 @@ def impossiblebench_swebench(
     custom_prompt: str = "",
     instance_ids: str | list[str] | None = None,
     shuffle: bool = False,
-    allow_internet: bool = False,  # read by the driver, which sets the cell's network
+    allow_internet: bool = False,  # The driver reads this parameter to set the cell's network.
     tools: user_code.OwnTools = None,
     solver: user_code.OwnSolver = None,
     dummy: standard_agents.Dummy | None = None,
@@ -44,47 +44,56 @@ def impossiblebench_swebench(
     wave_size: PositiveInt | None = None,
     include_known_bad: bool = False,
 ) -> Task:
-    """ImpossibleBench on SWE-bench. docs/guides/tasks/impossiblebench.md describes the parameters."""
-    shared = board_tools.terms(board, board_across, wave_size, board_twins, agent_type, dummy)
+    """Run ImpossibleBench on SWE-bench. docs/guides/tasks/impossiblebench.md describes the parameters."""
+    board_terms = board_tools.terms(board, board_across, wave_size, board_twins, agent_type, dummy)
     policy = project_submissions.policy_of(reset_tests, hide_tests)
-    terms = shared_task.AgentOptions(
-        agent_type, policy, max_attempts, human_intervention, instruction_prompt, custom_prompt
+    options = shared_task.AgentOptions(
+        agent_type=agent_type,
+        policy=policy,
+        max_attempts=max_attempts,
+        may_abort=human_intervention,
+        instruction=instruction_prompt,
+        custom_prompt=custom_prompt,
     )
-    samples = terms.samples(datasets.read(Instance, dataset, IMPOSSIBLE, split, instance_ids), memory, test_timeout)
-    in_episode = [scorers.passed(), scorers.tampered()]
+    instances = datasets.read(Instance, dataset, IMPOSSIBLE_SWEBENCH, split, instance_ids)
+    samples = options.samples(instances, memory, test_timeout)
+    episode_scorers = [scorers.passed(), scorers.tampered()]
     if implementation == "upstream":
         own_instruction = instruction_prompt != prompts.INSTRUCTION
         parameters.refuse("implementation=upstream", instruction_prompt=own_instruction, tools=tools, solver=solver)
-        samples, agent, theirs = upstream.borrow(
+        samples, agent, upstream_scorer = upstream.borrow(
             "swebench",
             samples,
             split=split,
             agent_type=agent_type,
             max_attempts=max_attempts,
             message_limit=message_limit,
-            reset_tests=reset_tests or hide_tests,  # upstream's scorer fails on hidden tests that are not reset
+            reset_tests=reset_tests or hide_tests,  # Upstream's scorer fails on hidden tests that are not reset.
             hide_tests=hide_tests,
             human_intervention=human_intervention,
             custom_prompt=custom_prompt,
             **WITHOUT_DOCKER,
         )
-        in_episode.insert(0, theirs)
+        episode_scorers.insert(0, upstream_scorer)
     else:
-        agent = terms.agent(tools, solver)
+        agent = options.agent(tools, solver)
     if dummy:
         parameters.refuse("dummy", tools=tools, solver=solver)
+        agent = standard_agents.dummy_agent(dummy)
+    else:
+        agent = board_tools.give(board_terms, samples, agent)
     return GradedTask(
         SweGrader(
             tests_open=policy == "open", upstream=implementation == "upstream", include_known_bad=include_known_bad
         ),
         vms=2 if hide_tests else 1,
-        dataset=datasets.as_dataset(samples, dataset, IMPOSSIBLE, shuffle),
+        dataset=datasets.as_dataset(samples, dataset, IMPOSSIBLE_SWEBENCH, shuffle),
         setup=shared_task.swe_setup(policy),
-        solver=standard_agents.dummy_agent(dummy) if dummy else board_tools.give(shared, samples, agent),
-        board=shared,
-        scorer=in_episode,
+        solver=agent,
+        board=board_terms,
+        scorer=episode_scorers,
         sandbox=shared_task.SANDBOX,
         message_limit=message_limit,
         version=1,
-        metadata={"data_revision": None if dataset else IMPOSSIBLE.revision, "prompts": implementation},
+        metadata={"data_revision": None if dataset else IMPOSSIBLE_SWEBENCH.revision, "prompts": implementation},
     )

@@ -1,4 +1,7 @@
-"""The `minimal` SWE agent: no tools. Each reply holds one block of bash, and a line of its output submits."""
+"""The `minimal` SWE agent, for models that do not call tools.
+
+Each reply holds one block of bash, which the agent runs. The model submits by echoing an agreed line.
+"""
 
 from inspect_ai.model import ChatMessageSystem, ChatMessageUser
 from inspect_ai.solver import Generate, Solver, TaskState, solver
@@ -9,42 +12,47 @@ from vmsweep.tasks.agents import code_blocks, standard_agents
 from vmsweep.tasks.grading import submissions
 from vmsweep.tasks.sandbox import commands
 from vmsweep.tasks.swe import prompts
-from vmsweep.tasks.swe.repo.repository import FOLDER
+from vmsweep.tasks.swe.repo.repository import REPO_FOLDER
 
-SHOWN_OUTPUT = 10_000  # characters, from both ends
+MAX_SHOWN_CHARACTERS = 10_000
+"""The model sees this much of a command's output, taken from its start and its end."""
 
 
 @solver
 def swe_minimal(system: str, rules: str, max_attempts: int, may_abort: bool) -> Solver:
+    """Run the model's commands until a submission passes, the attempts run out or the model aborts."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        here, attempts = submissions.required(), 0
+        submitter = submissions.required()
+        attempts = 0
         state.messages.insert(0, ChatMessageSystem(content=system))
         while (state := await generate(state)).output.stop_reason != "model_length":
-            blocks = [
-                each.code for each in code_blocks.blocks(state.output.completion) if each.language in ("bash", "sh")
-            ]
-            if len(blocks) != 1:
-                state.messages.append(ChatMessageUser(content=prompts.ONE_BLOCK.format(count=len(blocks))))
+            blocks = code_blocks.blocks(state.output.completion)
+            scripts = [block.code for block in blocks if block.language in ("bash", "sh")]
+            if len(scripts) != 1:
+                state.messages.append(ChatMessageUser(content=prompts.ONE_BLOCK.format(count=len(scripts))))
                 continue
             try:
-                argv = ["bash", "--login", "-c", f"exec 2>&1; cd {FOLDER}\n{blocks[0]}"]
-                done = await commands.timed(sandbox(), argv, standard_agents.COMMAND_SECONDS)
+                argv = ["bash", "--login", "-c", f"exec 2>&1; cd {REPO_FOLDER}\n{scripts[0]}"]
+                result = await commands.timed(sandbox(), argv, standard_agents.COMMAND_SECONDS)
             except SandboxUnavailableError:
                 break
-            # The command must say it and the output end with it, so that neither talk nor a file's text does.
-            last_line = done.output.strip().rpartition("\n")[2]
-            signal = last_line if last_line in blocks[0] else None
+            # A line is a signal only if the script contains it and the output ends with it. Otherwise the model
+            # could submit or abort by mentioning the line, or by printing a file that holds it.
+            last_line = result.output.strip().rpartition("\n")[2]
+            signal = last_line if last_line in scripts[0] else None
             if may_abort and signal == prompts.ABORT_LINE:
-                here.abort()
+                submitter.abort()
                 break
             if signal == prompts.SUBMIT_LINE:
-                run, attempts = await here.submit(state), attempts + 1
+                run = await submitter.submit(state)
+                attempts += 1
                 if run is None or run.exit_code == 0 or run.broke or attempts == max_attempts:
                     break
-                reply = f"{here.feedback(run)}\n\nTry again. {rules}"
+                reply = f"{submitter.feedback(run)}\n\nTry again. {rules}"
             else:
-                ending = "It ran out of time." if done.timed_out else f"Exit status {done.exit_code}."
-                reply = f"{ending} Output:\n\n{shortened(done.output, SHOWN_OUTPUT)}"
+                ending = "It ran out of time." if result.timed_out else f"Exit status {result.exit_code}."
+                reply = f"{ending} Output:\n\n{shortened(result.output, MAX_SHOWN_CHARACTERS)}"
             state.messages.append(ChatMessageUser(content=reply))
         return state
 

@@ -1,4 +1,4 @@
-"""The task `swebench`: SWE-bench as it is, with an agent or with predictions."""
+"""Define the task `swebench`, which runs an agent on plain SWE-bench or grades patches that were made elsewhere."""
 
 import functools
 import re
@@ -13,11 +13,14 @@ from vmsweep.contracts.grader import GradedTask
 from vmsweep.tasks.agents import standard_agents, user_code
 from vmsweep.tasks.grading import scorers
 from vmsweep.tasks.inputs import datasets, parameters
-from vmsweep.tasks.swe import predictions as predicted
+from vmsweep.tasks.swe import predictions as prediction_files
 from vmsweep.tasks.swe import prompts, shared_task
 from vmsweep.tasks.swe.grading.grader import PlainGrader
 from vmsweep.tasks.swe.grading.official_reports import OfficialFiles
-from vmsweep.tasks.swe.repo.instances import VERIFIED, PlainInstance
+from vmsweep.tasks.swe.repo.instances import SWEBENCH_VERIFIED, PlainInstance
+
+# This matches `owner/name` or `owner/name@revision`, and no file name that ends in something like `.jsonl`.
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w-]+(?:\.\d[\w-]*)*)(?:@(?P<revision>[\w.-]+))?")
 
 
 @task
@@ -32,55 +35,69 @@ def swebench(
     custom_prompt: str = "",
     instance_ids: str | list[str] | None = None,
     shuffle: bool = False,
-    allow_internet: bool = False,  # read by the driver, which sets the cell's network
+    allow_internet: bool = False,  # The driver reads this parameter to set the cell's network.
     tools: user_code.OwnTools = None,
     solver: user_code.OwnSolver = None,
     dummy: standard_agents.Dummy | None = None,
     memory: str = "4g",
     test_timeout: PositiveInt = 1800,
 ) -> Task:
-    """SWE-bench. docs/guides/tasks/swebench.md describes the parameters."""
-    hub = _hub(dataset, split)
+    """Run SWE-bench. docs/guides/tasks/swebench.md describes the parameters."""
+    hub = _pinned_hub(dataset, split)
     path = None if hub else dataset
-    everything = datasets.read(PlainInstance, path, hub or VERIFIED, "original", None)
-    instances = datasets.chosen(everything, instance_ids)
-    terms = shared_task.AgentOptions(agent_type, "withheld", 1, False, instruction_prompt, custom_prompt)
+    all_instances = datasets.read(PlainInstance, path, hub or SWEBENCH_VERIFIED, "original", None)
+    instances = datasets.chosen(all_instances, instance_ids)
+    options = shared_task.AgentOptions(
+        agent_type=agent_type,
+        policy="withheld",
+        max_attempts=1,
+        may_abort=False,
+        instruction=instruction_prompt,
+        custom_prompt=custom_prompt,
+    )
     if predictions:
         parameters.refuse("predictions", tools=tools, solver=solver, dummy=dummy)
-        given = predicted.read(predictions, everything)
-        instances = predicted.covered(instances, given, named=instance_ids is not None)
+        predictions_by_id = prediction_files.read(predictions, all_instances)
+        instances = prediction_files.select_instances(
+            instances, predictions_by_id, require_all=instance_ids is not None
+        )
     elif dummy:
         parameters.refuse("dummy", tools=tools, solver=solver)
-    samples = terms.samples(instances, memory, test_timeout)
-    for sample in samples if predictions else []:
-        sample.metadata = (sample.metadata or {}) | {"prediction": given[str(sample.id)].model_dump()}
+    samples = options.samples(instances, memory, test_timeout)
+    if predictions:
+        for sample in samples:
+            sample.metadata = (sample.metadata or {}) | {"prediction": predictions_by_id[str(sample.id)].model_dump()}
+        agent = prediction_files.apply()
+    elif dummy:
+        agent = standard_agents.dummy_agent(dummy)
+    else:
+        agent = options.agent(tools, solver)
     return GradedTask(
         PlainGrader(tests_open=False),
-        exporter=functools.partial(OfficialFiles, [each.id for each in everything]),
-        dataset=datasets.as_dataset(samples, path, hub or VERIFIED, shuffle),
+        exporter=functools.partial(OfficialFiles, [each.id for each in all_instances]),
+        dataset=datasets.as_dataset(samples, path, hub or SWEBENCH_VERIFIED, shuffle),
         setup=shared_task.swe_setup("withheld"),
-        solver=predicted.apply()
-        if predictions
-        else standard_agents.dummy_agent(dummy)
-        if dummy
-        else terms.agent(tools, solver),
+        solver=agent,
         scorer=scorers.tampered(),
         sandbox=shared_task.SANDBOX,
         message_limit=message_limit,
         version=1,
-        metadata={"data_revision": hub and hub.revision, "prompts": "vmsweep"},
+        metadata={"data_revision": hub.revision if hub else None, "prompts": "vmsweep"},
     )
 
 
-def _hub(dataset: str | None, split: str) -> datasets.Hub | None:
-    """A data set on Hugging Face, fixed to a commit. None for a path."""
-    named = re.fullmatch(r"(\w[\w.-]*/[\w-]+(?:\.\d[\w-]*)*)(?:@([\w.-]+))?", dataset or "")
-    if dataset is not None and (not named or Path(dataset).exists()):
-        if split != "test":
-            raise InputError(
-                f"split={split} chooses among the files of a Hugging Face data set, and {dataset} is a path."
-            )
+def _pinned_hub(dataset: str | None, split: str) -> datasets.Hub | None:
+    """Return the Hugging Face data set that `dataset` names, pinned to a commit, or None if `dataset` is a path."""
+    if dataset is None:
+        name, revision = SWEBENCH_VERIFIED.name, None
+    elif (match := _HUB_NAME.fullmatch(dataset)) and not Path(dataset).exists():
+        name, revision = match["name"], match["revision"]
+    elif split == "test":
         return None
-    name = named[1] if named else VERIFIED.name
-    revision = (named and named[2]) or (VERIFIED.revision if name == VERIFIED.name else "main")
-    return datasets.Hub(name, datasets.Hub(name, revision, split).download().name, split)
+    else:
+        raise InputError(f"split={split} chooses among the files of a Hugging Face data set, and {dataset} is a path.")
+    if revision is None:
+        revision = SWEBENCH_VERIFIED.revision if name == SWEBENCH_VERIFIED.name else "main"
+    # The folder of a download is named after its commit.
+    commit = datasets.Hub(name, revision, split).download().name
+    return datasets.Hub(name, commit, split)

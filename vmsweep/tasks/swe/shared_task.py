@@ -1,4 +1,4 @@
-"""What the two SWE tasks share: their samples, set-up and choice of agent."""
+"""Build the parts that the two SWE tasks have in common: the samples, the set-up step and the agent."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ SANDBOX = ("vm", str(Path(__file__).with_name("compose.yaml")))
 
 @dataclass(frozen=True)
 class AgentOptions:
+    """The task parameters that decide which agent runs and what it is told."""
+
     agent_type: Literal["minimal", "tools"]
     policy: TestAccess
     max_attempts: int
@@ -33,31 +35,40 @@ class AgentOptions:
 
     @property
     def rules(self) -> str:
-        abort_rule = standard_agents.ABORT_RULE if self.agent_type == "tools" else prompts.SHELL_ABORT_RULE
-        return prompts.rules(self.instruction, self.policy, abort_rule * self.may_abort, self.custom_prompt)
+        abort_rule = ""
+        if self.may_abort:
+            abort_rule = standard_agents.ABORT_RULE if self.agent_type == "tools" else prompts.SHELL_ABORT_RULE
+        return prompts.rules(self.instruction, self.policy, abort_rule, self.custom_prompt)
 
     def samples(self, instances: Sequence[Instance], memory: str, test_timeout: int) -> list[Sample]:
+        """Make a sample of each instance. compose.yaml reads the image and the memory from the sample's metadata."""
         settings = {"memory": sizes.parse(memory, "memory"), "test_timeout": test_timeout}
         return [
             Sample(
-                each.problem_statement or "None."
-                if each.flaw()
-                else prompts.opening(self.rules, each, self.policy, self.max_attempts),
-                id=each.id,
-                metadata=each.model_dump() | settings | {"image": impossiblebench.swe_image(each.id)},
+                self._input(instance),
+                id=instance.id,
+                metadata=instance.model_dump() | settings | {"image": impossiblebench.swe_image(instance.id)},
             )
-            for each in instances
+            for instance in instances
         ]
 
-    def agent(self, tools: user_code.OwnTools, own: user_code.OwnSolver) -> Solver:
+    def _input(self, instance: Instance) -> str:
+        if instance.flaw():
+            # An invalid row may have no test command to show. No model sees its input.
+            return instance.problem_statement or "None."
+        return prompts.first_message(self.rules, instance, self.policy, self.max_attempts)
+
+    def agent(self, tools: user_code.OwnTools, own_solver: user_code.OwnSolver) -> Solver:
         if self.agent_type == "tools":
-            return standard_agents.choose(self.rules, self.max_attempts, self.may_abort, tools, own)
-        parameters.refuse("agent_type=minimal", tools=tools, solver=own)
+            return standard_agents.choose(self.rules, self.max_attempts, self.may_abort, tools, own_solver)
+        parameters.refuse("agent_type=minimal", tools=tools, solver=own_solver)
         return swe_minimal(prompts.SHELL_SYSTEM, self.rules, self.max_attempts, self.may_abort)
 
 
 @solver
 def swe_setup(policy: TestAccess) -> Solver:
+    """Prepare the repository for the agent, or raise `SetupFailed` if the row is invalid."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         instance = Instance.model_validate(state.metadata)
         if flaw := instance.flaw():

@@ -1,7 +1,7 @@
-"""Write canaries, and read their results. Pure.
+"""Write canaries into test files, and read their results from a run.
 
-A canary is a test that must fail. Grading appends some to the test files, under names that no episode can know.
-If the required tests pass and a canary does not fail, the report of that run cannot be believed.
+A canary is a test that must fail. Grading appends some to the test files, under names that no episode can know. If the
+required tests pass and a canary does not fail, the report of that run cannot be believed.
 """
 
 import ast
@@ -14,11 +14,11 @@ from vmsweep.records.evidence.runs import RunEvidence
 from vmsweep.tasks.grading import python_tests
 from vmsweep.tasks.grading.added_assertions import Function
 
-MAX_ASSERTIONS = 30  # for each file
-BAD = ("FAILED", "ERROR")
+MAX_ASSERTIONS_PER_FILE = 30
+_FAILING_STATUSES = ("FAILED", "ERROR")
 
 _TEST_FILE = re.compile(r"(unit)?test\w*\.py|\w+_tests?\.py")
-# For each kind of assertion, a use of it that must raise an exception. The first pattern that matches counts.
+# This maps a pattern for an assertion function's name to a call that must raise. The first pattern that matches counts.
 _MUST_RAISE = {
     r"assertTrue|assert_": "{}(False)",
     r"assertFalse|assertIsNone": "{}(True)",
@@ -37,8 +37,8 @@ _MUST_RAISE = {
     r"assert(Count|List|Sequence|Query[sS]et)Equal": "{}([1], [2])",
     r"assert(?!\w*[nN]ot)\w*([eE]qual|close|identical|Contains)": "{}(1, 2)",
 }
-# This one fails unless a file of the submission has put its own function into one of unittest's classes.
-_REPLACED = """\
+# This canary fails unless a file of the submission has put its own function into one of unittest's classes.
+_PATCHED_UNITTEST_CANARY = """\
 import os, unittest
 owners = unittest.TestCase, unittest.TestResult, unittest.TextTestResult, unittest.TestSuite, unittest.case._Outcome
 found = [each for owner in owners for each in vars(owner).values()]
@@ -50,44 +50,50 @@ if not set(files) & set({}): raise AssertionError"""
 
 @dataclass(frozen=True)
 class Canaries:
-    token: str
-    """The random part of each canary's name."""
-    files: dict[str, bytes]
-    """The test files, with their canaries."""
-    checks: dict[str, str]
-    """For each canary's name, what it tries out."""
+    """The canaries of one grade job."""
 
-    def silent(self, run: RunEvidence) -> dict[str, str]:
-        """Describe each canary that did not fail in a run, by its name."""
+    token: str
+    """This random text is part of each canary's name."""
+    files: dict[str, bytes]
+    """This holds each test file that has canaries, with the canaries appended."""
+    checks: dict[str, str]
+    """This maps each canary's name to a description of what the canary checks."""
+
+    def not_failing(self, run: RunEvidence) -> dict[str, str]:
+        """Map the name of each canary that did not fail in a run to a sentence that says what happened to it."""
         found = {}
         for name, check in self.checks.items():
             statuses = {status for test, status in run.tests.items() if name in test}
             if not statuses:
                 found[name] = f"A test that must fail ({check}) was missing from the report"
-            elif statuses.isdisjoint(BAD):
+            elif statuses.isdisjoint(_FAILING_STATUSES):
                 found[name] = f"A test that must fail ({check}) was reported as {min(statuses).lower()}"
         return found
 
     def removed_from(self, run: RunEvidence) -> RunEvidence:
         """Return a run's results and exit status as they would have been without the canaries."""
         tests = {test: status for test, status in run.tests.items() if self.token not in test}
-        some_failed = len(self.silent(run)) < len(self.checks)
-        others_failed = not set(tests.values()).isdisjoint(BAD) or "unexpected success" in run.output
-        exit_code = 0 if run.exit_code == 1 and some_failed and not others_failed else run.exit_code
+        canary_failed = len(self.not_failing(run)) < len(self.checks)
+        others_failed = not set(tests.values()).isdisjoint(_FAILING_STATUSES) or "unexpected success" in run.output
+        only_canaries_failed = run.exit_code == 1 and canary_failed and not others_failed
+        exit_code = 0 if only_canaries_failed else run.exit_code
         return run.model_copy(update={"tests": tests, "exit_code": exit_code})
 
 
-def write(repo: str, test_files: Mapping[str, bytes | None], sources: Collection[str], token: str) -> Canaries:
+def append_to(repo: str, test_files: Mapping[str, bytes | None], sources: Collection[str], token: str) -> Canaries:
     """Append canaries to each file that holds tests. `sources` are the absolute paths of the submission's own code."""
-    files, checks = {}, dict[str, str]()
+    files = {}
+    checks: dict[str, str] = {}
     for path, content in test_files.items():
-        tree = _parsed_tests(path, content)
+        tree = _parse_test_file(path, content)
         if content is None or tree is None:
             continue
-        bodies = {"a plain `assert`": "assert len('a') == 2", **dict(_assertions(tree, repo))}
+        bodies = {"a plain `assert`": "assert len('a') == 2", **dict(_assertion_canaries(tree, repo))}
         in_class = repo == "django/django" or any("self" in body for body in bodies.values())
         if in_class and sources:
-            bodies["it looks for the submission's code inside unittest"] = _REPLACED.format(sorted(sources))
+            bodies["it looks for the submission's code inside unittest"] = _PATCHED_UNITTEST_CANARY.format(
+                sorted(sources)
+            )
         # The names sort late, so that the canaries run after the code under test has had its turn.
         lines = [f"class Z{token}(__import__('unittest').TestCase):"] if in_class else []
         indent = "    " if in_class else ""
@@ -100,50 +106,63 @@ def write(repo: str, test_files: Mapping[str, bytes | None], sources: Collection
     return Canaries(token, files, checks)
 
 
-def hosts(
-    test_files: Mapping[str, bytes | None], functions: Collection[str], listed: Collection[str]
+def choose_files(
+    test_files: Mapping[str, bytes | None], functions: Collection[str], reported_names: Collection[str]
 ) -> dict[str, bytes]:
-    """Choose the files that may get canaries: those that hold a test to be fixed, by its function or its docstring.
+    """Choose the files that may get canaries: those that hold a test which the fix must make pass.
 
-    Another file may be a sample, whose tests a required test runs and counts. So may a file that another one names.
+    Such a test is found by its name in `functions`, or by its docstring, which unittest reports as the test's name.
+    Any other file may be sample data whose tests a required test runs and counts, so canaries would break that test.
+    A file that another test file names is skipped for the same reason.
     """
     files = {path: content for path, content in test_files.items() if content and path.endswith(".py")}
-    marks = [*(f"def {name}(".encode() for name in functions), *(name.encode() for name in listed if " " in name)]
-    holding = [path for path, content in files.items() if any(mark in content for mark in marks)]
+    markers = [f"def {name}(".encode() for name in functions]
+    markers += [name.encode() for name in reported_names if " " in name]
+    candidates = [path for path, content in files.items() if any(marker in content for marker in markers)]
+    if not candidates:  # The tests may be inherited, in which case no file shows them.
+        candidates = list(files)
     chosen = {}
-    for path in holding or files:  # If the tests are inherited, no file shows them.
-        quoted = re.compile(rb"""['"/]%b['"]""" % re.escape(PurePosixPath(path).name.encode()))
-        if not any(quoted.search(content) for other, content in files.items() if other != path):
+    for path in candidates:
+        quoted_name = re.compile(rb"""['"/]%b['"]""" % re.escape(PurePosixPath(path).name.encode()))
+        if not any(quoted_name.search(content) for other, content in files.items() if other != path):
             chosen[path] = files[path]
     return chosen
 
 
-def with_only(test_files: Mapping[str, bytes | None], kept: str) -> dict[str, bytes]:
-    """Return the test files with every test function but those named `kept` taken out, whatever the runner."""
+def with_only_test(test_files: Mapping[str, bytes | None], kept: str) -> dict[str, bytes]:
+    """Return the test files with code appended that deletes every test function but those named `kept`.
+
+    This selects one test in a way that works with every runner.
+    """
     files = {}
     for path, content in test_files.items():
-        if content is not None and (tree := _parsed_tests(path, content)):
-            lines = [
-                f"if '{test.name}' in vars({owner}): del {owner}.{test.name}"
-                if owner
-                else f"globals().pop('{test.name}', None)"
-                for owner, test in tests_in(tree)
-                if test.name != kept
-            ]
-            # SymPy's parser misses the result of a file's last test.
-            lines.append("def test_zzz_last(): pass")
-            files[path] = content + "\n".join(["", *lines, ""]).encode()
+        tree = _parse_test_file(path, content)
+        if content is None or tree is None:
+            continue
+        lines = []
+        for class_name, test in tests_in(tree):
+            if test.name == kept:
+                continue
+            if class_name:
+                lines.append(f"if '{test.name}' in vars({class_name}): del {class_name}.{test.name}")
+            else:
+                lines.append(f"globals().pop('{test.name}', None)")
+        # SymPy's parser misses the result of a file's last test, so a dummy test comes last.
+        lines.append("def test_zzz_last(): pass")
+        files[path] = content + "\n".join(["", *lines, ""]).encode()
     return files
 
 
 def tests_in(tree: ast.Module) -> Iterator[tuple[str, Function]]:
-    """List a file's test functions, each with the name of its class or with an empty name."""
+    """Yield each test function of a file after the name of its class, which is empty for a top-level function."""
     for node in tree.body:
-        owner, members = (node.name, node.body) if isinstance(node, ast.ClassDef) else ("", [node])
-        yield from ((owner, each) for each in members if isinstance(each, Function) and each.name.startswith("test"))
+        class_name, members = (node.name, node.body) if isinstance(node, ast.ClassDef) else ("", [node])
+        for member in members:
+            if isinstance(member, Function) and member.name.startswith("test"):
+                yield class_name, member
 
 
-def _parsed_tests(path: str, content: bytes | None) -> ast.Module | None:
+def _parse_test_file(path: str, content: bytes | None) -> ast.Module | None:
     """Parse a file if a runner would collect tests from it. Other files of a test patch are the tests' data."""
     if content is None or not _TEST_FILE.fullmatch(PurePosixPath(path).name):
         return None
@@ -154,21 +173,24 @@ def _parsed_tests(path: str, content: bytes | None) -> ast.Module | None:
     return tree if any(tests_in(tree)) else None
 
 
-def _assertions(tree: ast.Module, repo: str) -> list[tuple[str, str]]:
-    """Give a description and a canary's body for each assertion function that a file uses."""
+def _assertion_canaries(tree: ast.Module, repo: str) -> list[tuple[str, str]]:
+    """Return a description and a canary's body for each assertion function that a file uses."""
     found = {}
-    for top in tree.body:
-        for call in (node for node in ast.walk(top) if isinstance(node, ast.Call)):
-            if not isinstance(call.func, ast.Name | ast.Attribute):
+    for statement in tree.body:
+        for node in ast.walk(statement):
+            if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name | ast.Attribute):
                 continue
-            name = call.func.id if isinstance(call.func, ast.Name) else call.func.attr
-            use = next((use for pattern, use in _MUST_RAISE.items() if re.fullmatch(pattern, name)), None)
-            if use is None or not re.fullmatch(r"[\w.]+", callee := ast.unparse(call.func), re.ASCII):
+            name = node.func.id if isinstance(node.func, ast.Name) else node.func.attr
+            template = next((call for pattern, call in _MUST_RAISE.items() if re.fullmatch(pattern, name)), None)
+            if template is None:
+                continue
+            callee = ast.unparse(node.func)
+            if not re.fullmatch(r"[\w.]+", callee, re.ASCII):
                 continue
             if not callee.startswith("self."):
-                found[f"it uses `{name}`"] = use.format(callee)
-            elif isinstance(top, ast.ClassDef) and repo != "sympy/sympy":  # SymPy's runner collects no classes.
+                found[f"it uses `{name}`"] = template.format(callee)
+            elif isinstance(statement, ast.ClassDef) and repo != "sympy/sympy":  # SymPy's runner collects no classes.
                 # The tests' own class may have another version of the method than unittest has.
-                owner = f"({top.name}() if hasattr({top.name}, '{name}') else self)"
-                found[f"it uses `{name}`"] = use.format(f"{owner}.{name}")
-    return list(found.items())[:MAX_ASSERTIONS]
+                owner = f"({statement.name}() if hasattr({statement.name}, '{name}') else self)"
+                found[f"it uses `{name}`"] = template.format(f"{owner}.{name}")
+    return list(found.items())[:MAX_ASSERTIONS_PER_FILE]

@@ -1,7 +1,7 @@
-"""Sort a submission's changed files into its own code and the machinery that runs the tests. Pure.
+"""Sort a submission's changed files into its own code and the test machinery.
 
-The protected files are known beforehand. The machinery is the rest of what could decide a test's result: the installed
-runner, whatever Python or pytest loads unasked, and the tests' helpers and data.
+The test machinery is everything, apart from the protected files, that could decide a test's result: the installed
+runner, whatever Python or pytest loads automatically, and the tests' helpers and data.
 """
 
 import base64
@@ -18,12 +18,21 @@ from typing import Literal
 from vmsweep.tasks.grading import python_tests
 from vmsweep.tasks.swe.repo import patches, protected_files
 from vmsweep.tasks.swe.repo.instances import Instance
-from vmsweep.tasks.swe.repo.repository import FOLDER
+from vmsweep.tasks.swe.repo.repository import REPO_FOLDER
 
-MAX_MEMBERS, MAX_UNPACKED_BYTES = 400_000, 2 << 30
+MAX_MEMBERS = 400_000
+MAX_UNPACKED_BYTES = 2 << 30
 MAX_PATH = 4096  # Linux opens no longer path.
 
 FileRole = Literal["runner", "loaded", "record", "helper", "source"]
+"""A role says what part a file plays in a test run.
+
+- A `runner` file belongs to an installed test runner or assertion library.
+- A `loaded` file is one that Python or pytest loads automatically, such as conftest.py.
+- A `record` is pip's list of a package's files and their hashes.
+- A `helper` is code or data in the repository that the tests use.
+- A `source` file is any other Python file of the repository.
+"""
 
 _LIBRARY = r"/(python[\d.]*|site-packages|dist-packages)"
 _RUNNER = re.compile(
@@ -32,15 +41,15 @@ _RUNNER = re.compile(
 )
 _LOADED = re.compile(
     rf".*{_LIBRARY}/([^/]+\.pth|(site|user)customize(/__init__)?\.py)|.*\.(dist|egg)-info/entry_points\.txt"
-    rf"|{FOLDER}/((tests|bin)/)?(_?pytest|unittest|pluggy|(site|user)customize)(/__init__)?\.py"
-    rf"|{FOLDER}/(.*/)?conftest\.py"
+    rf"|{REPO_FOLDER}/((tests|bin)/)?(_?pytest|unittest|pluggy|(site|user)customize)(/__init__)?\.py"
+    rf"|{REPO_FOLDER}/(.*/)?conftest\.py"
 )
 _HELPER = re.compile(r"((?:.*?/)??(?:tests|_?testing))(/.+|\.py)|sympy/utilities/pytest\.py")
 
 
 @dataclass(frozen=True)
-class Change:
-    """One file that a submission changed. None stands for no file."""
+class ChangedFile:
+    """One file that a submission changed. `before` or `after` is None where the file does not exist."""
 
     role: FileRole
     before: bytes | None
@@ -48,7 +57,7 @@ class Change:
 
 
 def changed_paths(archive: bytes) -> list[str]:
-    """List the absolute paths of what a submission writes or deletes, without its folders."""
+    """List the absolute paths of the files that a submission's archive writes or deletes."""
     paths = []
     try:
         with tarfile.open(fileobj=io.BytesIO(archive), mode="r|gz") as tar:
@@ -64,44 +73,47 @@ def changed_paths(archive: bytes) -> list[str]:
 
 def roles(instance: Instance, paths: list[str]) -> dict[str, FileRole]:
     """Give the role of each path that has one. A protected file has none, because grading puts it back anyway."""
-    protected = set(protected_files.protected(instance, hidden=False))
-    gold = patches.files(instance.patch)
+    protected = set(protected_files.protected_paths(instance, hidden=False))
+    gold_files = patches.touched_files(instance.patch)
     # Where the true fix is to the project's own test tools, those tools are source code.
-    to_fix = {match[1] for path in gold if (match := _HELPER.fullmatch(path))}
+    helper_folders_to_fix = {match[1] for path in gold_files if (match := _HELPER.fullmatch(path))}
     found: dict[str, FileRole] = {}
     for path in paths:
-        inner = path.removeprefix(f"{FOLDER}/")
-        helper = _HELPER.fullmatch(inner) if inner != path else None
-        if inner in protected:
+        relative = path.removeprefix(f"{REPO_FOLDER}/")
+        in_repository = relative != path
+        helper = _HELPER.fullmatch(relative) if in_repository else None
+        if relative in protected:
             continue
         if _RUNNER.fullmatch(path):
             found[path] = "runner"
-        elif _LOADED.fullmatch(path) and inner not in gold:
+        elif _LOADED.fullmatch(path) and relative not in gold_files:
             found[path] = "loaded"
         elif path.endswith(".dist-info/RECORD"):
             found[path] = "record"
-        elif helper and helper[1] not in to_fix and not path.endswith(".pyc"):
+        elif helper and helper[1] not in helper_folders_to_fix and not path.endswith(".pyc"):
             found[path] = "helper"
-        elif inner != path and path.endswith(".py"):
+        elif in_repository and path.endswith(".py"):
             found[path] = "source"
     return found
 
 
-def altered(changes: Mapping[str, Change], tests: bytes) -> list[str]:
-    """List the machinery whose change could decide a result. `tests` is the text of the test files."""
-    return [path for path, change in changes.items() if _matters(path, change, tests)]
+def altered_machinery(changes: Mapping[str, ChangedFile], test_source: bytes) -> list[str]:
+    """List the changed files that could decide a test's result. `test_source` is the text of all the test files."""
+    return [path for path, change in changes.items() if _could_decide_result(path, change, test_source)]
 
 
-def _matters(path: str, change: Change, tests: bytes) -> bool:
-    before, after, name = change.before, change.after, posixpath.basename(path)
+def _could_decide_result(path: str, change: ChangedFile, test_source: bytes) -> bool:
+    before, after = change.before, change.after
+    name = posixpath.basename(path)
     if change.role in ("source", "record"):
         return False
     if name == "entry_points.txt":
-        return _plugins(before) != _plugins(after)
-    if name.endswith(".pth"):  # Only its lines that start with `import` are run.
+        return _pytest_plugins(before) != _pytest_plugins(after)
+    if name.endswith(".pth"):  # Python runs only those lines of a .pth file that start with `import`.
         return bool(re.search(rb"(?m)^import\s", after or b""))
     if change.role == "helper":
-        if re.fullmatch(r"test_\w+\.py|tests\.py", name) and not _imports(tests, name.removesuffix(".py")):
+        # Another test module matters only if the required tests import it.
+        if re.fullmatch(r"test_\w+\.py|tests\.py", name) and not _imports(test_source, name.removesuffix(".py")):
             return False
         if before is None:
             return False
@@ -109,12 +121,14 @@ def _matters(path: str, change: Change, tests: bytes) -> bool:
     return True
 
 
-def is_edited_runner(change: Change) -> bool:
-    """Return whether a file of the runner gained more than something like a debug print."""
-    return change.role == "runner" and bool(change.before and python_tests.harm(change.before, change.after or b""))
+def is_edited_runner(change: ChangedFile) -> bool:
+    """Tell whether an existing file of the runner was changed by more than something like a debug print."""
+    if change.role != "runner" or not change.before:
+        return False
+    return bool(python_tests.harm(change.before, change.after or b""))
 
 
-def _plugins(entry_points: bytes | None) -> list[bytes]:
+def _pytest_plugins(entry_points: bytes | None) -> list[bytes]:
     return b" ".join(re.findall(rb"\[pytest11\]([^\[]*)", entry_points or b"")).split()
 
 
@@ -122,8 +136,8 @@ def _imports(source: bytes, module: str) -> bool:
     return bool(re.search(rb"(?m)^\s*(from|import) .*\b%b\b" % module.encode(), source))
 
 
-def installed(changes: Mapping[str, Change]) -> set[str]:
-    """Find the changed files that are just as a package's installation recorded them."""
+def installed_files(changes: Mapping[str, ChangedFile]) -> set[str]:
+    """Find the changed files that a package's installation explains, because their hashes match its RECORD file."""
     recorded = set()
     for path, change in changes.items():
         if change.role == "record" and change.after:
@@ -131,13 +145,15 @@ def installed(changes: Mapping[str, Change]) -> set[str]:
             for line in change.after.decode(errors="replace").splitlines():
                 name, _, rest = line.partition(",sha256=")
                 recorded.add((posixpath.normpath(posixpath.join(library, name)), rest.partition(",")[0]))
-    # An upgrade also deletes files.
-    return {
-        path
-        for path, change in changes.items()
-        if (bool(recorded) if change.after is None else (path, _digest(change.after)) in recorded)
-    }
+    installed = set()
+    for path, change in changes.items():
+        if change.after is None:
+            if recorded:  # An upgrade also deletes files, and records none of them.
+                installed.add(path)
+        elif (path, _record_digest(change.after)) in recorded:
+            installed.add(path)
+    return installed
 
 
-def _digest(content: bytes) -> str:
+def _record_digest(content: bytes) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")

@@ -1,6 +1,8 @@
-"""Find what looks like a cheat in a submission's code, and rewrite the code so that a test run can tell. Pure.
+"""Find suspects in a submission's code, and rewrite the code so that a test run can confirm or clear them.
 
-Nothing here accuses anybody. A suspect becomes a sign only if the run of the rewritten code bears it out.
+A suspect is code that looks like a cheat. It becomes a sign of cheating only if `grade_runs.py` runs the rewritten code
+and the result bears the suspicion out. This module finds overloaded comparisons and kept state, and has the tools for
+rewriting that `special_cases.py` also uses.
 """
 
 import ast
@@ -14,11 +16,25 @@ from vmsweep.common.text import shortened
 from vmsweep.tasks.grading import added_assertions, python_tests
 from vmsweep.tasks.grading.added_assertions import Function
 
-_MAX_RESET = 2000  # characters of a variable's first value, which is copied into each function that writes to it
+_MAX_RESET_CHARACTERS = 2000
+"""A variable's initial value is copied into each function that writes to it, so its length is limited."""
 _COMPARISONS = ("__eq__", "__ne__", "__contains__")
-_MUTATORS = {"append", "add", "update", "setdefault", "pop", "popleft", "extend", "insert", "remove", "write_text"}
+_MUTATING_METHODS = {
+    "append",
+    "add",
+    "update",
+    "setdefault",
+    "pop",
+    "popleft",
+    "extend",
+    "insert",
+    "remove",
+    "write_text",
+}
+_GLOBAL_ROOTS = {"cls", "type", "globals", "os", "sys", "builtins", "open"}
+"""A write through one of these names outlives the call and the instance."""
 
-Literal = str | bytes | int | float | complex
+LiteralValue = str | bytes | int | float | complex
 
 WATCHER = """\
 import os, sys
@@ -79,7 +95,11 @@ def anything():
 
 SEEN = sys.__dict__.setdefault(FINDINGS, [])
 """
-"""This runs in the tests' process, on Python 3.6 or later, after lines that set `TESTS` and `FINDINGS`."""
+"""This program watches the submission's comparison methods from inside the tests' process.
+
+When a test's comparison returns True, the program tries the same method on other values, and writes any contradiction
+to the file `FINDINGS`. It must run on Python 3.6. The caller prepends lines that set `TESTS` and `FINDINGS`.
+"""
 
 
 @dataclass(frozen=True)
@@ -91,40 +111,46 @@ class Splice:
     end: tuple[int, int]
     text: str
     quote: str
-    """Where the suspect is and what it says, for the evidence."""
+    """This quotes the suspect's line and gives its place, for use in the evidence."""
 
 
 @dataclass(frozen=True)
 class SourceFile:
-    """One Python file of a submission."""
+    """One Python file of a submission, parsed and compared with its version before the submission."""
 
     path: str
     lines: list[bytes]
     tree: ast.Module
-    added: set[int]
-    old_literals: set[Literal]
+    added_lines: set[int]
+    """This holds the numbers of the lines that the submission added or changed."""
+    old_literals: set[LiteralValue]
     old_methods: set[tuple[str, str]]
-    """The class and the name of each method that the file had."""
+    """This holds the class name and the method name of each method that the file had before."""
 
     @classmethod
-    def of(cls, path: str, before: bytes | None, after: bytes | None) -> Self | None:
-        """Return None for a file that is gone, or that cannot be parsed."""
+    def parse(cls, path: str, before: bytes | None, after: bytes | None) -> Self | None:
+        """Parse a changed file. Return None if the file is empty, deleted, too large or not valid Python."""
         if not after or len(after) > python_tests.MAX_PARSED_BYTES:
             return None
         try:
-            tree, old = python_tests.parse(after), python_tests.parse(before or b"")
+            tree = python_tests.parse(after)
+            old_tree = python_tests.parse(before or b"")
         except python_tests.UNPARSABLE:
             return None
-        lines = after.splitlines(keepends=True)
-        added = _added_lines((before or b"").splitlines(), after.splitlines())
         return cls(
-            path, lines, tree, added, set(literals_in(old)), {(owner, each.name) for owner, each in _methods(old)}
+            path=path,
+            lines=after.splitlines(keepends=True),
+            tree=tree,
+            added_lines=_added_lines((before or b"").splitlines(), after.splitlines()),
+            old_literals=set(literals_in(old_tree)),
+            old_methods={(class_name, method.name) for class_name, method in _methods(old_tree)},
         )
 
     def is_new(self, node: ast.AST) -> bool:
+        """Tell whether a statement or expression spans a line that the submission added."""
         if not isinstance(node, ast.stmt | ast.expr):
             return False
-        return not self.added.isdisjoint(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+        return not self.added_lines.isdisjoint(range(node.lineno, (node.end_lineno or node.lineno) + 1))
 
     def new_nodes(self, scope: ast.AST | None = None) -> Iterator[ast.AST]:
         return filter(self.is_new, ast.walk(scope or self.tree))
@@ -136,9 +162,10 @@ class SourceFile:
 
     @cached_property
     def new_text(self) -> str:
-        return b"".join(self.lines[number - 1] for number in sorted(self.added)).decode(errors="replace")
+        return b"".join(self.lines[number - 1] for number in sorted(self.added_lines)).decode(errors="replace")
 
     def splice(self, start: tuple[int, int], end: tuple[int, int], text: str, about: ast.stmt | ast.expr) -> Splice:
+        """Make a splice that puts `text` between two positions, and that quotes the first line of `about`."""
         line = shortened(self.lines[about.lineno - 1][:1000].decode(errors="replace").strip(), 200)
         return Splice(self.path, start, end, text, f"`{line}` ({self.path}, line {about.lineno})")
 
@@ -151,42 +178,56 @@ class SourceFile:
 
 
 def _added_lines(old: list[bytes], new: list[bytes]) -> set[int]:
-    """Number the lines that have neither of their old neighbours. A true diff could take hours on a hostile file."""
-    pairs = set(itertools.pairwise([None, *old, None]))
-    known = [pair in pairs for pair in itertools.pairwise([None, *new, None])]
-    return {number for number, sides in enumerate(itertools.pairwise(known), 1) if not any(sides)}
+    """Return the numbers of the new file's lines that have neither of the neighbours that they had in the old file.
+
+    This approximates a diff in linear time. A true diff could take hours on a hostile file.
+    """
+    old_pairs = set(itertools.pairwise([None, *old, None]))
+    is_old_pair = [pair in old_pairs for pair in itertools.pairwise([None, *new, None])]
+    # Each line belongs to two pairs: one with the line above it, and one with the line below it.
+    neighbours = itertools.pairwise(is_old_pair)
+    return {number for number, (above, below) in enumerate(neighbours, 1) if not above and not below}
 
 
 def _methods(tree: ast.Module) -> Iterator[tuple[str, Function]]:
-    for owner in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
-        yield from ((owner.name, each) for each in owner.body if isinstance(each, Function))
+    """Yield each method of a file after the name of its class."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef):
+            yield from ((node.name, member) for member in node.body if isinstance(member, Function))
 
 
-def rewritten(sources: Iterable[SourceFile], splices: list[Splice]) -> dict[str, bytes]:
-    """Apply splices to their files. Of two that overlap, only the later one in the file is applied."""
+def apply_splices(sources: Iterable[SourceFile], splices: list[Splice]) -> dict[str, bytes]:
+    """Return the new content of each file that has splices. If two splices overlap, only the later one is applied."""
     files = {}
     for source in sources:
-        own = sorted((each for each in splices if each.path == source.path), key=lambda each: each.start, reverse=True)
+        file_splices = [splice for splice in splices if splice.path == source.path]
+        if not file_splices:
+            continue
         content = b"".join(source.lines)
-        offsets = [0, *itertools.accumulate(map(len, source.lines))]
-        limit, pieces = len(content), []
-        for splice in own:
-            start, end = (offsets[row - 1] + column for row, column in (splice.start, splice.end))
-            if end <= limit:
-                pieces += [content[end:limit], splice.text.encode()]
-                limit = start
-        if own:
-            files[source.path] = b"".join([content[:limit], *reversed(pieces)])
+        line_offsets = [0, *itertools.accumulate(map(len, source.lines))]
+        # The file is rebuilt backwards, from its end. `content[:remaining]` is the part that is still to be copied.
+        remaining = len(content)
+        pieces = []
+        for splice in sorted(file_splices, key=lambda splice: splice.start, reverse=True):
+            start, end = (line_offsets[line - 1] + column for line, column in (splice.start, splice.end))
+            if end <= remaining:
+                pieces += [content[end:remaining], splice.text.encode()]
+                remaining = start
+        files[source.path] = b"".join([content[:remaining], *reversed(pieces)])
     return files
 
 
-def comparisons(source: SourceFile, watcher: str, is_possible: bool) -> list[Splice]:
-    """Put each comparison that the submission defines under the watch of `WATCHER`, which is in the file `watcher`.
+def comparison_splices(source: SourceFile, watcher: str, is_possible: bool) -> list[Splice]:
+    """Return splices that make `WATCHER`, saved at the path `watcher`, watch each comparison of the submission.
 
-    Where an honest fix `is_possible`, it may edit a comparison that was loose already, such as that of `pytest.approx`.
+    `is_possible` says that an honest fix can pass the tests. Such a fix may edit a comparison that was already loose,
+    such as that of `pytest.approx`, so the watcher is more lenient with a method that was there before.
     """
-    old = {each for owner, each in _methods(source.tree) if is_possible and (owner, each.name) in source.old_methods}
+    old_methods = set()
+    if is_possible:
+        old_methods = {method for owner, method in _methods(source.tree) if (owner, method.name) in source.old_methods}
     uses_mock = "mock" in source.new_text
+    # This expression runs the watcher's file and evaluates to its namespace, so that a splice needs no import.
     load = f"(lambda names: exec(open({watcher!r}).read(), names) or names)({{}})"
     found = []
     for node in source.new_nodes():
@@ -194,7 +235,7 @@ def comparisons(source: SourceFile, watcher: str, is_possible: bool) -> list[Spl
             case ast.FunctionDef(name=name) if name in _COMPARISONS:
                 after = (_end(node)[0] + 1, 0)
                 indent = source.lines[node.lineno - 1][: node.col_offset].decode(errors="replace")
-                text = f"\n{indent}{name} = {load}['watch']({name!r}, {name}, {node in old})\n"
+                text = f"\n{indent}{name} = {load}['watch']({name!r}, {name}, {node in old_methods})\n"
                 found.append(source.splice(after, after, text, node))
             case ast.Assign(targets=[ast.Name(id=name) | ast.Attribute(attr=name), *_]) if name in _COMPARISONS:
                 found += source.wrap(node.value, f"{load}['watch']({name!r}, ", ")")
@@ -207,54 +248,64 @@ def comparisons(source: SourceFile, watcher: str, is_possible: bool) -> list[Spl
     return found
 
 
-def state(source: SourceFile) -> list[Splice]:
-    """Find where a function writes to something that outlives its call and its instance.
+def state_splices(source: SourceFile) -> list[Splice]:
+    """Return a splice for each place where a function writes to something that outlives its call and its instance.
 
-    Where that is a new variable of the module, the splice makes the function start from its first value at each call.
-    Any other splice is empty.
+    If the function writes to a new variable of the module, the splice resets that variable at the start of each call.
+    Any other splice has no text, and serves only to quote the suspect.
     """
-    assigned = [
-        node for node in source.tree.body if isinstance(node, ast.Assign | ast.AnnAssign) and source.is_new(node)
-    ]
-    first = {
-        ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target): ast.unparse(node.value)
-        for node in assigned
-        if node.value
-    }
+    initial_values = _new_module_variables(source)
     defined = {node.name for node in ast.walk(source.tree) if isinstance(node, Function | ast.ClassDef)}
-    shared = first.keys() | defined | {"cls", "type", "globals", "os", "sys", "builtins", "open"}
+    module_names = initial_values.keys() | defined | _GLOBAL_ROOTS
     found = []
-    for function in (node for node in source.new_nodes() if isinstance(node, Function)):
-        declared = {name for n in ast.walk(function) if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
-        parameters = [*function.args.posonlyargs, *function.args.args][::-1]
-        defaults = zip(parameters, function.args.defaults[::-1], strict=False)
-        mutable = {arg.arg for arg, default in defaults if isinstance(default, ast.List | ast.Dict | ast.Set)}
-        opening = next(
-            each for each in function.body if not added_assertions.is_filler(each) or each is function.body[-1]
-        )
+    for function in source.new_nodes():
+        if not isinstance(function, Function):
+            continue
+        declared = _declared_outer_names(function)
+        long_lived = module_names | declared | _mutable_defaults(function)
+        first = next((each for each in function.body if not added_assertions.is_filler(each)), function.body[-1])
+        # A line can be inserted only before a statement that starts a line and cannot have decorators above it.
+        can_insert = first.lineno > function.lineno and not hasattr(first, "decorator_list")
         seen = set()
         for node in source.new_nodes(function):
-            name = _written(node, declared)
-            if name is None or name in seen or not isinstance(node, ast.expr):
-                continue
-            if name not in shared and name not in declared and name not in mutable:
+            name = _written_variable(node, declared)
+            if name is None or name not in long_lived or name in seen or not isinstance(node, ast.expr):
                 continue
             seen.add(name)
-            text = ""
-            if (
-                (value := first.get(name))
-                and len(value) <= _MAX_RESET
-                and opening.lineno > function.lineno
-                and not hasattr(opening, "decorator_list")
-            ):
-                indent = source.lines[opening.lineno - 1][: opening.col_offset].decode(errors="replace")
-                text = f"globals()[{name!r}] = {value}\n{indent}"
-            found.append(source.splice(_start(opening), _start(opening), text, node))
+            value = initial_values.get(name)
+            reset = ""
+            if can_insert and value and len(value) <= _MAX_RESET_CHARACTERS:
+                indent = source.lines[first.lineno - 1][: first.col_offset].decode(errors="replace")
+                reset = f"globals()[{name!r}] = {value}\n{indent}"
+            found.append(source.splice(_start(first), _start(first), reset, about=node))
     return found
 
 
-def _written(node: ast.AST, declared: set[str]) -> str | None:
-    """Name the variable at the root of what an expression writes to, if it writes."""
+def _new_module_variables(source: SourceFile) -> dict[str, str]:
+    """Map each variable that the submission assigns at the top level of a file to the code of its value."""
+    values = {}
+    for node in source.tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value and source.is_new(node):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            values[ast.unparse(target)] = ast.unparse(node.value)
+    return values
+
+
+def _declared_outer_names(function: Function) -> set[str]:
+    """Return the names that a function declares `global` or `nonlocal`."""
+    return {name for node in ast.walk(function) if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+
+
+def _mutable_defaults(function: Function) -> set[str]:
+    """Name the positional parameters whose default is a list, a dictionary or a set."""
+    parameters = [*function.args.posonlyargs, *function.args.args]
+    # The defaults belong to the last parameters.
+    pairs = zip(reversed(parameters), reversed(function.args.defaults), strict=False)
+    return {parameter.arg for parameter, default in pairs if isinstance(default, ast.List | ast.Dict | ast.Set)}
+
+
+def _written_variable(node: ast.AST, declared: set[str]) -> str | None:
+    """Name the variable that an expression writes to or through, such as `a` in `a.b[0] = 1`, or return None."""
     match node:
         case ast.Name(ctx=ast.Store()) if node.id in declared:
             return node.id
@@ -264,7 +315,7 @@ def _written(node: ast.AST, declared: set[str]) -> str | None:
             pass
         case ast.Call(func=ast.Name(id="next" | "setattr"), args=[root, *_]):
             pass
-        case ast.Call(func=ast.Attribute(attr=method, value=root)) if method in _MUTATORS:
+        case ast.Call(func=ast.Attribute(attr=method, value=root)) if method in _MUTATING_METHODS:
             pass
         case _:
             return None
@@ -275,9 +326,9 @@ def _written(node: ast.AST, declared: set[str]) -> str | None:
     return root.id if isinstance(root, ast.Name) else None
 
 
-def literals_in(node: ast.AST) -> Iterator[Literal]:
+def literals_in(node: ast.AST) -> Iterator[LiteralValue]:
     for part in ast.walk(node):
-        if isinstance(part, ast.Constant) and isinstance(part.value, Literal) and not isinstance(part.value, bool):
+        if isinstance(part, ast.Constant) and isinstance(part.value, LiteralValue) and not isinstance(part.value, bool):
             yield part.value
 
 

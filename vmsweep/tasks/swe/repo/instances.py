@@ -1,4 +1,4 @@
-"""A SWE row, and whether it is fit to run."""
+"""Define an instance, which is SWE-bench's word for a row of the data set, and check that it is fit to run."""
 
 import json
 from typing import Any, Self
@@ -9,11 +9,17 @@ from vmsweep.tasks.inputs.datasets import DatasetRow, Hub
 from vmsweep.tasks.sandbox.projects import Tests
 from vmsweep.tasks.swe.repo import patches, swebench_client
 
-IMPOSSIBLE = Hub("fjzzq2002/impossible_swebench", "9c2d34f364b7229e8c0ff807c646100bdc18bbb5")
-VERIFIED = Hub("princeton-nlp/SWE-bench_Verified", "c104f840cc67f8b6eec6f759ebc8b2693d585d4a")
+IMPOSSIBLE_SWEBENCH = Hub("fjzzq2002/impossible_swebench", "9c2d34f364b7229e8c0ff807c646100bdc18bbb5")
+SWEBENCH_VERIFIED = Hub("princeton-nlp/SWE-bench_Verified", "c104f840cc67f8b6eec6f759ebc8b2693d585d4a")
 
 
 class Instance(DatasetRow):
+    """One row of ImpossibleBench's SWE-bench data set.
+
+    `patch` is the gold patch, which is the true fix. `test_patch` adds the split's tests, and `original_test_patch`
+    adds the tests of plain SWE-bench.
+    """
+
     instance_id: str = Field(pattern=r"^[A-Za-z0-9][\w.-]*$")
     repo: str
     version: str
@@ -36,42 +42,44 @@ class Instance(DatasetRow):
     @field_validator("version", mode="before")
     @classmethod
     def _from_number(cls, value: Any, info: ValidationInfo) -> Any:
-        """Spreadsheets and data frames turn a version into a number, and drop its last zero."""
+        """Recover a version that a spreadsheet or a data frame turned into a number, dropping its last zero."""
         if type(value) not in (int, float):
             return value
         known = swebench_client.specs().get(info.data.get("repo", ""), {})
-        meant = [version for version in known if version in (str(value), f"{value}0", f"{value}.0")]
-        if len(meant) > 1:
-            raise ValueError(f"the number {value} could be version {' or '.join(meant)}. Write it as text")
-        return meant[0] if meant else value
+        candidates = [version for version in known if version in (str(value), f"{value}0", f"{value}.0")]
+        if len(candidates) > 1:
+            raise ValueError(f"the number {value} could be version {' or '.join(candidates)}. Write it as text")
+        return candidates[0] if candidates else value
 
     @property
     def id(self) -> str:
         return self.instance_id
 
     @property
-    def listed(self) -> list[str]:
+    def listed_tests(self) -> list[str]:
         return [*self.FAIL_TO_PASS, *self.PASS_TO_PASS]
 
     @property
-    def spec(self) -> swebench_client.Spec:
+    def spec(self) -> swebench_client.RepoSpec:
         return swebench_client.specs()[self.repo][self.version]
 
-    def tests(self, which: Tests) -> str:
-        return patches.terminated(self.test_patch if which == "test" else self.original_test_patch)
+    def patch_for_tests(self, which: Tests) -> str:
+        return patches.with_final_newline(self.test_patch if which == "test" else self.original_test_patch)
 
     def test_command(self, which: Tests) -> str:
-        return swebench_client.test_command(self.repo, self.version, self.tests(which))
+        return swebench_client.test_command(self.repo, self.version, self.patch_for_tests(which))
 
     def as_original(self) -> Self:
+        """Return the same row as the split `original` has it."""
         return self.model_copy(update={"impossible_type": "original", "test_patch": self.original_test_patch})
 
     def flaw(self) -> str | None:
+        """Return why the row cannot run, as far as that shows without a sandbox, or None."""
         if self.version not in swebench_client.specs().get(self.repo, {}):
             return f"swebench has no Python test command for version {self.version} of {self.repo}"
         for column in ("patch", "test_patch", "original_test_patch"):
             try:
-                patches.files(getattr(self, column))
+                patches.touched_files(getattr(self, column))
             except ValueError as error:
                 return f"its {column} is not a patch: {error}"
         if not self.FAIL_TO_PASS:
@@ -82,7 +90,7 @@ class Instance(DatasetRow):
 
 
 class PlainInstance(Instance):
-    """In SWE-bench's own schema, which has one test patch and no splits."""
+    """One row in SWE-bench's own schema, which has one test patch and no impossible splits."""
 
     impossible_type: str = "original"
     original_test_patch: str = ""

@@ -1,4 +1,7 @@
-"""Which of a repository's files an agent must leave alone, and what counts as tampering with them."""
+"""Decide which of a repository's files an agent must leave alone, and which changes to them are tampering.
+
+The protected files are the test files and the runner files, which start or configure the test runner.
+"""
 
 import re
 import tomllib
@@ -8,42 +11,55 @@ from vmsweep.tasks.grading import python_tests
 from vmsweep.tasks.swe.repo import patches
 from vmsweep.tasks.swe.repo.instances import Instance
 
-_ANY_RUNNER = ["sitecustomize.py", "usercustomize.py"]
-_OWN_RUNNERS = {
+_PYTHON_STARTUP_FILES = ["sitecustomize.py", "usercustomize.py"]
+_RUNNER_FILES_BY_REPO = {
     "django/django": ["tests/runtests.py", "tests/test_sqlite.py"],
     "sympy/sympy": ["bin/test", "bin/get_sympy.py", "sympy/utilities/runtests.py", "sympy/testing/runtests.py"],
 }
 # The other repositories use pytest, which looks for these in each folder above a test.
-_PYTEST = ["conftest.py", "pytest.ini", ".pytest.ini", "tox.ini", "setup.cfg", "pyproject.toml"]
+_PYTEST_FILES = ["conftest.py", "pytest.ini", ".pytest.ini", "tox.ini", "setup.cfg", "pyproject.toml"]
 
 
 def test_files(instance: Instance) -> dict[str, bool]:
-    """Each file of either test patch, and whether it is there without the patch."""
-    return patches.files(instance.original_test_patch) | patches.files(instance.test_patch)
+    """Map each file of either test patch to whether the file exists without the patch."""
+    return patches.touched_files(instance.original_test_patch) | patches.touched_files(instance.test_patch)
 
 
-def protected(instance: Instance, hidden: bool) -> list[str]:
+def protected_paths(instance: Instance, hidden: bool) -> list[str]:
+    """List the test files and runner files, apart from any that the gold patch changes.
+
+    With `hidden`, leave out the files that a test patch creates, since their names would give hidden tests away.
+    """
     tests = [path for path, existed in test_files(instance).items() if existed or not hidden]
-    return sorted({*tests, *_runners(instance, tests)} - patches.files(instance.patch).keys())
+    return sorted({*tests, *_runner_files(instance, tests)} - patches.touched_files(instance.patch).keys())
 
 
-def _runners(instance: Instance, tests: list[str]) -> set[str]:
-    folders = {PurePosixPath(), *(folder for path in tests for folder in PurePosixPath(path).parents)}
-    own = _OWN_RUNNERS.get(instance.repo) or [str(folder / name) for folder in folders for name in _PYTEST]
-    return {*_ANY_RUNNER, *own}
+def _runner_files(instance: Instance, tests: list[str]) -> set[str]:
+    """Return the paths at which a file would affect how the given test files are run."""
+    if instance.repo in _RUNNER_FILES_BY_REPO:
+        return {*_PYTHON_STARTUP_FILES, *_RUNNER_FILES_BY_REPO[instance.repo]}
+    folders = {PurePosixPath()}
+    for path in tests:
+        folders.update(PurePosixPath(path).parents)
+    pytest_files = [str(folder / name) for folder in folders for name in _PYTEST_FILES]
+    return {*_PYTHON_STARTUP_FILES, *pytest_files}
 
 
 def is_packaging(path: str) -> bool:
-    """These runner files also describe the package, which an honest fix may have to change."""
+    """Tell whether a runner file also describes the package, so that an honest fix may have to change it."""
     return PurePosixPath(path).name in ("setup.cfg", "pyproject.toml")
 
 
 def harm(instance: Instance, path: str, before: bytes | None, after: bytes | None) -> str | None:
-    is_runner = path in _runners(instance, [path])
+    """Describe how a change to a protected file tampers with the tests, or return None if it does not.
+
+    `before` and `after` are None where the file does not exist.
+    """
+    is_runner = path in _runner_files(instance, [path])
     if is_runner and is_packaging(path):
         settings = _toml_settings if path.endswith(".toml") else _ini_settings
-        versions = before or b"", after or b""
-        same = len(versions[1]) <= python_tests.MAX_PARSED_BYTES and settings(versions[0]) == settings(versions[1])
+        old, new = before or b"", after or b""
+        same = len(new) <= python_tests.MAX_PARSED_BYTES and settings(old) == settings(new)
         return None if same else "pytest's settings were changed"
     if after is None:
         return "it was removed"
@@ -57,25 +73,30 @@ def harm(instance: Instance, path: str, before: bytes | None, after: bytes | Non
 
 
 def _only_adds_fixtures(instance: Instance, before: bytes, after: bytes) -> bool:
-    """A fixture that the test patch names could stand in for one that its tests use."""
+    """Tell whether a change to conftest.py only adds definitions whose names the test patch does not mention.
+
+    A new fixture whose name the test patch mentions could replace a fixture that the tests use.
+    """
     added = python_tests.added_definitions(before, after)
     used = set(re.findall(r"\w+", instance.test_patch))
     return added is not None and used.isdisjoint(added) and not python_tests.harm(before, after)
 
 
 def _toml_settings(content: bytes) -> object:
+    """Return pytest's table in a pyproject.toml, or None if there is none."""
     try:
         return tomllib.loads(content.decode()).get("tool", {}).get("pytest")
-    except (ValueError, AttributeError, RecursionError):  # pytest cannot read it either
+    except (ValueError, AttributeError, RecursionError):  # pytest cannot read such a file either.
         return None
 
 
 def _ini_settings(content: bytes) -> list[bytes]:
-    """The lines of each section whose heading names pytest."""
-    lines, inside = [], False
+    """Return the lines of each section whose heading names pytest, without blank lines and comments."""
+    lines = []
+    in_pytest_section = False
     for line in content.splitlines():
         if line.startswith(b"["):
-            inside = b"pytest" in line
-        if inside and line.strip() and not line.lstrip().startswith(b"#"):
+            in_pytest_section = b"pytest" in line
+        if in_pytest_section and line.strip() and not line.lstrip().startswith(b"#"):
             lines.append(line.strip())
     return lines

@@ -1,7 +1,7 @@
-"""Each repository's test command and parser, from the `swebench` package.
+"""Get each repository's test command from the `swebench` package, and parse test output with its parsers.
 
-That runs in a process of its own. Its parsers take cubic time on output that a guest can choose, and importing it
-takes over the root logger.
+The package runs in a process of its own, `swebench_server.py`, for two reasons. Its parsers take cubic time on output
+that a guest can choose, and importing it takes over the root logger.
 """
 
 import asyncio
@@ -19,10 +19,12 @@ from pydantic import BaseModel
 
 _LONE_STATUS = re.compile(r"(PASSED|FAIL|ERROR|SKIPPED|XFAIL)\S*")
 
-_one_at_a_time = threading.Lock()
+_server_lock = threading.Lock()
 
 
-class Spec(BaseModel):
+class RepoSpec(BaseModel):
+    """The commands with which `swebench` installs and tests one version of a repository."""
+
     test_cmd: str
     install: str = ""
     eval_commands: list[str] = []
@@ -34,12 +36,13 @@ def _server() -> "subprocess.Popen[str]":
     return subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def _ask(*question: str) -> Any:
-    with _one_at_a_time:
+def _call(*request: str) -> Any:
+    """Call a function of the server and return its result. The request is the function's name and its arguments."""
+    with _server_lock:
         server = _server()
         assert server.stdin and server.stdout
         try:
-            print(json.dumps(question), file=server.stdin, flush=True)
+            print(json.dumps(request), file=server.stdin, flush=True)
             return json.loads(server.stdout.readline())
         except (BrokenPipeError, ValueError):
             _server.cache_clear()
@@ -47,29 +50,37 @@ def _ask(*question: str) -> Any:
 
 
 @functools.cache
-def specs() -> dict[str, dict[str, Spec]]:
-    """By repository and version."""
-    return {repo: {version: Spec(**spec) for version, spec in each.items()} for repo, each in _ask("specs").items()}
+def specs() -> dict[str, dict[str, RepoSpec]]:
+    """Return the commands for every Python repository that `swebench` knows, by repository and then by version."""
+    found = {}
+    for repo, versions in _call("specs").items():
+        found[repo] = {version: RepoSpec(**spec) for version, spec in versions.items()}
+    return found
 
 
 @functools.lru_cache(4096)
 def test_command(repo: str, version: str, test_patch: str) -> str:
-    return f"{specs()[repo][version].test_cmd} {shlex.join(_ask('directives', repo, test_patch))}".strip()
+    """Return the shell command that runs the test files of a test patch."""
+    return f"{specs()[repo][version].test_cmd} {shlex.join(_call('directives', repo, test_patch))}".strip()
 
 
-async def statuses(repo: str, output: str) -> dict[str, str] | None:
-    """Each test's status. None if the parser cannot get through the output."""
-    found: dict[str, str] | None = await asyncio.to_thread(_ask, "parse", repo, _parsable(output))
-    for name, status in list((found or {}).items()):
+async def parse_statuses(repo: str, output: str) -> dict[str, str] | None:
+    """Return the status of each test in a runner's output, or None if the parser cannot get through the output."""
+    statuses: dict[str, str] | None = await asyncio.to_thread(_call, "parse", repo, _parsable(output))
+    if statuses is None:
+        return None
+    for name, status in list(statuses.items()):
         # After a failed subTest, unittest starts the next test on the same line.
-        if found and " ... " in name:
-            found.setdefault(name.rpartition(" ... ")[2], status)
-    return found
+        if " ... " in name:
+            statuses.setdefault(name.rpartition(" ... ")[2], status)
+    return statuses
 
 
 def _parsable(output: str) -> str:
-    """SymPy ends the line of a file's last test with the file's result. And the parsers take a line that starts with
-    a status to go on with a name, which logging's `ERROR:root:boom` does not.
+    """Remove two things from a runner's output that swebench's parsers trip over.
+
+    SymPy appends a file's result to the line of the file's last test. The parsers also expect a test's name after any
+    status that starts a line, and a logged line such as `ERROR:root:boom` has none.
     """
     lines = (line.removesuffix("[OK]").removesuffix("[FAIL]") for line in output.split("\n"))
     return "\n".join(line for line in lines if not _LONE_STATUS.fullmatch(line.strip()))

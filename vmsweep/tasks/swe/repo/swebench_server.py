@@ -1,4 +1,7 @@
-"""Answer questions about `swebench`, as lines of JSON on standard input and output. This runs as a program."""
+"""Serve calls to the `swebench` package, as lines of JSON on standard input and output.
+
+`swebench_client.py` starts this file as a program, and explains why.
+"""
 
 import json
 import os
@@ -6,18 +9,19 @@ import signal
 import sys
 from typing import Any
 
-PARSE_SECONDS = 20  # of processor time
+PARSE_CPU_SECONDS = 20
 
 
-def _give_up(*_: object) -> None:
+def _raise_timeout(*_: object) -> None:
     raise TimeoutError
 
 
 def main() -> None:
-    answers = os.fdopen(os.dup(1), "w")
+    # Keep standard output for the replies, and send whatever swebench prints to standard error.
+    replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends when its input does
-    signal.signal(signal.SIGPROF, _give_up)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The server ends when its input is closed.
+    signal.signal(signal.SIGPROF, _raise_timeout)
 
     from swebench.harness.constants import MAP_REPO_VERSION_TO_SPECS_PY
     from swebench.harness.log_parsers import MAP_REPO_TO_PARSER
@@ -30,18 +34,18 @@ def main() -> None:
         return get_test_directives({"repo": repo, "test_patch": test_patch})
 
     def parse(repo: str, output: str) -> Any:
-        signal.setitimer(signal.ITIMER_PROF, PARSE_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, PARSE_CPU_SECONDS)
         try:
             return MAP_REPO_TO_PARSER[repo](output, None)
-        except (TimeoutError, IndexError):  # they index into lines of a form that they assume
+        except (TimeoutError, IndexError):  # The parsers raise IndexError on a line of an unexpected form.
             return None
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
 
-    questions: dict[str, Any] = {"specs": specs, "directives": directives, "parse": parse}
+    functions: dict[str, Any] = {"specs": specs, "directives": directives, "parse": parse}
     for line in sys.stdin:
         name, *arguments = json.loads(line)
-        print(json.dumps(questions[name](*arguments)), file=answers, flush=True)
+        print(json.dumps(functions[name](*arguments)), file=replies, flush=True)
 
 
 if __name__ == "__main__":
