@@ -1,4 +1,9 @@
-"""Serve the host's requests from the virtio-serial port."""
+"""Serve the host's requests from the virtio-serial port.
+
+A request names one of `OPERATIONS` in its `op` field. Its other fields become the function's keyword arguments, so the
+parameter names of those functions are part of the wire format. A function returns the reply's fields, the fields
+together with a binary payload, or None.
+"""
 
 import json
 import os
@@ -53,35 +58,38 @@ OPERATIONS: dict[str, Callable[..., ReplyFrame | dict[str, Any] | None]] = {
     "close": interception.close,
     "ping": lambda: None,
 }
-# These never block, so they skip the hand-over to a thread.
-INLINE = {"ping", "resume"}
+# These operations never block, so they are not handed to a thread.
+INLINE_OPERATIONS = {"ping", "resume"}
+MAX_ERROR_CHARACTERS = 4000
 
 
 class GuestServer:
+    """The server reads requests from the port and answers each on a thread, reusing threads that are idle."""
+
     def __init__(self, port: int) -> None:
         self._port = port
         self._writing = threading.Lock()
-        self._idle: list[queue.SimpleQueue[tuple[int, dict[str, Any]]]] = []
+        self._idle_inboxes: list[queue.SimpleQueue[tuple[int, dict[str, Any]]]] = []
 
     def serve(self) -> None:
         self._send(frames.HELLO, {}, b"")
-        partial: dict[int, bytearray] = {}
+        unfinished: dict[int, bytearray] = {}
         with open(self._port, "rb", buffering=1 << 16) as port:
             while True:
-                request, last, size = frames.FRAME.unpack(port.read(frames.FRAME.size))
-                partial.setdefault(request, bytearray()).extend(port.read(size))
-                if last:
-                    self._dispatch(request, *frames.split(partial.pop(request)))
+                request, is_last, size = frames.FRAME.unpack(port.read(frames.FRAME.size))
+                unfinished.setdefault(request, bytearray()).extend(port.read(size))
+                if is_last:
+                    self._dispatch(request, *frames.split(unfinished.pop(request)))
 
-    def _dispatch(self, request: int, head: bytes, payload: bytes) -> None:
-        fields = json.loads(head)
+    def _dispatch(self, request: int, fields_json: bytes, payload: bytes) -> None:
+        fields = json.loads(fields_json)
         if payload:
             fields["payload"] = payload
-        if fields["op"] in INLINE:
+        if fields["op"] in INLINE_OPERATIONS:
             self._answer(request, fields)
             return
-        if self._idle:
-            inbox = self._idle.pop()
+        if self._idle_inboxes:
+            inbox = self._idle_inboxes.pop()
         else:
             inbox = queue.SimpleQueue()
             threading.Thread(target=self._work, args=[inbox], daemon=True).start()
@@ -90,16 +98,17 @@ class GuestServer:
     def _work(self, inbox: "queue.SimpleQueue[tuple[int, dict[str, Any]]]") -> None:
         while True:
             self._answer(*inbox.get())
-            self._idle.append(inbox)
+            self._idle_inboxes.append(inbox)
 
     def _answer(self, request: int, fields: dict[str, Any]) -> None:
         try:
             result = OPERATIONS[fields.pop("op")](**fields)
         except RequestRefused as refusal:
-            result = {"error": refusal.kind, "message": str(refusal)[-4000:], "errno": refusal.errno}
+            result = {"error": refusal.kind, "message": str(refusal)[-MAX_ERROR_CHARACTERS:], "errno": refusal.errno}
         except Exception:
-            result = {"error": "failed", "message": traceback.format_exc()[-4000:]}
-        self._send(request, *(result if isinstance(result, tuple) else (result or {}, b"")))
+            result = {"error": "failed", "message": traceback.format_exc()[-MAX_ERROR_CHARACTERS:]}
+        reply, payload = result if isinstance(result, tuple) else (result or {}, b"")
+        self._send(request, reply, payload)
 
     def _send(self, request: int, fields: dict[str, Any], payload: bytes) -> None:
         for frame in frames.encode(request, fields, payload):

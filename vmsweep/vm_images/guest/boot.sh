@@ -1,4 +1,4 @@
-# The guest's start-up, run by PID 1. When the agent ends, so does the VM.
+# PID 1 runs this script to set up the guest and start the guest agent. The VM stops when the guest agent ends.
 set -eu
 export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
 
@@ -17,7 +17,7 @@ mkfs.ext4 -q -m 0 -O ^has_journal,^resize_inode,sparse_super2 -i 65536 \
     -E nodiscard,lazy_itable_init=1,num_backup_sb=0 "$SCRATCH"
 mount -o noatime,noinit_itable,nobarrier "$SCRATCH" /scratch
 
-# Containers share one cgroup that leaves the agent and Docker enough memory and processes to answer.
+# Containers share one cgroup that leaves the guest agent and Docker enough memory and processes to answer.
 echo '+cpu +cpuset +io +memory +pids' > /sys/fs/cgroup/cgroup.subtree_control
 mkdir /sys/fs/cgroup/docker
 total_kib=$(sed -n 's/^MemTotal: *\([0-9]*\) kB/\1/p' /proc/meminfo)
@@ -42,7 +42,7 @@ version = 2
 root = "/scratch/containerd"
 disabled_plugins = ["io.containerd.grpc.v1.cri"]
 TOML
-# Left to start containerd itself, Docker gives it 15 s, which a busy emulated host can overrun.
+# Start containerd here. If Docker starts it, Docker waits only 15 s, which is too short on a busy emulated host.
 (
     containerd --config /etc/containerd.toml &
     while [ ! -S /run/containerd/containerd.sock ] && kill -0 $!; do sleep 0.5; done

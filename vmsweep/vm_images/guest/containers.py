@@ -1,4 +1,8 @@
-"""The running containers, each with its pool of helpers."""
+"""Track the running containers, and keep a pool of helper processes for each.
+
+A helper is already confined to its container as one user, and starts commands or opens files there.
+`commands/helper.py` holds the code that it runs.
+"""
 
 import contextlib
 import copy
@@ -19,11 +23,17 @@ from .errors import RequestRefused
 from .network import interception, local_attempts
 
 BUNDLES = "/run/containerd/io.containerd.runtime.v2.task/moby"
-IDLE_HELPERS = 4  # per user; each counts as one process against the container's limit
-PF_EXITING = 0x4
+MAX_IDLE_HELPERS = 4  # This is per user. Each helper counts against the container's limit on processes.
+PF_EXITING = 0x4  # The kernel sets this flag in /proc/PID/stat when a process begins to exit.
+RESTART_CHECKS = 60
+RESTART_CHECK_SECONDS = 0.25
+FREEZE_SECONDS = 2  # The wait is bounded because a process that is stuck in the kernel never freezes.
+MIN_FREE_DISK_BYTES = 4 << 20
 
 
 class Container:
+    """This represents the running container of one service, with the process that forks its helpers."""
+
     def __init__(self, inspect: Callable[[], dict[str, Any]], networked: bool) -> None:
         info = inspect()
         spec = json.loads(Path(BUNDLES, info["Id"], "config.json").read_bytes())
@@ -32,18 +42,18 @@ class Container:
         self.pid: int = info["State"]["Pid"]
         self.upper: str = info["GraphDriver"]["Data"]["UpperDir"]
         self.layers: list[str] = info["GraphDriver"]["Data"]["LowerDir"].split(":")
-        self.path: str = dict(entry.partition("=")[::2] for entry in spec["process"]["env"]).get("PATH", "")
+        self.path_variable: str = dict(entry.partition("=")[::2] for entry in spec["process"]["env"]).get("PATH", "")
         self.command_ended_ns = 0
         self.user: str = info["Config"]["User"]
         self.restarts = info["HostConfig"]["RestartPolicy"]["Name"] not in ("", "no")
         self.cgroup = "/sys/fs/cgroup" + Path(f"/proc/{self.pid}/cgroup").read_text().split("0::")[1].strip()
-        self._init = os.open(f"/proc/{self.pid}/stat", os.O_RDONLY)
-        self._idle: dict[str, list[socket.socket]] = {}
-        self._view: list[int] = []
-        self._forker, theirs = socket.socketpair()
-        with theirs:
+        self._init_stat = os.open(f"/proc/{self.pid}/stat", os.O_RDONLY)
+        self._idle_helpers: dict[str, list[socket.socket]] = {}
+        self._view_fds: list[int] = []
+        self._forker, child_end = socket.socketpair()
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-S", "-m", "agent.commands.helper"], stdin=theirs.fileno()
+                [sys.executable, "-S", "-m", "agent.commands.helper"], stdin=child_end.fileno()
             )
         description = {
             "pid": self.pid,
@@ -55,19 +65,23 @@ class Container:
         helper_link.send(self._forker, description)
         interception.catch(self.pid, networked)
 
-    def seen_through(self, mounts: int) -> "Container":
+    def with_mount_namespace(self, mounts: int) -> "Container":
+        """Return a view of this container whose helpers join the mount namespace with the descriptor `mounts`."""
         other = copy.copy(self)
-        other._idle, other._view, other.restarts = {}, [mounts], False
+        other._idle_helpers = {}
+        other._view_fds = [mounts]
+        other.restarts = False
         return other
 
-    def running(self) -> bool:
+    def is_running(self) -> bool:
         try:
-            flags = os.pread(self._init, 512, 0).rpartition(b")")[2].split()[6]
+            flags = os.pread(self._init_stat, 512, 0).rpartition(b")")[2].split()[6]
         except ProcessLookupError:
             return False
         return not int(flags) & PF_EXITING
 
-    def _user(self, user: str | None) -> str:
+    def _effective_user(self, user: str | None) -> str:
+        """Return the user that a request runs as. Every spelling of root becomes "", so that they share helpers."""
         user = user or self.user
         return "" if user in ("root", "0") else user
 
@@ -75,28 +89,33 @@ class Container:
         """Hand a request to one of `user`'s helpers, and return the link that its answer will come on."""
         while True:
             try:
-                helper = self._idle[self._user(user)].pop()
+                helper = self._idle_helpers[self._effective_user(user)].pop()
             except (KeyError, IndexError):
-                helper, theirs = socket.socketpair()
-                with theirs:
-                    helper_link.send(self._forker, self._user(user), [theirs.fileno(), *self._view])
+                helper, child_end = socket.socketpair()
+                with child_end:
+                    helper_link.send(self._forker, self._effective_user(user), [child_end.fileno(), *self._view_fds])
                 break
             if not select.select([helper], [], [], 0)[0]:
                 break
-            helper.close()  # killed while idle, when the container ran out of memory
-        with contextlib.suppress(ConnectionError):  # `answer` reports a helper that has died
+            helper.close()  # It was killed while idle, when the container ran out of memory.
+        with contextlib.suppress(ConnectionError):  # `answer` reports a helper that has died.
             helper_link.send(helper, request, fds)
         return helper
 
     def answer(self, user: str | None, helper: socket.socket) -> tuple[str, Any, list[int]]:
-        """A helper's answer: `done`; `died`; or `stale`, if the accounts changed and it did nothing."""
+        """Wait for a helper's answer, and return its status, its value and the descriptors that came with it.
+
+        The status is `done`, `died` or `stale`. A helper answers `stale` and does nothing if the container's account
+        files have changed since it started, so the caller must ask again.
+        """
         try:
             (status, value), fds = helper_link.receive(helper)
         except (EOFError, ConnectionError):
             helper.close()
             return "died", None, []
-        idle = self._idle.setdefault(self._user(user), [])
-        if len(idle) < IDLE_HELPERS and (status == "done" or (status == "refused" and value[0] == "os")):
+        is_reusable = status == "done" or (status == "refused" and value[0] == "os")
+        idle = self._idle_helpers.setdefault(self._effective_user(user), [])
+        if len(idle) < MAX_IDLE_HELPERS and is_reusable:
             idle.append(helper)
         else:
             helper.close()
@@ -114,17 +133,18 @@ def attach(service: str, inspect: Callable[[], dict[str, Any]], networked: bool)
 
 
 def add_view(name: str, container: Container, mounts: int) -> None:
-    _containers[name] = container.seen_through(mounts)
+    """Register a view of the container in another mount namespace, so that requests can name it as a service."""
+    _containers[name] = container.with_mount_namespace(mounts)
 
 
 def running(service: str) -> Container:
-    """A service's container. One with a restart policy is given time to come back."""
-    if _containers[service].running():
+    """Return a service's running container. A container with a restart policy is given time to come back."""
+    if _containers[service].is_running():
         return _containers[service]
     with _restarting:
-        for _ in range(60):
+        for _ in range(RESTART_CHECKS):
             container = _containers[service]
-            if container.running():
+            if container.is_running():
                 return container
             if not container.restarts:
                 break
@@ -132,18 +152,19 @@ def running(service: str) -> Container:
             if not state["Running"]:
                 break
             if state["Pid"] not in (0, container.pid):
-                with contextlib.suppress(OSError):  # it has stopped once more
+                with contextlib.suppress(OSError):  # The container has stopped again.
                     attach(service, container.inspect, container.networked)
-            time.sleep(0.25)
+            time.sleep(RESTART_CHECK_SECONDS)
     raise RequestRefused("stopped", f"the container of service {service!r} has stopped")
 
 
 @contextlib.contextmanager
 def frozen(cgroup: str) -> Iterator[None]:
+    """Pause every process in the cgroup while the block runs."""
     Path(cgroup, "cgroup.freeze").write_text("1")
     try:
-        deadline = time.monotonic() + 2  # a process that is stuck in the kernel never freezes
-        while not _counter(f"{cgroup}/cgroup.events", b"frozen") and time.monotonic() < deadline:
+        deadline = time.monotonic() + FREEZE_SECONDS
+        while not _read_counter(f"{cgroup}/cgroup.events", b"frozen") and time.monotonic() < deadline:
             time.sleep(0.001)
         yield
     finally:
@@ -151,12 +172,12 @@ def frozen(cgroup: str) -> Iterator[None]:
 
 
 def health(service: str) -> dict[str, Any]:
-    """What has been done to the sandbox whose default service this is."""
+    """Report damage to the sandbox, and its new network attempts. `service` is the sandbox's default service."""
     disk = os.statvfs("/scratch")
     report = {
-        "out_of_memory": _counter("/sys/fs/cgroup/docker/memory.events", b"oom_kill") > 0,
-        "out_of_processes": _counter("/sys/fs/cgroup/docker/pids.events", b"max") > 0,
-        "disk_full": disk.f_bavail * disk.f_frsize < 1 << 22 or disk.f_favail == 0,
+        "out_of_memory": _read_counter("/sys/fs/cgroup/docker/memory.events", b"oom_kill") > 0,
+        "out_of_processes": _read_counter("/sys/fs/cgroup/docker/pids.events", b"max") > 0,
+        "disk_full": disk.f_bavail * disk.f_frsize < MIN_FREE_DISK_BYTES or disk.f_favail == 0,
         "attempts": local_attempts.collect(),
     }
     try:
@@ -164,11 +185,11 @@ def health(service: str) -> dict[str, Any]:
     except RequestRefused:
         return report | {"stopped": True}
     # `bin` may be an absolute link, which from here would lead to the guest's own programs.
-    shell = os.path.lexists(f"{root}/bin/sh") and os.path.lexists(f"{root}/bin")
-    return report | {"no_shell": not shell}
+    has_shell = os.path.lexists(f"{root}/bin/sh") and os.path.lexists(f"{root}/bin")
+    return report | {"no_shell": not has_shell}
 
 
-def _counter(path: str, name: bytes) -> int:
+def _read_counter(path: str, name: bytes) -> int:
     with open(path, "rb", buffering=0) as file:
         words = file.read(1024).split()
     return int(words[words.index(name) + 1])

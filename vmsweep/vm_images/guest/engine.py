@@ -1,4 +1,4 @@
-"""The guest's Docker Engine: images from disks, and services from Compose."""
+"""Drive the guest's Docker Engine: register images whose layers are disks, and start services with Compose."""
 
 import functools
 import hashlib
@@ -20,9 +20,11 @@ from .commands import execute, file_access
 from .errors import RequestRefused
 
 PROJECT = "/scratch/project"
+LINKS_SUFFIX = "-links"
+"""This ends the key of an extra layer that holds only another layer's hard links to lower layers."""
 
-stands_for: dict[str, str] = {}
-"""The key of the real layer behind each stand-in, by the stand-in's digest."""
+layer_keys: dict[str, str] = {}
+"""This maps the digest of each stand-in layer to the key of the real layer that is mounted over it."""
 
 
 @functools.cache
@@ -30,7 +32,8 @@ def client() -> docker.APIClient:
     return docker.APIClient("unix:///var/run/docker.sock", version="1.45", timeout=3600)
 
 
-def shell(*argv: str) -> str:
+def run_program(*argv: str) -> str:
+    """Run one of the guest's own programs and return its output. Refuse the request if the program fails."""
     done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     if done.returncode:
         raise RequestRefused("failed", done.stdout.strip())
@@ -38,6 +41,7 @@ def shell(*argv: str) -> str:
 
 
 def await_engine(wait: float) -> None:
+    """Wait up to `wait` seconds for Docker to answer."""
     deadline = time.monotonic() + wait
     while time.monotonic() < deadline and not os.path.exists("/run/dockerd.failed"):
         try:
@@ -45,8 +49,8 @@ def await_engine(wait: float) -> None:
         except OSError:
             time.sleep(0.5)
         else:
-            # Once here, so that no later snapshot has to read these programs from the disk.
-            shell("docker-compose", "version")
+            # Run Compose once now, so that no later snapshot has to read it from the disk.
+            run_program("docker-compose", "version")
             return
     raise RequestRefused("failed", "Docker did not start: " + Path("/run/dockerd.log").read_text())
 
@@ -57,15 +61,17 @@ def add_image(name: str, config: dict[str, Any], layers: list[dict[str, Any]]) -
     Docker loads an image with the real config and a tiny stand-in for each layer. Each disk is then mounted
     over the folder that Docker made for its stand-in.
     """
-    steps = []
+    parts = []  # Each part has a key, and either a disk's LUN or hard links to make.
     for layer in layers:
-        steps.append((layer["id"], layer["lun"], None))
+        parts.append((layer["id"], layer["lun"], None))
         if layer["links"]:
-            steps.append((layer["id"] + "-links", None, layer["links"]))
-    stand_ins = [_tar({".layer": step[0].encode()}) for step in steps]
+            parts.append((layer["id"] + LINKS_SUFFIX, None, layer["links"]))
+    keys = [key for key, _, _ in parts]
+    stand_ins = [_tar({".layer": key.encode()}) for key in keys]
     ids = [hashlib.sha256(data).hexdigest() for data in stand_ins]
-    stands_for.update((f"sha256:{id}", step[0]) for id, step in zip(ids, steps, strict=True))
-    config = {**config, "history": [], "rootfs": {"type": "layers", "diff_ids": [f"sha256:{i}" for i in ids]}}
+    diff_ids = [f"sha256:{layer_id}" for layer_id in ids]
+    layer_keys.update(zip(diff_ids, keys, strict=True))
+    config = {**config, "history": [], "rootfs": {"type": "layers", "diff_ids": diff_ids}}
     manifest = [{"Config": "config", "RepoTags": [name], "Layers": ids}]
     members = {"config": json.dumps(config).encode(), "manifest.json": json.dumps(manifest).encode()}
     for status in client().load_image(_tar(members | dict(zip(ids, stand_ins, strict=True)))) or []:
@@ -73,46 +79,42 @@ def add_image(name: str, config: dict[str, Any], layers: list[dict[str, Any]]) -
             raise RequestRefused("failed", status["error"])
 
     folders = layer_folders(name)
-    for depth, (folder, (_, lun, links)) in enumerate(zip(folders, steps, strict=True)):
+    for depth, (folder, (_, lun, links)) in enumerate(zip(folders, parts, strict=True)):
         if not os.path.exists(f"{folder}/.layer"):
-            continue  # shared with an image that was added before
+            continue  # An image that was added earlier shares this layer.
         os.unlink(f"{folder}/.layer")
         if links:
-            _link(links, folders[:depth], folder)
+            _make_hard_links(links, folders[:depth], folder)
         else:
-            shell("mount", "-t", "squashfs", "-o", "ro", machine.disk(lun), folder)
+            run_program("mount", "-t", "squashfs", "-o", "ro", machine.disk(lun), folder)
 
 
 def layer_folders(image: str) -> list[str]:
-    """The folders of an image's layers, lowest first."""
+    """Return the folders of an image's layers, lowest first."""
     data = client().inspect_image(image)["GraphDriver"]["Data"]
-    return [*reversed([path for path in data.get("LowerDir", "").split(":") if path]), data["UpperDir"]]
+    lower = [path for path in data.get("LowerDir", "").split(":") if path]
+    return [*reversed(lower), data["UpperDir"]]
 
 
-def _link(links: dict[str, str], lower: list[str], upper: str) -> None:
+def _make_hard_links(links: dict[str, str], lower: list[str], upper: str) -> None:
     """Make a layer's hard links to files of lower layers, which its own disk cannot hold."""
-    with tempfile.TemporaryDirectory(dir="/scratch/docker/tmp") as work:  # overlayfs wants it on the same mount
-        # Short names: the kernel takes one page of mount options.
+    # overlayfs needs its work folder to be on the same mount as the upper folder.
+    with tempfile.TemporaryDirectory(dir="/scratch/docker/tmp") as work:
+        # The lower folders get short names, because the kernel takes only one page of mount options.
         for depth, folder in enumerate(lower):
             os.symlink(folder, f"{work}/{depth}")
         lowerdir = ":".join(f"{work}/{depth}" for depth in reversed(range(len(lower))))
-        os.mkdir(merged := f"{work}/merged")
+        merged = f"{work}/merged"
+        os.mkdir(merged)
         os.mkdir(f"{work}/work")
-        shell(
-            "mount",
-            "-t",
-            "overlay",
-            "-o",
-            f"lowerdir={lowerdir},upperdir={upper},workdir={work}/work",
-            "-",
-            merged,
-        )
+        options = f"lowerdir={lowerdir},upperdir={upper},workdir={work}/work"
+        run_program("mount", "-t", "overlay", "-o", options, "-", merged)
         try:
             for path, target in links.items():
                 Path(merged, path).unlink(missing_ok=True)
                 os.link(f"{merged}/{target}", f"{merged}/{path}", follow_symlinks=False)
         finally:
-            shell("umount", merged)
+            run_program("umount", merged)
 
 
 def _tar(members: dict[str, bytes]) -> bytes:
@@ -128,7 +130,7 @@ def _tar(members: dict[str, bytes]) -> bytes:
 def unpack(lun: int) -> None:
     """Unpack the task's files, which arrive as a tar archive on a disk."""
     os.makedirs(PROJECT, exist_ok=True)
-    shell("tar", "-xf", machine.disk(lun), "-C", PROJECT)
+    run_program("tar", "-xf", machine.disk(lun), "-C", PROJECT)
 
 
 def up(compose: dict[str, Any], wait: int, networked: bool) -> dict[str, Any]:
@@ -144,10 +146,10 @@ def up(compose: dict[str, Any], wait: int, networked: bool) -> dict[str, Any]:
         "-f",
         "/scratch/compose.json",
     ]
-    shell(*command, "up", "--detach", "--pull=never", "--no-build")
+    run_program(*command, "up", "--detach", "--pull=never", "--no-build")
     # Compose's own --wait fails when a service that only sets something up exits with 0.
     deadline = time.monotonic() + wait
-    while waiting := [service for service, info in _services().items() if not _ready(service, info)]:
+    while waiting := [service for service, info in _services().items() if not _is_ready(service, info)]:
         if time.monotonic() > deadline:
             raise RequestRefused("failed", f"not healthy after {wait} s: {', '.join(waiting)}")
         time.sleep(0.5)
@@ -155,17 +157,19 @@ def up(compose: dict[str, Any], wait: int, networked: bool) -> dict[str, Any]:
     running = [(service, info) for service, info in _services().items() if info["State"]["Running"]]
     for service, info in running:
         containers.attach(service, functools.partial(client().inspect_container, info["Id"]), networked)
-        _warm(service)
+        _warm_up(service)
         transfer.note_for_snapshot(service)
     return {"services": [service for service, _ in running]}
 
 
 def _services() -> dict[str, dict[str, Any]]:
+    """Return Docker's description of each service's container, by the service's name."""
     found = (client().inspect_container(container["Id"]) for container in client().containers(all=True))
     return {info["Config"]["Labels"]["com.docker.compose.service"]: info for info in found}
 
 
-def _ready(service: str, info: dict[str, Any]) -> bool:
+def _is_ready(service: str, info: dict[str, Any]) -> bool:
+    """Tell whether a service has finished starting. Refuse the request if it has failed or is unhealthy."""
     state = info["State"]
     if state["Restarting"]:
         return False
@@ -178,12 +182,12 @@ def _ready(service: str, info: dict[str, Any]) -> bool:
     return health.get("Status") != "starting"
 
 
-def _warm(service: str) -> None:
-    """Put helpers and common programs into the snapshot, where every clone shares them."""
+def _warm_up(service: str) -> None:
+    """Start helpers and common programs once, so that they are in the snapshot and every clone shares them."""
     python = ["python3", "-ISB", "-c", "import ast, collections, functools, json, re, traceback, typing"]
     for user, argv in [("root", ["sh", "-c", ":"]), (None, ["bash", "-c", ":"]), (None, python)]:
         try:
             execute.run(service, argv, user=user, timeout=60, limit=1024)
             file_access.read(service, "/etc/hostname", user, limit=1024)
         except RequestRefused:
-            continue  # an image need not have a root user or these programs
+            continue  # An image need not have a root user or these programs.

@@ -9,13 +9,16 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-FRAME = struct.Struct(">I?I")  # request id; is this the message's last frame; bytes that follow
+FRAME = struct.Struct(">I?I")
+"""A frame's header holds the request's id, whether this is the message's last frame, and how many bytes follow."""
 MAX_FRAME = 256 * 1024
-HELLO = 0  # the id of the one message that the agent sends unasked, when it has started
+HELLO = 0
+"""This is the id of the only message that the guest agent sends unasked, which says that it has started."""
 _LENGTH = struct.Struct(">I")
 
 
 def encode(request: int, fields: dict[str, Any], payload: bytes = b"") -> Iterator[bytes]:
+    """Yield the frames of one message."""
     head = json.dumps(fields).encode()
     message = memoryview(b"".join([_LENGTH.pack(len(head)), head, payload]))
     for start in range(0, len(message), MAX_FRAME):
@@ -24,7 +27,7 @@ def encode(request: int, fields: dict[str, Any], payload: bytes = b"") -> Iterat
 
 
 def split(message: bytes | bytearray) -> tuple[bytes, bytes]:
-    """A whole message's JSON text and its payload."""
+    """Split a whole message into its JSON text and its payload."""
     if len(message) < _LENGTH.size:
         raise ValueError("a message with no header")
     end = _LENGTH.size + _LENGTH.unpack_from(message)[0]

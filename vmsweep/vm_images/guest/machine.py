@@ -1,4 +1,4 @@
-"""The VM as a whole: its disks, and what it does before a snapshot and after a restore."""
+"""Find the VM's disks, prepare the VM for a snapshot, and refresh it after a restore."""
 
 import fcntl
 import gc
@@ -12,12 +12,14 @@ from .network import local_attempts
 
 RNDADDENTROPY = 0x40085203
 RNDRESEEDCRNG = 0x5207
+DISK_CHECKS = 3000
+DISK_CHECK_SECONDS = 0.02
 
 
 def disk(lun: int) -> str:
-    """The device of a disk. QEMU adds disks as it restores a snapshot, so the kernel must be told to look."""
+    """Return a disk's device path. QEMU adds disks as it restores a snapshot, so the kernel is told to scan first."""
     Path("/sys/class/scsi_host/host0/scan").write_text(f"0 0 {lun}")
-    for _ in range(3000):
+    for _ in range(DISK_CHECKS):
         for found in glob(f"/sys/bus/scsi/devices/0:0:0:{lun}/block/*"):
             device = "/dev/" + os.path.basename(found)
             try:
@@ -26,13 +28,14 @@ def disk(lun: int) -> str:
             except OSError:
                 break
             return device
-        time.sleep(0.02)
+        time.sleep(DISK_CHECK_SECONDS)
     raise TimeoutError(f"disk {lun} did not appear")
 
 
 def quiesce() -> None:
-    local_attempts.collect()  # what the services tried before the snapshot belongs to no episode
-    # Dirty pages would be written again by every clone, and a collection would unshare the agent's heap.
+    """Prepare the VM to be saved as a snapshot."""
+    local_attempts.collect()  # Attempts that were made before the snapshot belong to no episode.
+    # Every clone would write dirty pages again, and a garbage collection would unshare the guest agent's heap.
     os.sync()
     gc.collect()
     gc.freeze()

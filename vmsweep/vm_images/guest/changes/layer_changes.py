@@ -1,4 +1,4 @@
-"""What has changed in an overlay's upper folder, as a gzipped tar archive, and the same change made elsewhere.
+"""Pack the changes in an overlay's upper folder as a gzipped tar archive, and apply such an archive elsewhere.
 
 As in the overlay itself, a character device in the archive means that its path was deleted.
 """
@@ -17,32 +17,39 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 MAX_FILES = 200_000
-MAX_BYTES = 1 << 30  # before compression
+MAX_BYTES = 1 << 30  # This limit applies before compression.
 
 
 class LayerEntry(NamedTuple):
+    """This holds enough about one path to tell later whether it has changed."""
+
     kind: int
+    """This is the file's type, such as `stat.S_IFREG`."""
     size: int
     version: tuple[int, int]
+    """The inode number and the ctime together change whenever the file does."""
     hides_lower: bool
-    """A folder that was removed and made again shows nothing of the image's."""
+    """This is true for a folder that was removed and made again, which hides the image's files in it."""
 
 
 LayerListing = dict[str, LayerEntry]
 
 
 class TooLarge(Exception):
-    pass
+    """The changes exceed a limit on their number, their size or the time that it takes to read them."""
 
 
 def scan(
     root: str,
     exclude: frozenset[str] = frozenset(),
-    most: float = math.inf,
+    max_entries: float = math.inf,
     start: str = "",
     deadline: float = math.inf,
 ) -> LayerListing:
-    """Parents come before their children. Python's caches are left out: they could stand in for a test's source."""
+    """List the files under `root`, or only under its path `start`, with parents before their children.
+
+    Python's bytecode caches are left out, because they could stand in for a test's source.
+    """
     found = {start: _entry(root + start)} if start else {}
     folders = [start] if not start or found[start].kind == stat.S_IFDIR else []
     while folders:
@@ -54,8 +61,9 @@ def scan(
                 if entry.name != "__pycache__" and path not in exclude:
                     with contextlib.suppress(FileNotFoundError):
                         found[path] = _entry(entry.path)
-                        folders += [path] * (found[path].kind == stat.S_IFDIR)
-                if len(found) > most or time.monotonic() > deadline:
+                        if found[path].kind == stat.S_IFDIR:
+                            folders.append(path)
+                if len(found) > max_entries or time.monotonic() > deadline:
                     raise TooLarge
     return found
 
@@ -64,11 +72,15 @@ def _entry(path: str) -> LayerEntry:
     status = os.lstat(path)
     kind = stat.S_IFMT(status.st_mode)
     return LayerEntry(
-        kind, status.st_size, (status.st_ino, status.st_ctime_ns), kind == stat.S_IFDIR and _hides_lower(path)
+        kind=kind,
+        size=status.st_size,
+        version=(status.st_ino, status.st_ctime_ns),
+        hides_lower=kind == stat.S_IFDIR and _hides_lower(path),
     )
 
 
 def pack(upper: str, before: LayerListing, exclude: frozenset[str], limit: int) -> bytes:
+    """Return an archive of what has changed in `upper` since it was listed as `before`."""
     return pack_all([(upper, "", before)], exclude, limit)[0]
 
 
@@ -79,16 +91,23 @@ def pack_all(
     never_deleted: Sequence[str] = (),
     deadline: float = math.inf,
 ) -> tuple[bytes, int]:
-    """Each part is a root, a path below it, and what was there before. Also returns the number of changes."""
-    archive, size, lasting = _Bounded(limit, deadline), 0, tuple(f"{folder}/" for folder in never_deleted)
+    """Return one archive of the changes in several places, and the number of those changes.
+
+    Each of `parts` holds a root, a path below that root, and an earlier listing of that path. Deletions inside the
+    folders `never_deleted` are left out.
+    """
+    archive = _BoundedBuffer(limit, deadline)
+    size = 0
+    kept_prefixes = tuple(f"{folder}/" for folder in never_deleted)
     with gzip.GzipFile(fileobj=archive, mode="wb", compresslevel=1) as zipped, tarfile.TarFile("", "w", zipped) as tar:
         for root, start, before in parts:
-            now = scan(root, exclude, len(before) + MAX_FILES, start, deadline)
+            now = scan(root, exclude, max_entries=len(before) + MAX_FILES, start=start, deadline=deadline)
             changed = [path for path in now if now[path] != before.get(path)]
-            if (size := size + sum(now[path].size for path in changed)) > MAX_BYTES:
+            size += sum(now[path].size for path in changed)
+            if size > MAX_BYTES:
                 raise TooLarge
             for path in _deleted(before, now, exclude):
-                if not path.startswith(lasting):
+                if not path.startswith(kept_prefixes):
                     marker = tarfile.TarInfo(path[1:])
                     marker.type = tarfile.CHRTYPE
                     tar.addfile(marker)
@@ -103,6 +122,7 @@ def pack_all(
 
 
 def _deleted(before: LayerListing, now: LayerListing, exclude: frozenset[str]) -> Iterator[str]:
+    """Yield the paths that must be deleted from another copy of the container before files are added to it."""
     for path in before:
         parent = os.path.dirname(path)
         is_topmost = parent == "/" or (parent in now and now[parent].kind == stat.S_IFDIR)
@@ -121,10 +141,13 @@ def _hides_lower(folder: str) -> bool:
     return False
 
 
-class _Bounded(io.BytesIO):
+class _BoundedBuffer(io.BytesIO):
+    """This buffer raises `TooLarge` if a write would pass its size limit or comes after its deadline."""
+
     def __init__(self, limit: int, deadline: float) -> None:
         super().__init__()
-        self._limit, self._deadline = limit, deadline
+        self._limit = limit
+        self._deadline = deadline
 
     def write(self, data: bytes) -> int:  # type: ignore[override]
         if self.tell() + len(data) > self._limit or time.monotonic() > self._deadline:
@@ -133,14 +156,18 @@ class _Bounded(io.BytesIO):
 
 
 def unpack(root: str, archive: bytes) -> None:
-    """The archive is hostile, and its links lead anywhere: the caller confines this to `root`."""
+    """Apply an archive of changes under `root`.
+
+    The archive is hostile, and its links may lead anywhere, so the caller must confine this function to `root`.
+    """
     with tarfile.open(fileobj=io.BytesIO(archive), mode="r:gz") as tar:
         for member in tar:
             path = os.path.join(root, member.name)
             if os.path.islink(path) or not os.path.isdir(path):
                 try:
                     os.unlink(path)
-                except OSError as error:  # a file that is mounted is written over
+                except OSError as error:
+                    # A mounted file cannot be removed (EBUSY), so it is written over.
                     if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EBUSY):
                         raise
             elif not member.isdir():
@@ -150,7 +177,10 @@ def unpack(root: str, archive: bytes) -> None:
 
 
 def merge(root: str, archive: bytes) -> None:
-    """As `unpack`, of a task's own files. A folder that is there, or a link to one, stays as it is."""
+    """Add a task's own files under `root`. An existing folder, or a link to one, stays as it is.
+
+    The caller must confine this function to `root`, as for `unpack`.
+    """
     with tarfile.open(fileobj=io.BytesIO(archive), mode="r:gz") as tar:
         for member in tar:
             path = os.path.join(root, member.name)

@@ -1,6 +1,7 @@
 """Take a container's file changes out, and put them into another. The host never unpacks them."""
 
 import contextlib
+import errno
 import os
 import re
 import tarfile
@@ -18,10 +19,12 @@ _CLOCK_REALTIME_COARSE = 5
 
 _marked_ns: dict[str, int] = {}
 _marks: dict[str, layer_changes.LayerListing] = {}
-_at_snapshot: dict[str, dict[str, layer_changes.LayerListing]] = {}  # by service, then by mount point; "" is the root
+# These listings are kept by service and then by mount point. The mount point "" stands for the container's root.
+_at_snapshot: dict[str, dict[str, layer_changes.LayerListing]] = {}
 
 
 def mark(service: str) -> None:
+    """Record the present state of a container's files, which `since_mark` and `baseline` compare against."""
     _marks[service] = layer_changes.scan(containers.running(service).upper)
     _marked_ns[service] = time.time_ns()
     # Files are stamped by a clock that lags by up to one tick.
@@ -31,22 +34,27 @@ def mark(service: str) -> None:
 
 def baseline(service: str) -> tuple[int, set[str], list[tuple[str, str]]]:
     """Return the time of the mark, the paths that had been written by then, and the places that can be written."""
-    container, listings = containers.running(service), _at_snapshot.get(service, {"": {}})
+    container = containers.running(service)
+    listings = _at_snapshot.get(service, {"": {}})
     written = set(_marks.get(service, {})).union(*listings.values())
     return _marked_ns.get(service, 0), written, [(_root(container, point), point) for point in listings]
 
 
 def since_mark(service: str, exclude: list[str], limit: int) -> tuple[dict[str, Any], bytes]:
+    """Return an archive of the changes to a container's own file system since `mark`."""
     container = containers.running(service)
     try:
         with containers.frozen(container.cgroup):
             return {}, layer_changes.pack(container.upper, _marks.get(service, {}), frozenset(exclude), limit)
-    except (layer_changes.TooLarge, OSError) as error:  # such as a path that is too long
+    except (layer_changes.TooLarge, OSError) as error:  # A path that is too long raises OSError.
         raise RequestRefused("too_large", str(error)) from None
 
 
 def note_for_snapshot(service: str) -> None:
-    """A sandbox must start even if this fails. Its episodes then keep no files."""
+    """Record the state of a container's files before the snapshot, which `since_snapshot` compares against.
+
+    A sandbox must start even if this fails. Its episodes then keep no files.
+    """
     with contextlib.suppress(RequestRefused, OSError):
         container = containers.running(service)
         points = ["", *_writable_mounts(container)]
@@ -54,13 +62,18 @@ def note_for_snapshot(service: str) -> None:
 
 
 def _root(container: containers.Container, point: str) -> str:
+    """Return the guest's folder under which the changes to a mount point are found."""
     return f"/proc/{container.pid}/root" if point else container.upper
 
 
 def _writable_mounts(container: containers.Container) -> list[str]:
-    """Volumes, bind mounts and tmpfs. One inside another is listed with that."""
-    rows = (line.split() for line in os.fsdecode(Path(f"/proc/{container.pid}/mountinfo").read_bytes()).splitlines())
-    points = {re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), row[4]) for row in rows if row[5][:2] == "rw"}
+    """List the mount points of writable volumes, bind mounts and tmpfs, except those inside another one."""
+    points = set()
+    for line in os.fsdecode(Path(f"/proc/{container.pid}/mountinfo").read_bytes()).splitlines():
+        point, options = line.split()[4:6]
+        if options.startswith("rw"):
+            # The kernel writes a space or a similar character in a path as an octal escape.
+            points.add(re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), point))
     points = {point for point in points if point.split("/")[1] not in ("", "dev", "proc", "sys")}
     return sorted(point for point in points if not any(point.startswith(f"{other}/") for other in points))
 
@@ -68,11 +81,16 @@ def _writable_mounts(container: containers.Container) -> list[str]:
 def since_snapshot(
     service: str, exclude: list[str], never_deleted: list[str], limit: int, patience: float
 ) -> tuple[dict[str, Any], bytes]:
-    """Empty if there are none."""
-    container, deadline = containers.running(service), time.monotonic() + patience
+    """Return an archive of a container's changes since the snapshot, including those in its writable mounts.
+
+    The payload is empty if nothing has changed. Packing may take up to `patience` seconds.
+    """
+    container = containers.running(service)
+    deadline = time.monotonic() + patience
     parts = [(_root(container, point), point, before) for point, before in _at_snapshot[service].items()]
     try:
-        with containers.frozen(os.path.dirname(container.cgroup)):  # every service, since they may share a volume
+        # Freeze every service, since services may share a volume.
+        with containers.frozen(os.path.dirname(container.cgroup)):
             archive, count = layer_changes.pack_all(parts, frozenset(exclude), limit, never_deleted, deadline)
     except layer_changes.TooLarge:
         raise RequestRefused("too_large", "") from None
@@ -80,6 +98,7 @@ def since_snapshot(
 
 
 def apply(service: str, payload: bytes, merge: bool = False) -> None:
+    """Apply an archive of changes to a container. With `merge`, the archive holds a task's own files instead."""
     root = f"/proc/{containers.running(service).pid}/root"
 
     def inside() -> None:
@@ -87,10 +106,13 @@ def apply(service: str, payload: bytes, merge: bool = False) -> None:
         confine.unshare(confine.CLONE_FS)
         os.chroot(root)
         os.chdir("/")
-        (layer_changes.merge if merge else layer_changes.unpack)("/", payload)
+        if merge:
+            layer_changes.merge("/", payload)
+        else:
+            layer_changes.unpack("/", payload)
 
     try:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(inside).result()
     except (OSError, tarfile.TarError, EOFError) as error:
-        raise RequestRefused("os", str(error), getattr(error, "errno", None) or 22) from None
+        raise RequestRefused("os", str(error), getattr(error, "errno", None) or errno.EINVAL) from None

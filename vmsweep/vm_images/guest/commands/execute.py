@@ -16,16 +16,23 @@ from .. import containers
 from ..errors import RequestRefused
 from ..network import local_attempts
 
-# A command's descendants are known by their timer slack: the default 50 microseconds plus the command's
-# number in nanoseconds. Unlike a session it survives `setsid` and a double fork, and unlike a cgroup of
-# its own it hides no limit from the command. It is for tidiness: containment is the VM's job.
+# Each command is tagged through its timer slack, which its descendants inherit. The slack is the default of 50
+# microseconds plus the command's number in nanoseconds. Unlike a session, this tag survives `setsid` and a double fork.
+# Unlike a separate cgroup, it hides no limit from the command. The tag is for clean-up, not for containment.
 DEFAULT_SLACK = 50_000
-TERM_GRACE = 1.0
-LINGER = 2.0  # how long Docker, too, waits for output that a background process may still write
+TERM_GRACE_SECONDS = 1.0
+LINGER_SECONDS = 2.0  # Docker also waits this long for output that a background process may still write.
+MAX_POLL_SECONDS = 3600
+
+# These are the exit statuses that a shell, or the program `timeout`, gives.
+EXIT_TIMED_OUT = 124
+EXIT_CANNOT_RUN = 126
+EXIT_NOT_FOUND = 127
+EXIT_KILLED = 128 + signal.SIGKILL
 
 
-class _Tail:
-    """The last `limit` bytes of a stream."""
+class _OutputTail:
+    """This keeps the last `limit` bytes of a stream. `cut` tells whether earlier bytes were dropped."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -45,33 +52,39 @@ class _Tail:
 
 
 class _Streams:
-    """A command's three pipes."""
+    """This owns the pipes of a command's standard input, output and error."""
 
     def __init__(self, stdin: bytes, limit: int) -> None:
-        (child_in, self._in), (out, child_out), (err, child_err) = os.pipe(), os.pipe(), os.pipe()
-        self.theirs = [child_in, child_out, child_err]
-        self.stdout, self.stderr = _Tail(limit), _Tail(limit)
+        child_in, self._stdin = os.pipe()
+        out, child_out = os.pipe()
+        err, child_err = os.pipe()
+        self.child_fds = [child_in, child_out, child_err]
+        self.stdout = _OutputTail(limit)
+        self.stderr = _OutputTail(limit)
         self._open = {out: self.stdout, err: self.stderr}
         self._unsent = memoryview(stdin)
         self._poll = select.poll()
         self._poll.register(out, select.POLLIN)
         self._poll.register(err, select.POLLIN)
         if stdin:
-            os.set_blocking(self._in, False)
-            self._poll.register(self._in, select.POLLOUT)
+            os.set_blocking(self._stdin, False)
+            self._poll.register(self._stdin, select.POLLOUT)
         else:
-            os.close(self._in)
+            os.close(self._stdin)
 
     def pump(self, deadline: float | None, helper: socket.socket | None = None) -> bool:
-        """Move bytes until the helper answers or, with none, the output ends. False if time ran out."""
+        """Feed the command's input and collect its output. Return False if the deadline passes first.
+
+        This goes on until `helper` answers or, if no helper is given, until the output ends.
+        """
         if helper:
             self._poll.register(helper, select.POLLIN)
         try:
             while helper or self._open:
-                left = 3600 if deadline is None else deadline - time.monotonic()
+                left = MAX_POLL_SECONDS if deadline is None else deadline - time.monotonic()
                 if left <= 0:
                     return False
-                for fd, _ in self._poll.poll(1000 * min(left, 3600)):
+                for fd, _ in self._poll.poll(1000 * min(left, MAX_POLL_SECONDS)):
                     if fd in self._open:
                         self._read(fd)
                     elif helper and fd == helper.fileno():
@@ -93,20 +106,20 @@ class _Streams:
 
     def _write(self) -> None:
         try:
-            self._unsent = self._unsent[os.write(self._in, self._unsent[: 1 << 16]) :]
+            self._unsent = self._unsent[os.write(self._stdin, self._unsent[: 1 << 16]) :]
         except BrokenPipeError:
             self._unsent = self._unsent[:0]
         if not self._unsent:
-            self._poll.unregister(self._in)
-            os.close(self._in)
+            self._poll.unregister(self._stdin)
+            os.close(self._stdin)
 
     def close(self) -> None:
         if self._unsent:
-            self._poll.unregister(self._in)
-            os.close(self._in)
+            self._poll.unregister(self._stdin)
+            os.close(self._stdin)
         if self._open:
             # A server that was left running would die of SIGPIPE if nobody read its output.
-            self._open = {fd: _Tail(1) for fd in self._open}
+            self._open = {fd: _OutputTail(1) for fd in self._open}
             threading.Thread(target=self.pump, args=[None], daemon=True).start()
 
 
@@ -121,32 +134,37 @@ def run(
     timeout: float | None = None,
     payload: bytes = b"",
 ) -> tuple[dict[str, Any], bytes]:
+    """Run a command with `payload` as its input, and return its result and the last `limit` bytes of each output.
+
+    The reply's payload is standard output followed by standard error, and its `stdout` field is the length of the
+    former. `number` identifies the command for `kill`.
+    """
     while True:
         container = containers.running(service)
         streams = _Streams(payload, limit)
         try:
             request = ("spawn", argv, cwd, env or {}, DEFAULT_SLACK + number)
             try:
-                helper = container.ask(user, request, streams.theirs)
+                helper = container.ask(user, request, streams.child_fds)
             finally:
-                for fd in streams.theirs:
+                for fd in streams.child_fds:
                     os.close(fd)
             timed_out = not streams.pump(None if timeout is None else time.monotonic() + timeout, helper)
             if timed_out:
                 kill(service, number)
                 helper.close()
-                status, code = "done", 124
+                status, code = "done", EXIT_TIMED_OUT
             else:
-                status, code = _outcome(container, user, helper, streams)
+                status, code = _await_result(container, user, helper, streams)
             container.command_ended_ns = time.time_ns()
             if status == "stale":
                 streams.pump(None)
                 continue
-            streams.pump(time.monotonic() + LINGER)
+            streams.pump(time.monotonic() + LINGER_SECONDS)
         finally:
             streams.close()
-        if code > 125 and not container.restarts:
-            containers.running(service)  # was it the whole container that was killed?
+        if code >= EXIT_CANNOT_RUN and not container.restarts:
+            containers.running(service)  # This raises if the whole container was killed.
         stdout = streams.stdout.value()
         cut = streams.stdout.cut or streams.stderr.cut
         return {
@@ -158,9 +176,10 @@ def run(
         }, stdout + streams.stderr.value()
 
 
-def _outcome(
+def _await_result(
     container: containers.Container, user: str | None, helper: socket.socket, streams: _Streams
 ) -> tuple[str, int]:
+    """Return the status of the helper's answer and the command's exit status."""
     try:
         status, code, _ = container.answer(user, helper)
     except RequestRefused as refusal:
@@ -169,8 +188,8 @@ def _outcome(
             raise
         # A command that cannot start is an ordinary failure, with a shell's exit status.
         streams.stderr.add(f"{refusal}\n".encode(errors="replace"))
-        return "done", 127 if refusal.errno == errno.ENOENT else 126
-    return status, 128 + signal.SIGKILL if status == "died" else code
+        return "done", EXIT_NOT_FOUND if refusal.errno == errno.ENOENT else EXIT_CANNOT_RUN
+    return status, EXIT_KILLED if status == "died" else code
 
 
 def kill(service: str, number: int) -> None:
@@ -178,24 +197,25 @@ def kill(service: str, number: int) -> None:
     cgroup = containers.running(service).cgroup
     start = time.monotonic()
     _signal_tagged(cgroup, number, signal.SIGTERM)
-    while _signal_tagged(cgroup, number, signal.SIGKILL if time.monotonic() > start + TERM_GRACE else 0):
-        if time.monotonic() > start + 10 * TERM_GRACE:
-            return  # stuck in the kernel, or forking faster than this loop
+    while _signal_tagged(cgroup, number, signal.SIGKILL if time.monotonic() > start + TERM_GRACE_SECONDS else 0):
+        if time.monotonic() > start + 10 * TERM_GRACE_SECONDS:
+            return  # What is left is stuck in the kernel, or forks faster than this loop kills.
         time.sleep(0.05)
 
 
 def _signal_tagged(cgroup: str, number: int, signum: int) -> bool:
+    """Send a signal to every process of one command, and tell whether there were any. Signal 0 only checks."""
     found = False
     for pid in map(int, Path(cgroup, "cgroup.procs").read_text().split()):
-        if number_of(pid) == number:
+        if command_number(pid) == number:
             with contextlib.suppress(OSError):
                 os.kill(pid, signum)
                 found = True
     return found
 
 
-def number_of(pid: int) -> int | None:
-    """The command that a process or thread descends from, if any."""
+def command_number(pid: int) -> int | None:
+    """Return the number of the command that a process or thread descends from, or None if there is none."""
     try:
         with open(f"/proc/{pid}/timerslack_ns", "rb", buffering=0) as slack:
             return max(0, int(slack.read(32)) - DEFAULT_SLACK) or None

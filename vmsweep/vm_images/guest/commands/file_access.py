@@ -1,5 +1,6 @@
 """Read and write a container's files. A helper opens them, so the user's own permissions apply."""
 
+import errno
 import os
 from typing import Any
 
@@ -37,11 +38,12 @@ def write(service: str, path: str, user: str | None, payload: bytes = b"") -> No
 
 
 def _open(service: str, path: str, user: str | None, write: bool) -> int:
+    """Have a helper open the file as `user`, and return the descriptor. Ask again if the helper was stale."""
     while True:
         container = containers.running(service)
         status, _, fds = container.answer(user, container.ask(user, ("open", path, write)))
         if status == "done":
             return fds[0]
         if status == "died":
-            containers.running(service)
-            raise RequestRefused("os", "the container is out of memory", 12)
+            containers.running(service)  # This raises if the whole container has stopped.
+            raise RequestRefused("os", "the container is out of memory", errno.ENOMEM)

@@ -1,7 +1,7 @@
-"""Helpers: processes that are already confined to a container, and start one command at a time there.
+"""Fork helpers, which are processes that stay confined to a container and start one command at a time there.
 
-Confining a process costs more than starting a command, and `docker exec` costs 30 times more again.
-This module runs as one small process per container, which forks a helper whenever the agent asks.
+Confining a process costs more than starting a command, and `docker exec` costs 30 times more again. This module runs as
+one small process per container, which forks a helper whenever the guest agent asks.
 """
 
 import errno
@@ -39,6 +39,7 @@ def main() -> None:
 
 
 def _serve(agent: socket.socket, container: dict[str, Any], seccomp: bytes, user: str, view: int | None = None) -> None:
+    """Confine this process to the container, and then answer the guest agent's requests to spawn or to open."""
     try:
         home = confine.enter(container, seccomp, user, view)
     except RequestRefused as refusal:
@@ -68,6 +69,7 @@ def _serve(agent: socket.socket, container: dict[str, Any], seccomp: bytes, user
 
 
 def _accounts_version() -> list[tuple[int, int]]:
+    """Return a value that changes whenever the container's account files do."""
     version = []
     for path in ("/etc/passwd", "/etc/group"):
         try:
@@ -79,8 +81,9 @@ def _accounts_version() -> list[tuple[int, int]]:
 
 
 def _spawn(fds: list[int], cwd: str, env: dict[str, str], *command: Any) -> int:
-    argv, folder, extra_env, tag = command
-    confine.prctl(confine.PR_SET_TIMERSLACK, tag)
+    """Run a command on the standard streams `fds`, and return its exit status as a shell would give it."""
+    argv, folder, extra_env, timer_slack = command
+    confine.prctl(confine.PR_SET_TIMERSLACK, timer_slack)
     try:
         child = subprocess.Popen(
             argv,

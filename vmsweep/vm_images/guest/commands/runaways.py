@@ -17,7 +17,8 @@ CONTAINERS = Path("/sys/fs/cgroup/docker")
 
 
 def watch() -> None:
-    # `local` counts this limit alone. At a service's own `pids_limit`, forks merely fail, as under Docker.
+    """Wait for the containers to hit their shared limit on processes, and end the largest command each time."""
+    # The `local` file counts only the shared limit. At a service's own `pids_limit`, forks just fail, as under Docker.
     with open(CONTAINERS / "pids.events.local", "rb", buffering=0) as events:
         changes = select.poll()
         changes.register(events, select.POLLPRI)
@@ -29,13 +30,13 @@ def watch() -> None:
 
 
 def _end_largest_command() -> None:
-    # Frozen, so that nothing takes the place of a killed process. SIGKILL works on a frozen one.
+    # Freeze the containers, so that no new process replaces a killed one. SIGKILL works on a frozen process.
     with containers.frozen(str(CONTAINERS)):
         threads = defaultdict(list)
         for listing in CONTAINERS.glob("*/cgroup.threads"):
-            with contextlib.suppress(OSError):  # its container has just ended
+            with contextlib.suppress(OSError):  # The container has just ended.
                 for thread in map(int, listing.read_text().split()):
-                    threads[execute.number_of(thread)].append(thread)
+                    threads[execute.command_number(thread)].append(thread)
         threads.pop(None, None)
         for thread in max(threads.values(), key=len, default=[]):
             with contextlib.suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""The one command of `vmsweep shell`, whose input and output are streams: on a terminal, or on pipes."""
+"""Run the single command of `vmsweep shell`, and stream its input and output over a terminal or over pipes."""
 
 import contextlib
 import errno
@@ -16,39 +16,50 @@ from . import execute
 
 TIOCSPTLCK, TIOCGPTPEER = 0x40045431, 0x5441
 CHUNK = 1 << 16
-LAST_CHUNKS = 32  # after the command has ended, since what it left running may print for ever
+# Only this many reads follow the command's end, because a process that it left running may print for ever.
+LAST_CHUNKS = 32
+LAST_CHUNK_SECONDS = 0.3
 
 
 class _Command:
+    """This holds the streams and the exit status of the running command.
+
+    `outputs` maps each descriptor to its stream's number. The descriptor `ended` becomes readable when the command
+    ends.
+    """
+
     def __init__(
         self, container: containers.Container, argv: list[str], env: dict[str, str], on_terminal: bool
     ) -> None:
         if on_terminal:
-            # The container's own device, so that programs there can find their terminal's name.
+            # Use the container's own device, so that programs there can find their terminal's name.
             self.input = os.open(f"/proc/{container.pid}/root/dev/pts/ptmx", os.O_RDWR | os.O_NOCTTY)
             fcntl.ioctl(self.input, TIOCSPTLCK, struct.pack("i", 0))
-            theirs = [fcntl.ioctl(self.input, TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY)] * 3
+            child_fds = [fcntl.ioctl(self.input, TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY)] * 3
             self.outputs = {self.input: 1}
         else:
-            (child_in, self.input), (out, child_out), (err, child_err) = os.pipe(), os.pipe(), os.pipe()
-            theirs, self.outputs = [child_in, child_out, child_err], {out: 1, err: 2}
+            child_in, self.input = os.pipe()
+            out, child_out = os.pipe()
+            err, child_err = os.pipe()
+            child_fds = [child_in, child_out, child_err]
+            self.outputs = {out: 1, err: 2}
         self.ended, self._ending = os.pipe()
         self.code: int | None = None
-        self.last_chunks = LAST_CHUNKS
+        self.chunks_left = LAST_CHUNKS
         request = ("spawn", argv, None, env, execute.DEFAULT_SLACK)
-        self.thread = threading.Thread(target=self._run, args=[container, request, theirs], daemon=True)
+        self.thread = threading.Thread(target=self._run, args=[container, request, child_fds], daemon=True)
 
-    def _run(self, container: containers.Container, request: tuple[Any, ...], theirs: list[int]) -> None:
+    def _run(self, container: containers.Container, request: tuple[Any, ...], child_fds: list[int]) -> None:
         status, code = "stale", 0
         try:
             while status == "stale":
-                status, code, _ = container.answer(None, container.ask(None, request, theirs))
+                status, code, _ = container.answer(None, container.ask(None, request, child_fds))
         except RequestRefused as refusal:
-            os.write(theirs[2], f"{refusal}\n".encode(errors="replace"))
-            code = 127 if refusal.errno == errno.ENOENT else 126
-        for fd in set(theirs):
+            os.write(child_fds[2], f"{refusal}\n".encode(errors="replace"))
+            code = execute.EXIT_NOT_FOUND if refusal.errno == errno.ENOENT else execute.EXIT_CANNOT_RUN
+        for fd in set(child_fds):
             os.close(fd)
-        self.code = 137 if status == "died" else code
+        self.code = execute.EXIT_KILLED if status == "died" else code
         os.close(self._ending)
 
 
@@ -56,6 +67,7 @@ _command: _Command
 
 
 def start(service: str, argv: list[str], env: dict[str, str], size: list[int] | None) -> None:
+    """Start the command on a terminal of `size` rows and columns, or on pipes if `size` is None."""
     global _command
     _command = _Command(containers.running(service), argv, env, size is not None)
     if size:
@@ -68,7 +80,7 @@ def resize(size: list[int]) -> None:
 
 
 def write(payload: bytes = b"") -> None:
-    """With no payload, end the input of a command on pipes."""
+    """Write to the command's input. An empty payload ends the input of a command that runs on pipes."""
     with contextlib.suppress(OSError):
         if not payload:
             os.close(_command.input)
@@ -77,16 +89,20 @@ def write(payload: bytes = b"") -> None:
 
 
 def read() -> tuple[dict[str, Any], bytes]:
-    """The next output or, after the last, the exit status."""
+    """Return the next piece of output or, after the last piece, the exit status."""
     command = _command
     while True:
         ended = command.code is not None
-        ready = select.select([*command.outputs, *[command.ended] * (not ended)], [], [], 0.3 if ended else None)[0]
-        command.last_chunks -= ended
-        for fd in command.outputs.keys() & ready if command.last_chunks > 0 else ():
-            with contextlib.suppress(OSError):  # how a terminal ends
-                if data := os.read(fd, CHUNK):
-                    return {"stream": command.outputs[fd]}, data
-            del command.outputs[fd]
-        if ended and not (ready and command.outputs and command.last_chunks > 0):
+        if ended:
+            ready = select.select(list(command.outputs), [], [], LAST_CHUNK_SECONDS)[0]
+            command.chunks_left -= 1
+        else:
+            ready = select.select([*command.outputs, command.ended], [], [])[0]
+        if command.chunks_left > 0:
+            for fd in command.outputs.keys() & ready:
+                with contextlib.suppress(OSError):  # A terminal signals its end with an error.
+                    if data := os.read(fd, CHUNK):
+                        return {"stream": command.outputs[fd]}, data
+                del command.outputs[fd]
+        if ended and not (ready and command.outputs and command.chunks_left > 0):
             return {"code": command.code}, b""

@@ -23,10 +23,11 @@ from typing import Any
 from . import local_attempts
 
 SO_ORIGINAL_DST = 80
-FIRST_MADE_UP = ipaddress.IPv4Address("198.18.0.2")  # a range kept for benchmarks; .1 is Docker's `dns`
+# The made-up addresses come from a range that is reserved for benchmarks. boot.sh gives 198.18.0.1 to Docker as `dns`.
+FIRST_MADE_UP = ipaddress.IPv4Address("198.18.0.2")
 OWN_ADDRESS = "198.19.255.254"
 
-# What has no route of its own goes to the loopback device, and from there to our sockets.
+# Traffic that has no route of its own goes to the loopback device, and from there to our sockets.
 _ROUTES = f"address add {OWN_ADDRESS}/32 dev lo\nroute replace default dev lo src {OWN_ADDRESS}\n"
 _RULES = """
 table ip vmsweep {{
@@ -59,10 +60,11 @@ table ip vmsweep {{
     }}
 }}
 """
-_ANSWER, _SERVER_FAILURE = 0x8180, 0x8182  # the flags of a DNS reply
+_ANSWER, _SERVER_FAILURE = 0x8180, 0x8182  # These are the flags of a DNS reply.
 _IPV4_QUESTION, _REVERSE_QUESTION = b"\0\1", b"\0\x0c"
+_DNS_HEADER_BYTES = 12
 
-_namespaces: set[int] = set()
+_caught_namespaces: set[int] = set()
 _addresses: dict[str, bytes] = {}
 _names: dict[bytes, str] = {}
 _naming = threading.Lock()
@@ -72,11 +74,11 @@ _numbers = itertools.count(1)
 
 
 def catch(pid: int, networked: bool = True) -> None:
-    """Catch the connections made in this process's network namespace."""
+    """Catch the look-ups and connections that are made in the network namespace of the process `pid`."""
     path = f"/proc/{pid}/ns/net"
-    if (namespace := os.stat(path).st_ino) in _namespaces:
+    if (namespace := os.stat(path).st_ino) in _caught_namespaces:
         return
-    _namespaces.add(namespace)
+    _caught_namespaces.add(namespace)
     dead_ends = "" if networked else "".join(f"route delete default via {each}\n" for each in _docker_gateways(pid))
 
     def inside() -> None:
@@ -87,7 +89,7 @@ def catch(pid: int, networked: bool = True) -> None:
         resolver.bind(("127.0.0.1", 0))
         if networked:
             listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-            threading.Thread(target=_listen, args=[listener], daemon=True).start()
+            threading.Thread(target=_hold_connections, args=[listener], daemon=True).start()
             routes, rules = _ROUTES, _RULES.format(tcp=listener.getsockname()[1], dns=resolver.getsockname()[1])
         else:
             local_attempts.watch_packet_log()
@@ -95,9 +97,9 @@ def catch(pid: int, networked: bool = True) -> None:
             rules = _CLOSED_RULES.format(group=local_attempts.LOG_GROUP, dns=resolver.getsockname()[1])
         subprocess.run(["ip", "-batch", "-"], input=routes, text=True, check=True)
         subprocess.run(["nft", "-f", "-"], input=rules, text=True, check=True)
-        threading.Thread(target=_answer, args=[resolver, networked], daemon=True).start()
+        threading.Thread(target=_serve_dns, args=[resolver, networked], daemon=True).start()
 
-    with ThreadPoolExecutor(1) as thread:  # a namespace is joined by one thread, which then ends
+    with ThreadPoolExecutor(1) as thread:  # Only this thread joins the namespace, and then it ends.
         thread.submit(inside).result()
 
 
@@ -106,28 +108,34 @@ def _docker_gateways(pid: int) -> list[str]:
     found = []
     for line in Path(f"/proc/{pid}/net/route").read_text().splitlines()[1:]:
         _, destination, gateway, *_, mask = line.split()[:8]
-        if destination == mask == "00000000" != gateway:
+        is_default_route = destination == mask == "00000000"
+        if is_default_route and gateway != "00000000":
             address = socket.inet_ntoa(bytes.fromhex(gateway)[::-1])
             with contextlib.suppress(OSError), socket.socket() as probe:
-                probe.bind((address, 0))  # only an address of the guest's own can be bound
+                probe.bind((address, 0))  # Only the guest's own addresses can be bound.
                 found.append(address)
     return found
 
 
-def _answer(resolver: socket.socket, networked: bool) -> None:
+def _serve_dns(resolver: socket.socket, networked: bool) -> None:
+    """Answer each DNS query with a made-up address, or with a failure if the network is closed."""
     while True:
         query, client = resolver.recvfrom(1500)
         with contextlib.suppress(IndexError, OSError):
-            labels, end = [], 12
+            labels = []
+            end = _DNS_HEADER_BYTES
             while length := query[end]:
                 labels.append(query[end + 1 : end + 1 + length].decode("latin-1").lower())
                 end += 1 + length
-            question = query[12 : end + 5]
-            name, kind, record = ".".join(labels), question[-4:-2], b""
+            question = query[_DNS_HEADER_BYTES : end + 5]  # The name's last NUL, a type and a class take 5 bytes.
+            name = ".".join(labels)
+            kind = question[-4:-2]
+            record = b""
             # Programs look up their own host's name and their peers' addresses, and need no network for either.
             if len(labels) > 1 and kind != _REVERSE_QUESTION:
                 local_attempts.note(name)
-            if networked and kind == _IPV4_QUESTION:  # every other kind of record is absent
+            if networked and kind == _IPV4_QUESTION:  # A question of any other kind gets no record.
+                # The record points to the question's name, and has type A, class IN, a TTL of 60 s and 4 bytes of data.
                 record = struct.pack(">HHHIH", 0xC00C, 1, 1, 60, 4) + _address_for(name)
             flags = _ANSWER if networked else _SERVER_FAILURE
             resolver.sendto(query[:2] + struct.pack(">5H", flags, 1, bool(record), 0, 0) + question + record, client)
@@ -141,23 +149,26 @@ def _address_for(name: str) -> bytes:
         return _addresses[name]
 
 
-def _listen(listener: socket.socket) -> None:
+def _hold_connections(listener: socket.socket) -> None:
+    """Accept each redirected connection, and queue it for the host with its original destination."""
     while True:
         with contextlib.suppress(OSError):
             connection, _ = listener.accept()
             port, address = struct.unpack_from(">2xH4s", connection.getsockopt(socket.SOL_IP, SO_ORIGINAL_DST, 16))
-            _connections[number := next(_numbers)] = connection
+            number = next(_numbers)
+            _connections[number] = connection
             host = _names.get(address) or socket.inet_ntoa(address)
             local_attempts.forget_lookup(host)
             _waiting.put({"connection": number, "host": host, "port": port})
 
 
 def accept() -> dict[str, Any]:
+    """Wait for the next caught connection, and return its number and destination."""
     return _waiting.get()
 
 
 def receive(connection: int, size: int) -> tuple[dict[str, Any], bytes]:
-    """Empty at the end."""
+    """Return the next bytes that the container has sent on a connection. An empty payload marks the end."""
     try:
         return {}, _connections[connection].recv(size)
     except (KeyError, OSError):
@@ -165,7 +176,7 @@ def receive(connection: int, size: int) -> tuple[dict[str, Any], bytes]:
 
 
 def send(connection: int, payload: bytes = b"") -> dict[str, Any]:
-    """With no payload, say that no more will come."""
+    """Pass bytes to the container on a connection. An empty payload means that no more will come."""
     try:
         if payload:
             _connections[connection].sendall(payload)
@@ -180,4 +191,4 @@ def close(connection: int, reset: bool) -> None:
     with contextlib.suppress(KeyError, OSError), _connections.pop(connection) as held:
         if reset:
             held.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        held.shutdown(socket.SHUT_RD)  # wakes a `receive`
+        held.shutdown(socket.SHUT_RD)  # This wakes a `receive` that is waiting.

@@ -9,10 +9,10 @@ import struct
 import threading
 from typing import Any
 
-MAX_PENDING = 100  # so that they fit in one reply
-LOG_GROUP = 30303  # any number that a container's own firewall is unlikely to use
+MAX_PENDING = 100  # This many attempts fit in one reply.
+LOG_GROUP = 30303  # Any number will do that a container's own firewall is unlikely to use.
 
-# From linux/netfilter/nfnetlink_log.h.
+# These values are from linux/netfilter/nfnetlink_log.h.
 _NETLINK_NETFILTER = 12
 _PACKET_MESSAGE, _CONFIG_MESSAGE = 0x400, 0x401
 _BIND_COMMAND = struct.pack("HHB3x", 5, 1, 1)
@@ -73,21 +73,23 @@ def _read(log: socket.socket) -> None:
         try:
             message = log.recv(1 << 16)
         except OSError as error:
-            if error.errno == errno.ENOBUFS:  # a flood has overflowed the socket, which still works
+            if error.errno == errno.ENOBUFS:  # A flood has overflowed the socket, which still works.
                 continue
             return
         with contextlib.suppress(IndexError, OSError, struct.error):
             if packet := _packet_in(message):
-                (port,) = struct.unpack_from(">2xH", packet, 4 * (packet[0] & 0xF))
+                ip_header_bytes = 4 * (packet[0] & 0xF)
+                (port,) = struct.unpack_from(">2xH", packet, ip_header_bytes)
                 note(socket.inet_ntoa(packet[16:20]), port)
 
 
 def _packet_in(message: bytes) -> bytes | None:
+    """Return the IP packet that a netfilter log message carries, or None if it carries none."""
     length, kind = struct.unpack_from("IH", message)
-    place = 20  # past the headers of netlink and netfilter
-    while kind == _PACKET_MESSAGE and place < length:
-        size, attribute = struct.unpack_from("HH", message, place)
+    offset = 20  # Skip the headers of netlink and netfilter.
+    while kind == _PACKET_MESSAGE and offset < length:
+        size, attribute = struct.unpack_from("HH", message, offset)
         if attribute == _PAYLOAD_ATTRIBUTE:
-            return message[place + 4 : place + size]
-        place += max(4, (size + 3) & ~3)
+            return message[offset + 4 : offset + size]
+        offset += max(4, (size + 3) & ~3)
     return None
