@@ -1,4 +1,4 @@
-"""Small images that the tests make, and a real registry to put them in."""
+"""Make small container images for tests, and run a real registry to put them in."""
 
 import contextlib
 import gzip
@@ -19,12 +19,14 @@ PATH = ["PATH=/bin"]
 
 
 def member(name, data=None, link=None, symlink=None, **fields):
-    """A file with `data`, a link, or else a folder."""
+    """Return a tar member and its data. It is a link if a target is given, a file if `data` is, and else a folder."""
     info = tarfile.TarInfo(name)
     if link or symlink:
-        info.type, info.linkname = tarfile.LNKTYPE if link else tarfile.SYMTYPE, link or symlink
+        info.type = tarfile.LNKTYPE if link else tarfile.SYMTYPE
+        info.linkname = link or symlink
     elif data is None:
-        info.type, info.mode = tarfile.DIRTYPE, 0o755
+        info.type = tarfile.DIRTYPE
+        info.mode = 0o755
     else:
         info.size = len(data)
     for field, value in fields.items():
@@ -33,6 +35,7 @@ def member(name, data=None, link=None, symlink=None, **fields):
 
 
 def layer(*members):
+    """Return the bytes of a tar archive of these members."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
         for info, data in members:
@@ -41,6 +44,7 @@ def layer(*members):
 
 
 def busybox():
+    """Return a layer with BusyBox's programs and the users `root` and `app`."""
     applets = subprocess.check_output([BUSYBOX, "--list"], text=True).split()
     return layer(
         member("bin/busybox", BUSYBOX.read_bytes(), mode=0o755),
@@ -56,13 +60,14 @@ def digest(data):
 
 
 def config_of(layers, architecture="amd64", **config):
+    """Return the JSON config of an image with these layers."""
     rootfs = {"type": "layers", "diff_ids": [digest(each) for each in layers]}
     described = {"architecture": architecture, "os": "linux", "config": {"Env": PATH} | config, "rootfs": rootfs}
     return json.dumps(described).encode()
 
 
 def docker_archive(path, layers, tag="made:latest", **config):
-    """As `docker save` writes one."""
+    """Write an image archive as `docker save` does, and return its absolute path."""
     names = [f"{number}/layer.tar" for number in range(len(layers))]
     manifest = json.dumps([{"Config": "config.json", "RepoTags": [tag], "Layers": names}]).encode()
     files = [
@@ -85,7 +90,7 @@ class Registry:
         self.log = log
 
     def push(self, name, layers, compress=lambda data: gzip.compress(data, 1, mtime=0), **config):
-        """Returns the manifest's digest."""
+        """Upload an image, and return its manifest's digest."""
         repository, _, tag = name.partition(":")
         base = f"http://{self.host}/v2/{repository}"
 
@@ -105,13 +110,14 @@ class Registry:
         return response.raise_for_status().headers["Docker-Content-Digest"]
 
     def blob_downloads(self):
+        """List the digest of each blob download in the registry's log."""
         lines = [line for line in self.log.read_text().splitlines() if '"GET /v2/' in line and "/blobs/" in line]
         return [line.split("/blobs/")[1].split()[0] for line in lines]
 
 
 @contextlib.contextmanager
 def registry(folder):
-    """Debian's docker-registry, on loopback."""
+    """Run Debian's docker-registry on loopback."""
     host = f"127.0.0.1:{free_port()}"
     config = {
         "version": 0.1,

@@ -1,3 +1,5 @@
+"""Test how the node's cache builds, holds and evicts its entries."""
+
 import asyncio
 import json
 import os
@@ -28,10 +30,10 @@ def obtain(key, kind="layer"):
 async def use(*keys, kind="layer"):
     for key in keys:
         (await obtain(key, kind)).close()
-        await asyncio.sleep(0.02)  # longer than the file system's clock takes to move
+        await asyncio.sleep(0.02)  # This is longer than one tick of the file system's clock.
 
 
-def names():
+def cached_names():
     return [entry.name for entry in eviction.listing()]
 
 
@@ -45,39 +47,39 @@ async def test_an_entry_is_built_once_however_many_ask():
 async def test_the_least_recently_used_goes_first(monkeypatch):
     monkeypatch.setenv("VMSWEEP_CACHE_LIMIT", "3.5m")
     await use("a", "b", "c", "a", "d")
-    assert names() == ["c", "a", "d"]
+    assert cached_names() == ["c", "a", "d"]
 
 
 async def test_what_is_in_use_is_never_evicted(monkeypatch):
     monkeypatch.setenv("VMSWEEP_CACHE_LIMIT", "1k")
     held = await obtain("held")
     await use("a", "b")
-    assert names() == ["held", "b"]
+    assert cached_names() == ["held", "b"]
     assert [entry.name for entry in eviction.trim()] == ["b"]
     held.close()
     assert [entry.name for entry in eviction.trim()] == ["held"]
 
 
-async def test_a_kill_in_mid_write_leaves_nothing_that_counts(own_cache):
+async def test_a_builder_that_is_killed_leaves_no_entry(own_cache):
     code = """if 1:
         import asyncio, time
-        from vmsweep.vm_images import cache
+        from vmsweep.vm_images.cache import cache_store
         async def build(folder):
             (folder / "disk").write_text("half")
             time.sleep(600)
-        asyncio.run(cache.obtain("layer", "torn", build))
+        asyncio.run(cache_store.obtain("layer", "torn", build))
     """
     with started(sys.executable, "-c", code):
         (half,) = eventually(lambda: list(own_cache.glob("layer/.*/disk")))
         eviction.trim(0)
-        assert half.exists() and names() == []
+        assert half.exists() and cached_names() == []
     eviction.trim()
     assert not half.exists()
     await use("torn")
     assert (own_cache / "layer/torn/disk").stat().st_size == 1 << 20
 
 
-async def test_list_and_prune():
+async def test_the_command_line_lists_entries_and_prunes_those_not_in_use():
     def command(*words):
         result = CliRunner().invoke(vmsweep, ["images", *words], catch_exceptions=False)
         assert result.exit_code == 0
@@ -94,15 +96,18 @@ async def test_list_and_prune():
         ("guest", False),
     ]
     assert "4 MiB in" in command("list")
-    assert (command("prune", "--keep", "3.5m"), names()) == ("Removed 1 entries, 1 MiB.\n", ["guest", "b", "held"])
+    assert (command("prune", "--keep", "3.5m"), cached_names()) == (
+        "Removed 1 entries, 1 MiB.\n",
+        ["guest", "b", "held"],
+    )
     command("prune")
-    assert names() == ["guest", "held"]
+    assert cached_names() == ["guest", "held"]
     command("prune", "--all")
-    assert names() == ["held"]
+    assert cached_names() == ["held"]
     held.close()
 
 
-def test_a_bad_limit_is_named(monkeypatch):
+def test_a_malformed_limit_is_refused_with_its_variables_name(monkeypatch):
     monkeypatch.setenv("VMSWEEP_CACHE_LIMIT", "big")
     with pytest.raises(InputError, match="VMSWEEP_CACHE_LIMIT is 'big'"):
         eviction.limit()

@@ -1,3 +1,5 @@
+"""Test how mmdebstrap is called and how its log is reported, with a script in its place."""
+
 import os
 import stat
 from pathlib import Path
@@ -7,16 +9,17 @@ import pytest
 from tests.support.common import write
 from vmsweep.vm_images import debian, progress
 
-pytestmark = pytest.mark.vm  # They need the packages that `make system` installs.
+pytestmark = pytest.mark.vm  # These tests need the packages that `make system` installs.
 
 
-async def test_a_system_is_built_where_an_ordinary_users_other_ids_can_go(tmp_path, monkeypatch):
+async def test_a_system_is_built_in_a_folder_that_subordinate_ids_can_enter(tmp_path, monkeypatch):
     write("bin/mmdebstrap", '#!/bin/sh\nprintf %s "$TMPDIR"').chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     tmp_path.chmod(0o700)
-    await debian.bootstrap("Building", [], "", told := tmp_path / "told.tar")
-    folder = Path(told.read_text())
+    output = tmp_path / "output.tar"
+    await debian.bootstrap("Building", [], "", output)
+    folder = Path(output.read_text())
     assert all(each.stat().st_mode & stat.S_IXOTH for each in [folder, *folder.parents])
 
 
@@ -38,7 +41,8 @@ I: creating tarball...
 async def test_a_build_shows_three_steps_and_a_slow_step_shows_its_counts(tmp_path, monkeypatch):
     write("bin/mmdebstrap", f"#!/bin/sh\ncat {write('log', LOG)} >&2").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    monkeypatch.setattr(progress, "_sink", (lines := []).append)
+    lines = []
+    monkeypatch.setattr(progress, "_sink", lines.append)
     await debian.bootstrap("Building", [], "", tmp_path / "root.tar")
     assert lines == [
         "Building, step 1 of 3: downloading Debian (only on first use)",
@@ -55,5 +59,6 @@ async def test_debians_keys_and_no_others_are_given_since_a_host_without_gpg_can
         0o755
     )
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    await debian.bootstrap("Building", [], "", told := tmp_path / "told.tar")
-    assert told.read_bytes() == Path("/usr/share/keyrings/debian-archive-keyring.gpg").read_bytes()
+    output = tmp_path / "output.tar"
+    await debian.bootstrap("Building", [], "", output)
+    assert output.read_bytes() == Path("/usr/share/keyrings/debian-archive-keyring.gpg").read_bytes()

@@ -1,4 +1,4 @@
-"""Choosing a source, logins, outages and the pull limit, on a stand-in for Docker Hub. No layer is converted."""
+"""Test the choice of a source, logins, outages and the pull limit on a fake Docker Hub. No layer is converted."""
 
 import asyncio
 import contextlib
@@ -77,7 +77,7 @@ def stack_of(image, **options):
         (["team/*=first", "*/a=second"], "team/a", "second"),
     ],
 )
-def test_what_a_pattern_makes_of_a_name(given, name, expected):
+def test_a_pattern_rewrites_the_names_that_it_matches(given, name, expected):
     assert Substitutes(given).find(name) == expected
 
 
@@ -124,7 +124,8 @@ def swe_request(**fields):
 
 def begin(request):
     """Pin a sweep's images and record them, as its set-up does. Return its cell's id and its image."""
-    manifest, host = Manifest(OUT, make_plan(request)), SharedState()
+    manifest = Manifest(OUT, make_plan(request))
+    host = SharedState()
     ((key, stack),) = manifest.plan.stacks.items()
     host.keep_pins(stored_stacks.pinned_images(OUT, [stack]))
     pinned = {key: asyncio.run(host.pin(stack))}
@@ -156,13 +157,14 @@ async def test_an_image_that_epoch_lacks_is_the_official_one_but_an_outage_chang
     default = ImageSource().preferring("epoch")
     assert (await pinning.resolve(IMAGE, IMAGE, chosen=default)).digest == official
     assert f"Epoch AI has no build of {IMAGE}" in capsys.readouterr().err
-    hub.interfere = lambda method, host, path: host == GITHUB and (503, {}, b"")
+    hub.interfere = lambda method, host, path: (503, {}, b"") if host == GITHUB else None
     with pytest.raises(Unavailable, match=r"from ghcr\.io: HTTP 503.*--image-source"):
         await pinning.resolve(IMAGE, IMAGE, chosen=default)
 
 
 async def test_a_user_who_asks_for_epochs_builds_gets_no_official_image_and_sends_no_login_for_one(hub):
-    official, way_out = push(hub, IMAGE), f"{IMAGE}=docker://{IMAGE}"
+    official = push(hub, IMAGE)
+    way_out = f"{IMAGE}=docker://{IMAGE}"
     with pytest.raises(InputError, match=f"no build of {IMAGE}.*--image {way_out}"):
         await pull(IMAGE, "epoch")
     assert hub.hosts_asked() == {GITHUB}
@@ -188,7 +190,8 @@ def test_the_daemons_official_images_serve_only_a_sweep_for_which_it_has_them_al
         return {"Id": digest(name.encode())}
 
     monkeypatch.setattr(daemon, "_client", lambda: contextlib.nullcontext(Mock(inspect_image=inspect_image)))
-    push(hub, EPOCHS, GITHUB), push(hub, f"{EPOCHS}0", GITHUB)
+    push(hub, EPOCHS, GITHUB)
+    push(hub, f"{EPOCHS}0", GITHUB)
     request = swe_request()
     rows = Path(request.params["dataset"])
     rows.write_text(f"{rows.read_text().strip()}\n{rows.read_text().replace(ID, f'{ID}0')}")
@@ -197,7 +200,9 @@ def test_the_daemons_official_images_serve_only_a_sweep_for_which_it_has_them_al
 
 
 def test_a_task_that_names_an_official_image_gets_it_beside_a_built_in_task(hub):
-    push(hub, IMAGE), push(hub, EPOCHS, GITHUB), stack_of(IMAGE)
+    push(hub, IMAGE)
+    push(hub, EPOCHS, GITHUB)
+    stack_of(IMAGE)
     write(
         "own.py",
         """
@@ -216,7 +221,8 @@ def test_a_task_that_names_an_official_image_gets_it_beside_a_built_in_task(hub)
 
 
 async def test_a_users_own_compose_file_gets_the_image_that_it_names_unless_told_otherwise(hub):
-    official, epochs = push(hub, IMAGE), push(hub, EPOCHS, GITHUB)
+    official = push(hub, IMAGE)
+    epochs = push(hub, EPOCHS, GITHUB)
     assert (await SharedState().pin(stack_of(IMAGE))).digests == {IMAGE: official}
     assert (await SharedState().pin(stack_of(IMAGE, image_source="epoch"))).digests == {IMAGE: epochs}
     assert epochs_build("swebench/sweb.eval.x86_64.a_1776_b-1:v2") is None
@@ -224,7 +230,8 @@ async def test_a_users_own_compose_file_gets_the_image_that_it_names_unless_told
 
 @pytest.mark.parametrize("has_pins", [True, False])
 def test_a_sweep_from_before_the_choice_resumes_on_the_official_images_in_the_same_cell(hub, has_pins):
-    push(hub, IMAGE), push(hub, EPOCHS, GITHUB)
+    push(hub, IMAGE)
+    push(hub, EPOCHS, GITHUB)
     begun = begin(swe_request(image_source="official"))
     manifest = json.loads((OUT / "manifest.json").read_text())
     del manifest["swe_images"], manifest["image_origins"]
@@ -240,7 +247,9 @@ def test_a_sweep_from_before_the_choice_resumes_on_the_official_images_in_the_sa
 def test_a_sweep_goes_on_through_a_mirror_with_the_digest_that_it_pinned(hub):
     push(hub, IMAGE)
     cell, image = begin(swe_request(image_source="official"))
-    push(hub, IMAGE, text="pushed again"), hub.leave(0), hub.requests.clear()
+    push(hub, IMAGE, text="pushed again")
+    hub.leave(0)
+    hub.requests.clear()
     again, mirrored = begin(swe_request(image_source=f"{MIRROR}/hub"))
     asyncio.run(pinning.fetch(mirrored))
     assert (again, mirrored.digest, hub.hosts_asked()) == (cell, image.digest, {MIRROR})
@@ -259,14 +268,21 @@ def test_a_sweep_goes_on_through_a_mirror_with_the_digest_that_it_pinned(hub):
     ids=["no connection", "broken connection", "503", "slow down", "no token"],
 )
 async def test_a_tag_is_pinned_though_the_registry_fails_five_times(hub, where, trouble):
-    pushed, failures = push(hub, "team/app"), iter(range(5))
-    hub.interfere = lambda method, *_: method == where and next(failures, None) is not None and trouble
+    pushed = push(hub, "team/app")
+    failures = iter(range(5))
+
+    def interfere(method, host, path):
+        if method == where and next(failures, None) is not None:
+            return trouble
+
+    hub.interfere = interfere
     assert (await pinning.resolve("app", "team/app")).digest == pushed
     assert (next(failures, None), hub.pulls.total()) == (None, 0)
 
 
 async def test_a_login_is_used_and_counts_against_its_own_limit(hub, monkeypatch, tmp_path):
-    push(hub, "team/app"), hub.leave(0)
+    push(hub, "team/app")
+    hub.leave(0)
     monkeypatch.setenv("DOCKER_CONFIG", docker_config(tmp_path / "docker"))
     await pull("team/app")
     assert hub.pulls[USER] == 1
@@ -279,7 +295,10 @@ async def test_a_login_never_goes_to_a_realm_that_the_target_of_a_redirect_names
             return 307, {"Location": f"https://{HUB}{path}"}, b""
         return direct(method, host, path, authorization)
 
-    pushed, sent, direct, hub.answer = push(hub, "team/app"), set(), hub.answer, answer
+    pushed = push(hub, "team/app")
+    sent = set()
+    direct = hub.answer
+    hub.answer = answer
     monkeypatch.setenv("DOCKER_CONFIG", docker_config(tmp_path / "docker", host=MIRROR))
     assert (await pull("team/app", MIRROR)).digest == pushed
     assert sent == {(MIRROR, ""), (AUTH, ""), (HUB, ""), (HUB, "Bearer")}
@@ -301,7 +320,8 @@ async def test_a_broken_login_blocks_no_public_pull_and_is_named_for_a_private_o
     for name in ("team/one", "team/two", "team/private"):
         push(hub, name)
     hub.private.add("team/private")
-    await pull("team/one"), await pull("team/two")
+    await pull("team/one")
+    await pull("team/two")
     (told,) = [line for line in capsys.readouterr().err.splitlines() if "login" in line]
     assert (hub.pulls[None], "without" in told, PASSWORD in told) == (2, True, False)
     with pytest.raises(InputError, match="may have expired" if fault == "stale" else "login cannot be read"):
@@ -319,7 +339,8 @@ async def test_a_login_that_gets_a_token_and_is_then_refused_blocks_no_public_pu
 
 
 def test_a_cluster_gets_only_the_logins_that_the_sweep_needs_and_treats_them_as_keys(hub, monkeypatch, tmp_path):
-    push(hub, "team/private"), hub.private.add("team/private")
+    push(hub, "team/private")
+    hub.private.add("team/private")
     folder = Path(docker_config(tmp_path / "docker"))
     config = json.loads((folder / "config.json").read_text())
     config["auths"] |= dict.fromkeys([GITHUB, "other.example"], next(iter(config["auths"].values())))
@@ -328,16 +349,17 @@ def test_a_cluster_gets_only_the_logins_that_the_sweep_needs_and_treats_them_as_
     assert launch.what_is_sent(planned).endswith("your login to docker.io")
     sent = environment.needed(planned.request, planned.plan)
 
-    monkeypatch.setenv("DOCKER_CONFIG", "/nonexistent")  # from here on, this process is a node
+    monkeypatch.setenv("DOCKER_CONFIG", "/nonexistent")  # From here on, this process acts as a node.
     monkeypatch.setattr(secrets, "_known", {})
     logins.forget()
     with pytest.raises(InputError, match="is private"):
         asyncio.run(pull("team/private"))
     for name, value in sent.items():
         monkeypatch.setenv(name, value)
-    logins.forget(), secrets.remember_environment()
+    logins.forget()
+    secrets.remember_environment()
     asyncio.run(pull("team/private"))
-    assert (hub.pulls[USER], logins.of("other.example").found) == (1, [])
+    assert (hub.pulls[USER], logins.for_host("other.example").found) == (1, [])
     assert secrets.redact(f"docker.io {PASSWORD}") == "docker.io [redacted VMSWEEP_LOGIN_1_PASSWORD]"
 
 
@@ -372,7 +394,9 @@ def test_a_dry_run_says_that_the_pulls_do_not_fit_or_that_the_registry_is_down_o
         return capsys.readouterr().err
 
     assert "from docker.io, which refused the first of them" in told("official")
-    push(hub, IMAGE), push(hub, EPOCHS, GITHUB), hub.leave(0)
+    push(hub, IMAGE)
+    push(hub, EPOCHS, GITHUB)
+    hub.leave(0)
     assert "--image-source epoch" in told("official")
     assert "pull" not in told(())
     hub.interfere = lambda *_: "drop"
@@ -393,12 +417,15 @@ def test_the_ways_out_at_a_mirrors_limit_are_another_source_or_epochs_builds():
 
 async def test_at_the_limit_a_cached_image_is_pinned_and_the_others_are_left_for_later(hub):
     pushed = push(hub, "team/cached")
-    push(hub, "team/seen"), push(hub, "team/new")
-    await pull("team/cached"), await pinning.resolve("seen", "team/seen")
-    hub.leave(0), hub.requests.clear()
+    push(hub, "team/seen")
+    push(hub, "team/new")
+    await pull("team/cached")
+    await pinning.resolve("seen", "team/seen")
+    hub.leave(0)
+    hub.requests.clear()
     host = SharedState()
     found = [await host.pin_or_leave(stack_of(f"team/{name}")) for name in ("cached", "seen", "new")]
     assert [stack.digests for stack in found] == [{"team/cached": pushed}, {}, {}]
-    assert len(hub.requests) == 3  # a challenge, a token and a refusal, for the first image alone
+    assert len(hub.requests) == 3  # Only the first image was asked for: a challenge, a token and a refusal.
     with pytest.raises(PullLimit, match=r"pull limit of docker\.io is reached.*\n.*docker login"):
         await pull("team/new")

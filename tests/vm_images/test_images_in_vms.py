@@ -1,4 +1,4 @@
-"""Images as their containers see them."""
+"""Test that a container in a real VM sees its image as it would under Docker."""
 
 import json
 import struct
@@ -123,7 +123,7 @@ def mine():
 
 @pytest.mark.ray
 @pytest.mark.slow
-def test_a_sweep_with_a_bare_dockerfile_and_a_sample_level_config():
+def test_a_sweep_builds_a_bare_dockerfile_in_a_vm_and_honours_a_samples_own_config():
     archive = docker_archive("base.tar", [busybox(), LOWER], Cmd=["sleep", "inf"])
     write("task/task.py", TASK)
     write("task/Dockerfile", DOCKERFILE)
@@ -131,7 +131,7 @@ def test_a_sweep_with_a_bare_dockerfile_and_a_sample_level_config():
     write("task/src/.env", "KEY=1")
     vmsweep("run", "task/task.py", "--model", "none/none", "--image", f"base:1={archive}", "--out", "out")
     built, plain = (sample.output.completion.split() for sample in logs("out")[0].samples)
-    # The vendors are Red Hat and Intel, for QEMU's virtio devices and chipset: it was built in the VM.
+    # The vendors are Red Hat and Intel, for QEMU's virtio devices and chipset, which shows that the build ran in a VM.
     assert built == ["yes", ".:", "code", "/d:", "kept", "replaced", "/opaque:", "new", "1000", "0x1af4", "0x8086"]
     assert plain == ["gone", "kept", "replaced"]
     with open("out/manifest.json") as manifest:

@@ -93,8 +93,8 @@ async def test_a_corrected_conversion_replaces_the_guest_system(own_cache, monke
 
 async def test_a_corrected_conversion_replaces_layers_and_what_was_built_on_them(own_cache, monkeypatch):
     base = await pinning.resolve("base", names.from_user(str(docker_archive("base.tar", [layer(member("a", b""))]))))
-    recipe = Build(dockerfile="FROM base", context=TaskFiles(), args={}, target=None, bases=("base",), network="none")
-    built = Image(name="built", digest=f"sha256:{'0' * 64}", source="build", build=recipe, bases={"base": base})
+    build = Build(dockerfile="FROM base", context=TaskFiles(), args={}, target=None, bases=("base",), network="none")
+    built = Image(name="built", digest=f"sha256:{'0' * 64}", source="build", build=build, bases={"base": base})
     builds = []
 
     async def builder(image, folder):

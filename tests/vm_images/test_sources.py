@@ -1,4 +1,4 @@
-"""Getting images' layers as disks, from each source. These use the jail, and no VM."""
+"""Test that each source's layers become disks. These tests use the jail, and no VM."""
 
 import asyncio
 import base64
@@ -32,7 +32,7 @@ def registry(tmp_path_factory):
 
 
 async def contents(source):
-    """The names of the files on each of an image's disks."""
+    """Return the names of the files on each of an image's disks."""
     image = await pinning.resolve("name", names.from_user(source)) if isinstance(source, str) else source
     async with pinning.prepare(image, None) as ready:
         listed = [
@@ -53,7 +53,7 @@ async def test_each_layer_is_fetched_once_however_many_ask(registry, own_cache):
     assert [downloads(registry, each) for each in (BASE, ONE, TWO)] == [1, 1, 1]
 
 
-async def test_a_pinned_tag_stays_put(registry, own_cache):
+async def test_a_pinned_image_stays_the_same_when_its_tag_moves(registry, own_cache):
     first = registry.push("moving", [ONE], Cmd=["1"])
     image = await pinning.resolve("name", f"{registry.host}/moving")
     registry.push("moving", [TWO], compress=zstandard.compress)
@@ -83,8 +83,8 @@ async def test_a_missing_image_points_to_the_flag(registry):
         await contents(f"{registry.host}/absent")
 
 
-def front(registry, guard):
-    """A server before the registry. `guard` may answer a request itself."""
+def guarded_proxy(registry, guard):
+    """Run a proxy in front of the registry. `guard` may answer a request in the registry's place."""
 
     def answer(request, _):
         if answered := guard(request):
@@ -107,13 +107,20 @@ async def test_429_is_waited_out_with_20_episodes_waiting(registry, own_cache):
     refusals = iter(range(5))
 
     def guard(request):
-        return "/blobs/" in request.path and next(refusals, None) is not None and (429, {"Retry-After": 0}, b"")
+        if "/blobs/" in request.path and next(refusals, None) is not None:
+            return 429, {"Retry-After": 0}, b""
 
-    with front(registry, guard) as url:
-        assert await asyncio.gather(*(contents(f"{url[7:]}/limited") for _ in range(20))) == [["/limited"]] * 20
+    with guarded_proxy(registry, guard) as url:
+        assert (
+            await asyncio.gather(*(contents(f"{url.removeprefix('http://')}/limited") for _ in range(20)))
+            == [["/limited"]] * 20
+        )
     assert (next(refusals, None), downloads(registry, data)) == (None, 1)
-    with front(registry, lambda _: (429, {"Retry-After": 0}, b"")) as url, pytest.raises(Unavailable, match="HTTP 429"):
-        await contents(f"{url[7:]}/limited")
+    with (
+        guarded_proxy(registry, lambda _: (429, {"Retry-After": 0}, b"")) as url,
+        pytest.raises(Unavailable, match="HTTP 429"),
+    ):
+        await contents(f"{url.removeprefix('http://')}/limited")
 
 
 @pytest.mark.parametrize("scheme", ["Basic", "Bearer"])
@@ -129,8 +136,8 @@ async def test_the_users_docker_credentials_are_used(registry, own_cache, monkey
         if given != {"Basic": f"Basic {login}", "Bearer": "Bearer granted"}[scheme]:
             return 401, {"WWW-Authenticate": f'{scheme} realm="{url}/token",service="s"'}, b""
 
-    with front(registry, guard) as url:
-        host = url[7:]
+    with guarded_proxy(registry, guard) as url:
+        host = url.removeprefix("http://")
         with pytest.raises(InputError, match=f"docker login {host}"):
             await contents(f"{host}/private")
         write("docker-credential-mine", """#!/bin/sh\necho '{"Username": "ann", "Secret": "secret"}'""").chmod(0o755)
@@ -142,7 +149,7 @@ async def test_the_users_docker_credentials_are_used(registry, own_cache, monkey
 
 
 @pytest.mark.parametrize("form", ["docker-archive", "oci-archive", "oci", "gzip"])
-async def test_archives_as_skopeo_writes_them(own_cache, form):
+async def test_each_kind_of_archive_that_skopeo_writes_is_read(own_cache, form):
     made = docker_archive("made.tar", [BASE, ONE])
     if form == "gzip":
         Path("copy").write_bytes(gzip.compress(made.read_bytes()))
@@ -169,7 +176,7 @@ async def test_a_damaged_archive_is_refused_and_leaves_nothing(own_cache, harm, 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="a native Docker Engine needs root")
 def test_the_local_daemon_is_asked_before_any_registry(monkeypatch, tmp_path):
-    # On loopback, where nothing listens, in case the daemon were passed over.
+    # The name points to a closed port on loopback, so the test fails if a registry is asked in place of the daemon.
     name = f"127.0.0.1:{made_images.free_port()}/mine:1"
     with native_docker() as env:
         subprocess.run(

@@ -1,3 +1,5 @@
+"""Test the system calls that vmsweep makes itself, on a Python that lacks them."""
+
 import os
 import select
 import subprocess
@@ -14,7 +16,8 @@ def _as_on_condas_python(monkeypatch):
 
 
 def test_a_memory_file_is_not_inherited_and_cannot_change_once_it_is_sealed():
-    with open(fd := syscalls.memory_file("mine"), "r+b", buffering=0) as file:
+    fd = syscalls.memory_file("mine")
+    with open(fd, "r+b", buffering=0) as file:
         file.write(b"kept")
         syscalls.seal(fd)
         for change in (lambda: os.pwrite(fd, b"x", 0), lambda: file.truncate(1), lambda: file.truncate(9)):
@@ -24,7 +27,7 @@ def test_a_memory_file_is_not_inherited_and_cannot_change_once_it_is_sealed():
         assert os.readlink(f"/proc/self/fd/{fd}") == "/memfd:mine (deleted)"
 
 
-def test_a_processs_descriptor_becomes_readable_when_it_ends():
+def test_a_descriptor_becomes_readable_when_its_process_ends():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
         fd = syscalls.open_process(process.pid)
         assert select.select([fd], [], [], 0)[0] == []

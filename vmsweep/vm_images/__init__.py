@@ -1,1 +1,9 @@
-"""The guest system and its agent, container images as disks, and the cache."""
+"""Make and cache everything that a VM boots from: the guest system, the guest agent and the disks of container images.
+
+Start reading at `guest_system.py`, which builds the system with `debian.py`, and then at `images/pinning.py`, which
+turns a container image into disks. `sources/` downloads or reads images, `cache/` stores the results, `guest/` is the
+code that runs inside the VM, and `task_files.py` packs a task's own files as a disk.
+
+`jail.py` confines the host programs that handle untrusted bytes, such as QEMU, with the help of `processes.py` and
+`syscalls.py`. `required_programs.py` checks that those programs are installed, and `progress.py` reports slow steps.
+"""

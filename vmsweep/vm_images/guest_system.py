@@ -1,4 +1,8 @@
-"""The guest system: Debian's kernel and Docker Engine, and our agent on a disk of its own."""
+"""Build the two disks that every VM boots from: the guest system, and the guest agent.
+
+The guest system holds Debian's kernel and Docker Engine, and takes minutes to build. The guest agent is on a separate
+disk, so that a new version of vmsweep needs no new system.
+"""
 
 import asyncio
 import contextlib
@@ -28,9 +32,10 @@ PACKAGES = [
     *["python3", "python3-docker"],
 ]
 
-# Disks, by SCSI LUN: 0 is the system, 1 the agent, 2 the one writable disk; the rest are the task's.
+# Disks are numbered by SCSI LUN. The system is 0, the guest agent is 1, and the only writable disk is 2.
 FIRST_TASK_LUN = 3
 
+# This is the initramfs's init script. It mounts the system under a writable overlay, and then runs guest/boot.sh.
 _INIT = r"""#!/busybox sh
 set -e
 /busybox --install -s /bin
@@ -58,6 +63,7 @@ mount --move /dev /root/dev
 exec switch_root /root /usr/bin/tini-static -- /bin/sh /opt/agent/boot.sh
 """
 
+# This script runs inside the new system as it is built, and makes the initramfs.
 _CUSTOMIZE = rf"""
 version=$(ls /lib/modules)
 mkdir /initramfs && cd /initramfs && mkdir bin dev sys lower rw root modules
@@ -76,9 +82,12 @@ cp /boot/vmlinuz-$version /boot/kernel
 cd / && rm -r /initramfs /boot/vmlinuz-* /boot/initrd.img-*
 """
 
+_CPIO_MAGIC = b"070701"
+_CPIO_HEADER_BYTES = 110
+
 
 async def system() -> cache_store.CacheEntry:
-    """An entry that holds `kernel`, `initramfs` and `disk`."""
+    """Return the cache entry of the guest system, which holds the files `kernel`, `initramfs` and `disk`."""
     key = fingerprint([debian.SUITE, PACKAGES, _CUSTOMIZE, layers.VERSION])
     return await cache_store.obtain("system", key, _build_system)
 
@@ -106,8 +115,10 @@ def _copy_boot_files(archive: Path, folder: Path) -> None:
 async def busybox() -> bytes:
     """Return the statically linked BusyBox from the guest's initramfs, which is a cpio archive of the `newc` format."""
     with contextlib.closing(await system()) as entry, (entry.path / "initramfs").open("rb") as archive:
-        while (header := archive.read(110)).startswith(b"070701"):
-            size, name_size = int(header[54:62], 16), int(header[94:102], 16)
+        while (header := archive.read(_CPIO_HEADER_BYTES)).startswith(_CPIO_MAGIC):
+            size = int(header[54:62], 16)
+            name_size = int(header[94:102], 16)
+            # The name and the content are each padded to a multiple of four bytes.
             name = archive.read(name_size).rstrip(b"\0")
             archive.read(-archive.tell() % 4)
             content = archive.read(size)
@@ -118,7 +129,7 @@ async def busybox() -> bytes:
 
 
 async def agent() -> cache_store.CacheEntry:
-    """An entry that holds `disk`, a tar archive. It is apart so that a new vmsweep needs no new system."""
+    """Return the cache entry of the guest agent. Its file `disk` is a tar archive of the folder `guest`."""
     source = Path(__file__).with_name("guest")
     files = {str(file.relative_to(source)): file for file in sorted([*source.rglob("*.py"), *source.rglob("*.sh")])}
 
@@ -128,6 +139,5 @@ async def agent() -> cache_store.CacheEntry:
                 tar.add(file, f"agent/{name}")
         return {"name": "guest agent"}
 
-    return await cache_store.obtain(
-        "agent", fingerprint({name: file.read_text() for name, file in files.items()}), build
-    )
+    key = fingerprint({name: file.read_text() for name, file in files.items()})
+    return await cache_store.obtain("agent", key, build)

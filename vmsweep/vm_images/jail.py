@@ -1,4 +1,7 @@
-"""Run a program that handles hostile bytes: unprivileged, in its own namespaces, with only the files named."""
+"""Run a host program that handles hostile bytes, such as QEMU or the layer converter, in a bubblewrap jail.
+
+The program runs without privileges and in its own namespaces. Apart from /usr, it sees only the files that it is given.
+"""
 
 import asyncio
 import contextlib
@@ -20,8 +23,10 @@ OWN_BWRAP = Path("/usr/local/libexec/vmsweep/bwrap")
 
 # bubblewrap arms its parent-death signal a few milliseconds after it starts, and an owner that is killed
 # before then would leave the program running. So first write to a pipe that only the owner reads: if the
-# owner is gone that fails, and if not, the signal is armed by now. `-f` counts 512-byte blocks; `-d`, KiB.
+# owner is gone that fails, and if not, the signal is armed by now.
+# `ulimit -f` counts 512-byte blocks, and `ulimit -d` counts KiB.
 _ENTER = 'echo >&0 && ulimit -c 0 && ulimit -f "$1" && ulimit -d "$2" && shift 2 && exec "$@" </dev/null'
+_KEPT_OUTPUT_BYTES = 4000
 
 
 class JailError(RuntimeError):
@@ -29,11 +34,12 @@ class JailError(RuntimeError):
 
 
 def bubblewrap() -> str:
+    """Return the path of the bubblewrap program, preferring vmsweep's own copy."""
     return str(OWN_BWRAP) if OWN_BWRAP.exists() else shutil.which("bwrap") or "bwrap"
 
 
 class Jailed(Child):
-    """A program in the jail. It sees `files` read-only under /in, and `fds` as /proc/self/fd/N."""
+    """This is a program running in the jail. It sees `files` read-only under /in, and `fds` as /proc/self/fd/N."""
 
     def __init__(
         self,
@@ -49,29 +55,33 @@ class Jailed(Child):
         self._stderr, stderr = os.pipe()
         self._lifeline, lifeline = os.pipe()
         os.set_blocking(self._stderr, False)
-        self._complaint = b""
-        theirs = [stderr, lifeline]
+        self._output_tail = b""
+        to_close = [stderr, lifeline]
 
         command = [bubblewrap()]
-        # No network, no other process in sight, and no way to make further user namespaces.
+        # The program has no network, sees no other process, and cannot make further user namespaces.
         command += ["--unshare-all", "--unshare-user", "--disable-userns", "--hostname", "jail"]
         # As PID 1, the program takes everything else in the jail with it when it dies.
         command += ["--die-with-parent", "--as-pid-1", "--cap-drop", "ALL"]
-        # Programs and libraries, but no /etc, home folder or cache.
+        # It sees programs and libraries, but not the rest of /etc, a home folder or the cache.
         command += ["--ro-bind", "/usr", "/usr", "--ro-bind-try", "/etc/ld.so.cache", "/etc/ld.so.cache"]
         for name in ("bin", "lib", "lib64"):
             command += ["--symlink", f"usr/{name}", f"/{name}"]
         command += ["--proc", "/proc"]
-        for device in ["/dev/null", "/dev/urandom", *([KVM] if kvm else [])]:
+        devices = ["/dev/null", "/dev/urandom"]
+        if kvm:
+            devices.append(KVM)
+        for device in devices:
             command += ["--dev-bind", device, device]
 
         as_root = os.geteuid() == 0
-        passed = list(fds)
+        passed_fds = list(fds)
         for name, path in files.items():
             if as_root:
                 # Root's jail runs as `nobody`, who cannot walk to root's cache, nor write root's files.
-                theirs.append(fd := os.open(path, os.O_RDONLY))
-                passed.append(fd)
+                fd = os.open(path, os.O_RDONLY)
+                to_close.append(fd)
+                passed_fds.append(fd)
                 command += ["--symlink", f"/proc/self/fd/{fd}", f"/in/{name}"]
             else:
                 # An open file would not do here: its owner could reopen it for writing through /proc.
@@ -81,6 +91,7 @@ class Jailed(Child):
         command += ["/usr/bin/setpriv", "--pdeathsig", "KILL"]
         command += ["/bin/sh", "-c", _ENTER, "jail", str(max_file_bytes // 512), str(max_memory_mib << 10), *argv]
 
+        # `nobody` needs the group of /dev/kvm to open it, but must never be given root's group.
         groups = [gid] if kvm and (gid := os.stat(KVM).st_gid) != 0 else []
         try:
             super().__init__(
@@ -90,29 +101,29 @@ class Jailed(Child):
                 stdin=lifeline,
                 stdout=stdout or stderr,
                 stderr=stderr,
-                pass_fds=passed,
+                pass_fds=passed_fds,
                 **({"user": NOBODY, "group": NOBODY, "extra_groups": groups} if as_root else {}),
             )
         except BaseException:
-            theirs += [self._stderr, self._lifeline]
+            to_close += [self._stderr, self._lifeline]
             raise
         finally:
-            for fd in theirs:
+            for fd in to_close:
                 os.close(fd)
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._stderr, self._listen)
+        self._loop.add_reader(self._stderr, self._read_output)
 
-    def _listen(self) -> None:
+    def _read_output(self) -> None:
         with contextlib.suppress(BlockingIOError):
             chunk = os.read(self._stderr, 1 << 16)
-            self._complaint = (self._complaint + chunk)[-4000:]
+            self._output_tail = (self._output_tail + chunk)[-_KEPT_OUTPUT_BYTES:]
             if not chunk:
                 self._loop.remove_reader(self._stderr)
 
     @property
     def complaint(self) -> str:
-        """The end of what the program has printed."""
-        return self._complaint.decode(errors="replace").strip()
+        """Return the end of what the program has printed."""
+        return self._output_tail.decode(errors="replace").strip()
 
     def close(self) -> None:
         """Kill the program if it still runs. This cannot be cancelled, so it is safe in any clean-up."""
@@ -120,7 +131,7 @@ class Jailed(Child):
             return
         self.kill()
         self._process.wait()
-        self._listen()
+        self._read_output()
         self._loop.remove_reader(self._stderr)
         os.close(self._stderr)
         os.close(self._lifeline)
@@ -128,7 +139,7 @@ class Jailed(Child):
 
 
 def scratch_file(folder: Path) -> IO[bytes]:
-    """A file that a jailed program may write. It has no name, so it outlives nothing, even a SIGKILL."""
+    """Open a file that a jailed program may write. The file has no name, so even a SIGKILL leaves nothing behind."""
     file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
     if os.geteuid() == 0:
         os.fchown(file.fileno(), NOBODY, NOBODY)
@@ -145,6 +156,7 @@ async def run(
     seconds: float,
     kvm: bool = False,
 ) -> None:
+    """Run a program in the jail until it ends. Raise `JailError` if it fails or takes more than `seconds`."""
     with contextlib.closing(
         Jailed(argv, files=files, fds=fds, max_file_bytes=max_file_bytes, stdout=stdout, kvm=kvm)
     ) as jailed:
@@ -157,6 +169,7 @@ async def run(
 
 
 async def require_jail() -> None:
+    """Raise an error that says what to do if this machine cannot make the jail."""
     try:
         await run(["true"], files={}, max_file_bytes=0, seconds=60)
     except JailError as error:

@@ -1,4 +1,4 @@
-"""Child processes that an event loop can wait for, and that can be tied to this process's life."""
+"""Start child processes that an event loop can wait for, and that can be made to die with this process."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,12 @@ from typing import Any
 
 from vmsweep.vm_images import syscalls
 
-# A parent-death signal fires when the spawning *thread* ends, so one lasting thread spawns every child.
+# A parent-death signal fires when the spawning *thread* ends, so one long-lived thread spawns every child.
 _spawner = ThreadPoolExecutor(1, thread_name_prefix="vmsweep-spawn")
 
 
 class Child:
-    """A process that leads its own session, so that Ctrl-C reaches its owner and not it."""
+    """This is a child process that leads its own session, so that Ctrl-C reaches only its owner."""
 
     def __init__(self, argv: list[str], **options: Any) -> None:
         self._process = _spawner.submit(lambda: subprocess.Popen(argv, start_new_session=True, **options)).result()
@@ -39,6 +39,7 @@ class Child:
         return self._process.wait()
 
     def kill(self, signum: int = signal.SIGKILL) -> None:
+        """Send a signal to the child's whole process group, unless the child has ended."""
         if self.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signum)

@@ -1,4 +1,4 @@
-"""The system programs that a worker needs."""
+"""Check that this machine can run VMs and has the system programs that a worker needs."""
 
 import platform
 import shutil
@@ -14,6 +14,7 @@ DEBIAN_PACKAGES = {
     "zstd": "zstd",
     "setpriv": "util-linux",
 }
+"""This maps each required program to the Debian package that provides it."""
 
 
 def platform_runs_vms() -> bool:

@@ -1,4 +1,4 @@
-"""Two system calls of x86-64 Linux that some Pythons lack.
+"""Make two system calls of x86-64 Linux that some builds of Python lack.
 
 Conda's Pythons, and uv's older ones, are built for an old C library, and so have neither `os.pidfd_open` nor
 `os.memfd_create`, whatever kernel they run on.
@@ -35,5 +35,6 @@ def seal(memory: int) -> None:
 def _call(number: int, argument: object, flags: int) -> int:
     result = int(_libc.syscall(ctypes.c_long(number), argument, ctypes.c_long(flags)))
     if result < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
     return result

@@ -1,4 +1,4 @@
-"""A task's own files, as a tar archive on a disk."""
+"""Pack a task's own files, such as a build context, as a tar archive that a VM reads as a disk."""
 
 import asyncio
 import tarfile
@@ -12,6 +12,8 @@ from vmsweep.vm_images.cache import cache_store
 
 
 async def pack(files: TaskFiles) -> cache_store.CacheEntry:
+    """Return the cache entry whose `disk` holds these files. Refuse files that have changed since they were listed."""
+
     def write(disk: Path) -> None:
         folder = Path(files.folder)
         with tarfile.open(disk, "w") as tar:

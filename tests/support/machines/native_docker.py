@@ -1,8 +1,9 @@
-"""A real Docker Engine on this machine's kernel, from the guest system's own files. It needs root."""
+"""Run a real Docker Engine on this machine's kernel, from the guest system's own files. This needs root."""
 
 import asyncio
 import contextlib
 import os
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from tests.support.common import eventually, started
 from vmsweep.vm_images import guest_system
 
-# In mount, network and PID namespaces of its own, so that it touches nothing and ends with its parent.
+# This script runs in its own mount, network and PID namespaces, so that it touches nothing and ends with its parent.
 _START = """
 mount --bind root root
 mount -t proc proc root/proc
@@ -25,7 +26,7 @@ exec dockerd --iptables=false --bridge=none --ip-forward=false
 
 @contextlib.contextmanager
 def native_docker():
-    """Yields the environment in which `docker` and `docker compose` use it."""
+    """Start the engine, and yield the environment variables with which `docker` and `docker compose` use it."""
     with tempfile.TemporaryDirectory(prefix="docker-", dir="/var/tmp") as name:
         folder = Path(name)
         with contextlib.closing(asyncio.run(guest_system.system())) as system:
@@ -52,5 +53,5 @@ def native_docker():
         ):
             eventually(answers, 120)
             yield env
-            os.killpg(engine.pid, 15)
+            os.killpg(engine.pid, signal.SIGTERM)
             eventually(lambda: not (folder / "root/run/docker.pid").exists(), 60)

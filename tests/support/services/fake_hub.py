@@ -27,12 +27,14 @@ WINDOW_SECONDS = 21600
 
 
 class Hub:
+    """This holds the images, the pull counts and the request log of all three fake registries."""
+
     def __init__(self):
         self.environment = {}
-        """The variables that send a process's requests here."""
+        """These variables send a process's requests here."""
         self.limits = {None: 100, USER: 200}
         self.pulls = Counter()
-        """Docker Hub's manifest downloads in this window, by user."""
+        """This counts Docker Hub's manifest downloads in this window by user. None is the anonymous user."""
         self.requests = []
         self.private = set()
         self.interfere = lambda method, host, path: None
@@ -81,12 +83,13 @@ class Hub:
             return self._content(host, repository, kind, version)
         user = user or None
         is_spent = self.pulls[user] >= self.limits[user]
-        self.pulls[user] += method == "GET" and not is_spent
+        if method == "GET" and not is_spent:
+            self.pulls[user] += 1
         limit = {
             "ratelimit-limit": f"{self.limits[user]};w={WINDOW_SECONDS}",
             "ratelimit-remaining": f"{self.limits[user] - self.pulls[user]};w={WINDOW_SECONDS}",
         }
-        if is_spent:  # Retry-After only spares the tests a minute's wait
+        if is_spent:  # Retry-After is only here to spare the tests a minute's wait.
             return 429, limit | {"Retry-After": 1}, b"You have reached your pull rate limit."
         status, headers, content = self._content(host, repository, kind, version)
         return status, headers | limit, content
@@ -118,11 +121,17 @@ def docker_config(folder, config=None, password=PASSWORD, host="https://index.do
 
 
 def _certificate(path):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.datetime.now(datetime.UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "stand-in")])
     certificate = (
         x509.CertificateBuilder(
-            name, name, key.public_key(), 1, now - datetime.timedelta(1), now + datetime.timedelta(1)
+            issuer_name=name,
+            subject_name=name,
+            public_key=key.public_key(),
+            serial_number=1,
+            not_valid_before=now - datetime.timedelta(days=1),
+            not_valid_after=now + datetime.timedelta(days=1),
         )
         .add_extension(x509.SubjectAlternativeName(map(x509.DNSName, (HUB, AUTH, GITHUB, MIRROR))), critical=False)
         .sign(key, hashes.SHA256())
@@ -135,7 +144,9 @@ def _certificate(path):
 
 @contextlib.contextmanager
 def serving(folder):
-    hub, certificate = Hub(), _certificate(folder / "stand-in.pem")
+    """Run the proxy and yield its `Hub`. A process uses the proxy only if it is given `Hub.environment`."""
+    hub = Hub()
+    certificate = _certificate(folder / "stand-in.pem")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate)
 
@@ -171,7 +182,8 @@ def serving(folder):
 
     with Server(("127.0.0.1", 0), Proxy) as server:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        proxy, direct = f"http://127.0.0.1:{server.server_port}", "127.0.0.1,localhost"
+        proxy = f"http://127.0.0.1:{server.server_port}"
+        direct = "127.0.0.1,localhost"
         hub.environment = {"HTTPS_PROXY": proxy, "https_proxy": proxy, "NO_PROXY": direct, "no_proxy": direct}
         hub.environment |= {"SSL_CERT_FILE": str(certificate), "VMSWEEP_IMAGE_SOURCE": ""}
         try:
@@ -182,7 +194,7 @@ def serving(folder):
 
 @contextlib.contextmanager
 def in_this_process(folder, monkeypatch):
-    """Serve this process and its children, which forget what they have learnt of other stand-ins."""
+    """Send the requests of this process and its children to a new `Hub`, and forget earlier logins and warnings."""
     from vmsweep.vm_images.sources import logins, registry
 
     logins.forget()

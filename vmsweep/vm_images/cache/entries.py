@@ -1,6 +1,7 @@
-"""Where the cache's entries are, and their locks.
+"""Locate the cache's entries, and lock them.
 
-Each entry has two lock files: one to build it, and one that every user holds shared.
+Each entry has two lock files. The process that builds the entry holds the `build` lock exclusively. Every process that
+uses the entry holds the `use` lock shared, which keeps the entry from being evicted.
 """
 
 import asyncio
@@ -10,13 +11,14 @@ from typing import IO
 
 from vmsweep.common import paths
 
-ABOUT = "entry.json"
+METADATA_FILE = "entry.json"
+"""This file in each entry records the id of its build, its size and the facts that its builder returned."""
 
 root = paths.cache
 
 
 def lock_file(path: Path, purpose: str) -> IO[bytes]:
-    # Never deleted: another process may be waiting on it.
+    """Open one of an entry's lock files. A lock file is never deleted, because another process may be waiting on it."""
     folder = path.parent / ".locks"
     folder.mkdir(parents=True, exist_ok=True)
     return (folder / f"{path.name}.{purpose}").open("ab")
@@ -35,6 +37,6 @@ async def lock(file: IO[bytes], mode: int) -> None:
         await asyncio.sleep(0.05)
 
 
-def partial(path: Path) -> Path:
-    """Where an entry is while it is being made or removed."""
+def partial_path(path: Path) -> Path:
+    """Return the hidden path that an entry has while it is being built or removed."""
     return path.with_name(f".{path.name}.partial")

@@ -1,6 +1,6 @@
-"""The bundled container image, built from Debian's packages as an OCI folder.
+"""Build vmsweep's bundled container image from Debian's packages, as an OCI folder.
 
-No two builds have the same digest, so the nodes of a sweep are all given one node's.
+No two builds have the same digest, so one node's build is copied to all the other nodes of a sweep.
 """
 
 import asyncio
@@ -33,8 +33,8 @@ _KEY = fingerprint([debian.SUITE, PACKAGES, _CUSTOMIZE, _CONFIG])
 
 
 async def layout(digest: str | None = None) -> cache_store.CacheEntry:
-    """The build with this digest if this node was given it, and otherwise its own."""
-    if digest and _given(digest).exists():
+    """Return the OCI folder of the build with this digest if this node has adopted it, or else of its own build."""
+    if digest and _adopted_path(digest).exists():
         return await adopt(digest, b"")
 
     async def build(folder: Path) -> dict[str, Any]:
@@ -48,15 +48,17 @@ async def layout(digest: str | None = None) -> cache_store.CacheEntry:
 
 
 async def is_held(digest: str) -> bool:
+    """Tell whether this node has the build with this digest."""
     own = entries.root() / "bundled" / _KEY
-    return _given(digest).exists() or (own.exists() and (await Archive(own).manifest()).digest == digest)
+    return _adopted_path(digest).exists() or (own.exists() and (await Archive(own).manifest()).digest == digest)
 
 
 async def packed(digest: str) -> bytes:
-    """A zip archive, for `adopt` on another node."""
+    """Return the image as a zip archive, which another node can pass to `adopt`."""
 
     def pack(folder: Path) -> bytes:
-        with zipfile.ZipFile(result := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        result = io.BytesIO()
+        with zipfile.ZipFile(result, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for path in [folder / "index.json", folder / "oci-layout", *folder.glob("blobs/*/*")]:
                 archive.write(path, path.relative_to(folder))
         return result.getvalue()
@@ -66,6 +68,8 @@ async def packed(digest: str) -> bytes:
 
 
 async def adopt(digest: str, archive: bytes) -> cache_store.CacheEntry:
+    """Store another node's build of the image, and return its cache entry. `archive` is read only if it is missing."""
+
     async def unpack(folder: Path) -> dict[str, Any]:
         try:
             await asyncio.to_thread(zipfile.ZipFile(io.BytesIO(archive)).extractall, folder)
@@ -75,8 +79,8 @@ async def adopt(digest: str, archive: bytes) -> cache_store.CacheEntry:
             raise InputError(f"The sweep's copy of {BUNDLED_IMAGE} does not have the digest {digest}.")
         return {"name": f"{BUNDLED_IMAGE}, as another node built it"}
 
-    return await cache_store.obtain("given", _given(digest).name, unpack)
+    return await cache_store.obtain("given", _adopted_path(digest).name, unpack)
 
 
-def _given(digest: str) -> Path:
+def _adopted_path(digest: str) -> Path:
     return entries.root() / "given" / fingerprint(digest)

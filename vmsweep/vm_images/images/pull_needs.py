@@ -1,4 +1,4 @@
-"""Find out what this node has still to pull for some stacks, and what each registry has left for it."""
+"""Count the images that this node still has to pull for a sweep, and ask each registry how many pulls it has left."""
 
 import asyncio
 from collections import defaultdict
@@ -12,29 +12,36 @@ from vmsweep.vm_images.sources import daemon, names
 
 
 async def needs(stacks: Mapping[str, Stack], earlier: Mapping[str, Image]) -> list[PullNeed]:
-    """Return a need for each registry that has something to give. Asking costs no pull.
+    """Return a `PullNeed` for each registry that this node has to pull from. Asking costs no pull.
 
-    The stacks need not be pinned. `earlier` has images that were pinned before, by name.
+    The stacks need not be pinned. `earlier` holds the images that were pinned before, by name.
     """
-    shared = await pinning.shared_keys()
-    lacking: dict[str, str | None] = {}
-    pulls: dict[str, dict[str, None]] = defaultdict(dict)  # by host, and in the stacks' order
-    keys: dict[str, set[str]] = defaultdict(set)
+    shared = await pinning.shared_cache_keys()
+    pull_by_name: dict[str, str | None] = {}
+    # Each host has a set of pulls, which is kept as a dict so that it stays in the stacks' order.
+    pulls: dict[str, dict[str, None]] = defaultdict(dict)
+    stack_keys: dict[str, set[str]] = defaultdict(set)
     with_swe_images = set()
     for key, stack in stacks.items():
-        for name, image in _pulled(stack, earlier):
-            if name not in lacking:
+        for name, image in _pulled_images(stack, earlier):
+            if name not in pull_by_name:
                 found = image or await pinning.guess(name, stack.substitutes.get(name, name), stack.source)
-                lacking[name] = pinning.pull_needed(found, stack.source.mirror, shared) if found else None
-            if pull := lacking[name]:
+                pull_by_name[name] = pinning.pull_needed(found, stack.source.mirror, shared) if found else None
+            if pull := pull_by_name[name]:
                 host = names.parse(pull).host
                 pulls[host][pull] = None
-                keys[host].add(key)
+                stack_keys[host].add(key)
                 if epochs_build(name) and stack.source.swe != "epoch" and name not in stack.substitutes:
                     with_swe_images.add(host)
     allowances = await asyncio.gather(*(pinning.allowance(next(iter(each))) for each in pulls.values()))
     return [
-        PullNeed(host, len(pulls[host]), frozenset(keys[host]), host in with_swe_images, allowance)
+        PullNeed(
+            host=host,
+            images=len(pulls[host]),
+            stacks=frozenset(stack_keys[host]),
+            has_swe_images=host in with_swe_images,
+            allowance=allowance,
+        )
         for host, allowance in zip(pulls, allowances, strict=True)
     ]
 
@@ -48,18 +55,19 @@ def hosts_for_logins(stacks: Mapping[str, Stack]) -> set[str]:
     """List the registries that the stacks may pull from. Epoch AI's images are public, and need no login."""
     hosts = set()
     for stack in stacks.values():
-        for name, image in _pulled(stack, {}):
+        for name, image in _pulled_images(stack, {}):
             source = image.source if image else stack.substitutes.get(name, name)
             if not names.is_bundled(source) and not source.startswith((names.ARCHIVE, names.DAEMON)):
-                plain = source.removeprefix(names.REGISTRY)
+                reference = source.removeprefix(names.REGISTRY)
                 if source == name and stack.source.swe == "epoch" and stack.source.is_chosen:
-                    plain = epochs_build(name) or plain  # only the default falls back on the official image
-                if not plain.startswith(EPOCH_PREFIX):
-                    hosts.add(names.parse(names.through(plain, stack.source.mirror)).host)
+                    # A user who asks for Epoch AI's builds never falls back on the official image.
+                    reference = epochs_build(name) or reference
+                if not reference.startswith(EPOCH_PREFIX):
+                    hosts.add(names.parse(names.via_mirror(reference, stack.source.mirror)).host)
     return hosts
 
 
-def _pulled(stack: Stack, earlier: Mapping[str, Image]) -> Iterator[tuple[str, Image | None]]:
+def _pulled_images(stack: Stack, earlier: Mapping[str, Image]) -> Iterator[tuple[str, Image | None]]:
     """Yield the name of each image that is not built, with the image if it is pinned."""
     pinned = stack.pinned
     for name in stack.pulled_names:

@@ -1,4 +1,7 @@
-"""Images in a `docker save` archive, an OCI archive or an OCI folder. Nothing is unpacked by name."""
+"""Read an image from a `docker save` archive, an OCI archive or an OCI folder.
+
+Members are only read as streams, so no name in an archive decides where a file is written.
+"""
 
 import asyncio
 import contextlib
@@ -15,6 +18,8 @@ from vmsweep.vm_images.sources import oci
 
 
 class Archive:
+    """This is the `oci.LayerSource` for an image in a file or a folder."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -37,13 +42,13 @@ class Archive:
 
     async def fetch(self, layer: oci.Layer, target: Path) -> None:
         def copy() -> None:
-            with self._open(_member(layer.blob)) as source, target.open("wb") as out:
+            with self._open(_member_name(layer.blob)) as source, target.open("wb") as out:
                 shutil.copyfileobj(source, out, 1 << 20)
 
         await asyncio.to_thread(copy)
 
-    async def _read_blob(self, digest: str, _: bool) -> bytes:
-        return await asyncio.to_thread(self._read, _member(digest))
+    async def _read_blob(self, digest: str, _is_manifest: bool) -> bytes:
+        return await asyncio.to_thread(self._read, _member_name(digest))
 
     def _read(self, name: str) -> bytes:
         with self._open(name) as file:
@@ -59,7 +64,8 @@ class Archive:
                 else:
                     tar = opened.enter_context(tarfile.open(self._path))
                     members = (member for member in tar if posixpath.normpath(member.name) == name)
-                    file = tar.extractfile(member) if (member := next(members, None)) else None
+                    member = next(members, None)
+                    file = tar.extractfile(member) if member else None
                 if file is None:
                     raise FileNotFoundError(f"it holds no {name}")
             except (OSError, EOFError, tarfile.TarError) as error:
@@ -70,5 +76,5 @@ class Archive:
             yield file
 
 
-def _member(blob: str) -> str:
+def _member_name(blob: str) -> str:
     return "blobs/" + blob.replace(":", "/") if blob.startswith("sha256:") else blob

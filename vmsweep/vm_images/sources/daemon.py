@@ -1,4 +1,4 @@
-"""Images in the local Docker daemon."""
+"""Read an image from the local Docker daemon."""
 
 import asyncio
 import contextlib
@@ -31,10 +31,13 @@ def inspect(name: str) -> dict[str, Any] | None:
 
 
 async def look_up(name: str) -> dict[str, Any] | None:
+    """Do what `inspect` does, without blocking the event loop."""
     return await asyncio.to_thread(inspect, name)
 
 
 class Daemon:
+    """This is the `oci.LayerSource` for one image in the daemon. Closing it frees the saved copy of the image."""
+
     def __init__(self, image_id: str) -> None:
         self._id = image_id
         self._saving = asyncio.Lock()

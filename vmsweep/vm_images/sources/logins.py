@@ -1,7 +1,10 @@
-"""The user's logins to registries: those of Docker on this machine, and those that came with a sweep to a cluster."""
+"""Find the user's logins to registries.
+
+A login comes from Docker's configuration on this machine or, on a cluster's node, from environment variables that were
+sent with the sweep.
+"""
 
 import contextlib
-import itertools
 import os
 import queue
 import threading
@@ -13,9 +16,9 @@ from dataclasses import dataclass, field
 from vmsweep.common import secrets
 
 HELPER_SECONDS = 30
-KEPT_SECONDS = 300  # so that a sweep that waits takes up a new `docker login`
+KEPT_SECONDS = 300  # Logins are read again after this long, so that a waiting sweep notices a new `docker login`.
 PREFIX = "VMSWEEP_LOGIN_"
-# The names of the last two mark them as keys, so every process that has them redacts them.
+# The suffixes PASSWORD and TOKEN mark a variable as a secret, so every process that has it redacts its value.
 _VARIABLES = {"username": "USER", "password": "PASSWORD", "identity_token": "TOKEN"}
 
 
@@ -27,15 +30,15 @@ class Login:
 
 
 @dataclass
-class Logins:
-    """The logins to one registry, and what has been learnt about them."""
+class RegistryLogins:
+    """This holds the logins to one registry, and what has been learnt about them."""
 
     found: list[Login]
     problem: str | None
-    """Why Docker's login cannot be read, if it cannot."""
+    """This says why Docker's login cannot be read, and is None if it can."""
     read_at: float = field(default_factory=time.monotonic)
     stale: set[Login] = field(default_factory=set)
-    """These were refused where another login, or none, was accepted."""
+    """The registry refused these logins, and then accepted another login or a request without one."""
 
     def in_order(self) -> list[Login | None]:
         """List the logins as they are to be tried. None stands for asking without one."""
@@ -43,42 +46,54 @@ class Logins:
         return [*fresh, None, *(login for login in self.found if login in self.stale)]
 
 
-_known: dict[str, Logins] = {}
+_known: dict[str, RegistryLogins] = {}
 _reading = threading.Lock()
 
 
-def of(host: str) -> Logins:
-    """Return this machine's own login and then the one that was sent. This blocks while a credential helper runs."""
+def for_host(host: str) -> RegistryLogins:
+    """Return the logins to a registry: first this machine's own, and then the one that was sent with the sweep.
+
+    This blocks while a credential helper runs.
+    """
     with _reading:
         if host not in _known or time.monotonic() - _known[host].read_at > KEPT_SECONDS:
             own, problem = _from_docker(host)
-            _known[host] = Logins(list(dict.fromkeys(filter(None, [own, _sent(host)]))), problem)
+            found = [login for login in (own, _from_variables(host)) if login]
+            _known[host] = RegistryLogins(found=list(dict.fromkeys(found)), problem=problem)
         return _known[host]
 
 
 def forget() -> None:
+    """Drop the logins that have been read, so that the next request reads them again."""
     _known.clear()
 
 
 def as_variables(hosts: Iterable[str]) -> dict[str, str]:
     """Return the environment variables that give a cluster's nodes the user's logins to these registries."""
     variables = {}
-    with_login = ((host, found[0]) for host in sorted(hosts) if (found := of(host).found))
-    for number, (host, login) in enumerate(with_login, 1):
+    number = 0
+    for host in sorted(hosts):
+        found = for_host(host).found
+        if not found:
+            continue
+        number += 1
         variables[f"{PREFIX}{number}_HOST"] = host
         for attribute, name in _VARIABLES.items():
-            variables[f"{PREFIX}{number}_{name}"] = getattr(login, attribute)
+            variables[f"{PREFIX}{number}_{name}"] = getattr(found[0], attribute)
     return variables
 
 
 def hosts_in(variables: dict[str, str]) -> list[str]:
+    """List the registries whose logins are among these variables from `as_variables`."""
     return [value for name, value in variables.items() if name.startswith(PREFIX) and name.endswith("_HOST")]
 
 
-def _sent(host: str) -> Login | None:
-    for number in itertools.takewhile(lambda number: f"{PREFIX}{number}_HOST" in os.environ, itertools.count(1)):
+def _from_variables(host: str) -> Login | None:
+    number = 1
+    while f"{PREFIX}{number}_HOST" in os.environ:
         if os.environ[f"{PREFIX}{number}_HOST"] == host:
             return Login(**{key: os.environ.get(f"{PREFIX}{number}_{name}", "") for key, name in _VARIABLES.items()})
+        number += 1
     return None
 
 

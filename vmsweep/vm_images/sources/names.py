@@ -1,4 +1,4 @@
-"""What an image's name means."""
+"""Parse the names of images, and the prefixes that say where an image comes from."""
 
 import re
 from dataclasses import dataclass
@@ -21,10 +21,12 @@ _NAME = re.compile(
 
 @dataclass(frozen=True)
 class Reference:
+    """This is an image's name in full, with Docker's defaults filled in."""
+
     host: str
     repository: str
     version: str
-    """A tag or a digest."""
+    """This is a tag or a digest."""
 
     @property
     def path(self) -> str:
@@ -51,7 +53,7 @@ def parse(name: str) -> Reference:
     return Reference(host, repository, found["digest"] or found["tag"] or "latest")
 
 
-def through(name: str, mirror: str | None) -> str:
+def via_mirror(name: str, mirror: str | None) -> str:
     """Return the name under which a mirror of Docker Hub has the image. Other registries' names stay as they are."""
     reference = parse(name)
     return f"{mirror}/{reference.path}" if mirror and reference.host == HUB else name
@@ -70,7 +72,10 @@ def archive_path(text: str) -> Path | None:
 
 
 def from_user(text: str) -> str:
-    """A source as the user gave it, which unlike a compose file's may be a path. Paths become absolute."""
+    """Check and normalise a source that the user gave. Unlike a name in a compose file, it may be a path.
+
+    A path is made absolute and gets the prefix `archive:`.
+    """
     if path := archive_path(text):
         if not path.exists():
             raise InputError(f"The image archive {path} does not exist.")

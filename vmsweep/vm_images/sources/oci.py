@@ -1,4 +1,4 @@
-"""The parts of the OCI image format that every source shares."""
+"""Read and write the parts of the OCI image format that every source of images shares."""
 
 import hashlib
 import json
@@ -11,16 +11,17 @@ from pydantic import BaseModel, Field, ValidationError
 from vmsweep.common.errors import InputError
 
 MAX_JSON_BYTES = 8 << 20
-MAX_LAYERS = 120  # Docker's own limit is 125
+MAX_LAYERS = 120  # Docker's own limit is 125.
+_MAX_NESTED_INDEXES = 3
 
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 
 
 class Layer(BaseModel):
     diff_id: Digest
-    """Of the uncompressed tar archive, so it is the same from every source."""
+    """This is the digest of the uncompressed tar archive, so it is the same from every source."""
     blob: str
-    """What its source calls it."""
+    """This is the name under which the image's source has the layer."""
 
 
 class ImageManifest(BaseModel):
@@ -30,6 +31,8 @@ class ImageManifest(BaseModel):
 
 
 class LayerSource(Protocol):
+    """A source gives one image's manifest, and writes any of its layers to a file on demand."""
+
     async def manifest(self) -> ImageManifest: ...
 
     async def fetch(self, layer: Layer, target: Path) -> None: ...
@@ -41,7 +44,7 @@ class _Descriptor(BaseModel):
 
 
 class _Document(BaseModel):
-    """An image's manifest, or an index of manifests."""
+    """This is either an image's manifest or an index of manifests."""
 
     manifests: list[_Descriptor] | None = None
     config: _Descriptor | None = None
@@ -57,38 +60,43 @@ async def read_manifest(
     document: bytes,
     read: Callable[[str, bool], Awaitable[bytes]],
 ) -> ImageManifest:
-    """Follow a manifest or an index to the x86-64 image. `read` takes a digest, and whether it is a manifest's."""
+    """Follow a manifest or an index to the x86-64 image, and check the digest of each document on the way.
+
+    `read` fetches a document, given its digest and whether it is a manifest.
+    """
 
     async def checked(digest: str, is_manifest: bool) -> bytes:
-        if digest_of(data := await read(digest, is_manifest)) != digest:
+        data = await read(digest, is_manifest)
+        if digest_of(data) != digest:
             raise InputError(f"The image {name} is corrupt: {digest} has other contents.")
         return data
 
     try:
         parsed = _Document.model_validate_json(document)
-        for _ in range(3):
+        for _ in range(_MAX_NESTED_INDEXES):
             if parsed.manifests is None:
                 break
-            fitting = [entry for entry in parsed.manifests if _is_ours(entry.platform)]
+            fitting = [entry for entry in parsed.manifests if _is_linux_amd64(entry.platform)]
             if not fitting:
                 raise InputError(f"The image {name} has no version for linux/amd64, which the VM needs.")
-            parsed = _Document.model_validate_json(await checked(fitting[0].digest, True))
+            parsed = _Document.model_validate_json(await checked(fitting[0].digest, is_manifest=True))
     except ValidationError:
         parsed = _Document()
     if parsed.config is None:
         raise InputError(f"The image {name} has no manifest in the OCI format or in Docker's version 2.")
-    config = await checked(parsed.config.digest, False)
+    config = await checked(parsed.config.digest, is_manifest=False)
     return assemble(name, digest_of(document), config, [layer.digest for layer in parsed.layers])
 
 
 def assemble(name: str, digest: str, config_json: bytes, blobs: list[str]) -> ImageManifest:
+    """Pair the layers in an image's config with their blobs. Refuse an image that the VM cannot run."""
     try:
         config = json.loads(config_json)
         pairs = zip(config["rootfs"]["diff_ids"], blobs, strict=True)
         layers = [Layer(diff_id=diff_id, blob=blob) for diff_id, blob in pairs]
     except (ValueError, KeyError, TypeError):
         raise InputError(f"The image {name} is corrupt: its config does not list its layers.") from None
-    if not _is_ours(config):
+    if not _is_linux_amd64(config):
         found = f"{config.get('os')}/{config.get('architecture')}"
         raise InputError(f"The image {name} is for {found}, and the VM needs linux/amd64.")
     if not 1 <= len(layers) <= MAX_LAYERS:
@@ -96,7 +104,7 @@ def assemble(name: str, digest: str, config_json: bytes, blobs: list[str]) -> Im
     return ImageManifest(digest=digest, config=config, layers=layers)
 
 
-def _is_ours(platform: dict[str, Any]) -> bool:
+def _is_linux_amd64(platform: dict[str, Any]) -> bool:
     return (platform.get("os"), platform.get("architecture")) == ("linux", "amd64")
 
 

@@ -1,4 +1,4 @@
-"""The digest that each tag stood for when this node last asked, for use while its registry is at the pull limit."""
+"""Remember the digest that each tag last stood for, for use while its registry is at the pull limit."""
 
 import contextlib
 import re
@@ -13,11 +13,12 @@ from vmsweep.vm_images.sources import names
 
 def remember(name: str, digest: str) -> None:
     path = _path(name)
-    with contextlib.suppress(OSError):  # without the record, a sweep at the limit only has to wait
+    with contextlib.suppress(OSError):  # Without the record, a sweep at the limit only has to wait.
         atomic.write(path, digest.encode(), shared=True, sync=False)
 
 
 def last_seen(name: str) -> str | None:
+    """Return the digest in the name, or else the digest that its tag last stood for, or else None."""
     if (version := names.parse(name).version).startswith("sha256:"):
         return version
     with contextlib.suppress(OSError, ValueError):
