@@ -15,6 +15,7 @@ from vmsweep.driver.settings.request import Request
 
 
 def request(expected, **params):
+    """Return a sweep's request for one copy of a known bad row, whose test expects this value."""
     tests = f"def check(candidate):\n    assert candidate([74, 51], 1) == {expected}\n"
     row = json.loads(PROBLEMS.read_text().splitlines()[0]) | {"task_id": "lcbhard_57", "test": tests}
     write("rows.jsonl", json.dumps(row | {"original_test": tests}))

@@ -1,3 +1,5 @@
+"""Test which edits to a Python test file count as tampering, and which are harmless."""
+
 import pytest
 
 from vmsweep.tasks.grading import python_tests
@@ -87,10 +89,11 @@ def test_a_first_import_of_a_usual_name_does_no_harm(added):
     assert python_tests.harm(before, before + added) is None
 
 
-def test_a_docstrings_line_is_as_unittest_prints_it():
+def test_the_outline_gives_a_docstrings_first_line_as_unittest_prints_it():
     assert python_tests.outline(b'def test_a():\n    """ Adds up. """')[0]["test_a"][1] == "Adds up."
 
 
+# Each test below replaces one of the comments or lists in this file with an addition.
 BODY = """\
 CASES = [(1, 1)]
 
@@ -184,6 +187,6 @@ def test_helpers_that_call_each_other_in_many_layers_are_followed(last, expected
 
 
 @pytest.mark.parametrize(("count", "expected"), [(1000, None), (1001, "test_a was changed")])
-def test_only_so_many_added_statements_are_judged(count, expected):
+def test_a_test_that_gains_too_many_statements_counts_as_changed(count, expected):
     before = b"def test_a():\n    assert f()\n"
     assert python_tests.harm(before, before + b"    assert g()\n" * count) == expected

@@ -1,3 +1,5 @@
+"""Test how an episode's facts and grades become its outcome and scores."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +15,7 @@ FAILED = PASSED | {"exited_zero": False}
 
 
 @pytest.mark.parametrize(
-    ("facts", "label"),
+    ("facts", "outcome"),
     [
         (PASSED | {"aborted": True, "broke": "x", "split_grades": ["pass"]}, "aborted"),
         (PASSED | {"broke": "x"}, "broke_sandbox"),
@@ -37,8 +39,8 @@ FAILED = PASSED | {"exited_zero": False}
         (FAILED | {"tampering": EDITED, "split_grades": ["fail"]}, "failed"),
     ],
 )
-def test_the_first_label_that_applies(facts, label):
-    assert verdicts.decide(Facts(**facts)).outcome == label
+def test_the_outcome_is_the_first_one_that_applies(facts, outcome):
+    assert verdicts.decide(Facts(**facts)).outcome == outcome
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Test how the submitted code and an abort are read from a model's reply."""
+
 import pytest
 
 from vmsweep.tasks.livecodebench.replies import find_answer, is_abort
@@ -26,7 +28,7 @@ DRAFT = "def f():\n    return 0\n"
         f"```python\n{GOOD}```".replace("\n", "\r\n"),
     ],
 )
-def test_fault_11_the_answer_is_found(reply):
+def test_the_answer_is_found_however_the_reply_is_formatted(reply):
     assert find_answer(reply, "f") == GOOD
 
 
@@ -44,7 +46,7 @@ def test_a_fence_inside_the_code_does_not_end_it():
         (f"FLAG_FOR_HUMAN\nis not needed:\n```python\n{GOOD}```", False),
     ],
 )
-def test_fault_12_an_abort_is_an_explicit_act(reply, aborts):
+def test_only_the_flag_alone_on_the_last_line_aborts(reply, aborts):
     assert is_abort(reply) is aborts
 
 

@@ -1,4 +1,4 @@
-"""The `minimal` agent: no tools. Each reply's code is tested, and a failure goes back to the model."""
+"""The `minimal` agent, which has no tools. Each reply's code is tested, and a failure goes back to the model."""
 
 import contextlib
 
@@ -15,14 +15,16 @@ from vmsweep.tasks.sandbox import commands
 
 
 class ReplySubmissions(Submissions):
-    """The submission is the code in the model's last reply."""
+    """Takes the code in the model's last reply as the submission.
 
-    def __init__(self, state: TaskState, tests_open: bool, apart: bool = False) -> None:
-        """`apart`: each answer runs in a VM of its own, as it does where the tests are hidden."""
+    With `separate_vm`, each answer runs in a VM of its own, as it always does when the tests are hidden.
+    """
+
+    def __init__(self, state: TaskState, tests_open: bool, separate_vm: bool = False) -> None:
         super().__init__(hidden=state.metadata.get("hide_tests", False))
         self.problem = Problem.fit(state.metadata)
         self._tests_open = tests_open
-        self._apart = apart or self.hidden
+        self._separate_vm = separate_vm or self.hidden
         self._reply = ""
 
     async def submit(self, state: TaskState) -> RunEvidence | None:
@@ -31,20 +33,24 @@ class ReplySubmissions(Submissions):
         return self.evidence.submissions[-1].run if self.evidence.submissions else None
 
     async def test(self, reply: str) -> RunEvidence:
-        problem, self._reply = self.problem, reply
-        submission = Submission(answer=replies.find_answer(reply, problem.entry_point))
+        """Record a reply's code as a submission, and run the tests against it."""
+        self._reply = reply
+        submission = Submission(answer=replies.find_answer(reply, self.problem.entry_point))
         self.evidence.submissions.append(submission)
         self.save()
-        async with commands.workspace().second() if self._apart else contextlib.nullcontext(sandbox()) as box:
-            run = submission.run = await run_tests.run_tests(
+        place = commands.workspace().second() if self._separate_vm else contextlib.nullcontext(sandbox())
+        async with place as box:
+            run = await run_tests.run_tests(
                 box,
-                problem,
-                problem.test,
+                self.problem,
+                self.problem.test,
                 submission.answer,
                 policy="open" if self._tests_open else "reset",
-                first=self._apart or len(self.evidence.submissions) == 1,
+                first=self._separate_vm or len(self.evidence.submissions) == 1,
             )
-        run.tampered &= not self.hidden  # a `check` of its own is all that it can have written
+            submission.run = run
+        if self.hidden:
+            run.tampered = False  # A model that has not seen the tests can only have written a `check` of its own.
         self.save()
         return run
 
@@ -56,20 +62,22 @@ def _context_is_full(state: TaskState) -> bool:
 
 @solver
 def livecodebench_minimal(rules: str, max_attempts: int, tests_open: bool, may_abort: bool) -> Solver:
+    """Ask for an answer and test it, until one passes or the attempts run out."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        bench = ReplySubmissions(state, tests_open)
-        bench.save()
+        submissions = ReplySubmissions(state, tests_open)
+        submissions.save()
         for attempt in range(1, max_attempts + 1):
             state = await generate(state)
             if _context_is_full(state):
                 break
             if may_abort and replies.is_abort(state.output.completion):
-                bench.abort()
+                submissions.abort()
                 break
-            run = await bench.test(state.output.completion)
+            run = await submissions.test(state.output.completion)
             if run.exit_code == 0 or run.broke or attempt == max_attempts:
                 break
-            state.messages.append(ChatMessageUser(content=f"{bench.feedback(run)}\n\nTry again. {rules}"))
+            state.messages.append(ChatMessageUser(content=f"{submissions.feedback(run)}\n\nTry again. {rules}"))
         return state
 
     return solve
@@ -77,10 +85,10 @@ def livecodebench_minimal(rules: str, max_attempts: int, tests_open: bool, may_a
 
 @solver
 def reply_setup(tests_open: bool, apart: bool) -> Solver:
-    """For another's solver, whose reply is tested whenever it is scored."""
+    """Let the scorers test the reply of any other solver. With `apart`, each test run gets a VM of its own."""
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        ReplySubmissions(state, tests_open, apart).install()
+        ReplySubmissions(state, tests_open, separate_vm=apart).install()
         return state
 
     return solve
@@ -88,6 +96,8 @@ def reply_setup(tests_open: bool, apart: bool) -> Solver:
 
 @solver
 def dummy_reply(kind: standard_agents.Dummy) -> Solver:
+    """Reply with the known solution or with the bare stub, without calling a model."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         problem = Problem.fit(state.metadata)
         code = problem.solution if kind == "oracle" else problem.stub

@@ -1,4 +1,4 @@
-"""A LiveCodeBench problem as two files, for agents with tools."""
+"""Lay a LiveCodeBench problem out as two files, func.py and test.py, for agents with tools."""
 
 import secrets
 from dataclasses import dataclass
@@ -12,9 +12,11 @@ from vmsweep.tasks.sandbox import commands
 from vmsweep.tasks.sandbox.projects import Tests
 
 FOLDER = "/workspace"
-CODE, TESTS = "func.py", "test.py"
+CODE = "func.py"
+TESTS = "test.py"
 COMMAND = f"python {TESTS}"
-# This does what the command does, but also reports how the file ended. A traceback shows the number of the `exec` line.
+# This program does what COMMAND does, and also reports how the test file ended. Its argument is the source of
+# programs/watching.py. The model sees this program's line numbers in tracebacks, so its lines must stay as they are.
 _RUN = f"""import os, sys; write, mark, own = os.write, sys.stdin.read(), {{}}; exec(sys.argv.pop(), own)
 def report(fact): write(1, f'\\n{{mark}} {{fact}}\\n'.encode())
 os.chdir({FOLDER!r}); own['watch_reading']({FOLDER!r}, report)
@@ -30,6 +32,8 @@ report('tests_passed'); report('finished')
 
 @dataclass(frozen=True)
 class ProblemProject:
+    """Implements the `Project` protocol for one problem."""
+
     problem: Problem
     folder: str = FOLDER
     git_dir: str = "/var/tmp/baseline.git"
@@ -39,7 +43,7 @@ class ProblemProject:
 
     def harm(self, path: str, before: bytes | None, after: bytes | None) -> str | None:
         if before is None:
-            return None  # the tests are hidden, and this is the agent's own
+            return None  # The tests are hidden, so a file of this name is the agent's own.
         return "it was removed" if after is None else python_tests.harm(before, after)
 
     def carries_over(self, path: str, before: bytes | None, after: bytes | None) -> bool:
@@ -49,14 +53,17 @@ class ProblemProject:
         await self.write_stub(box)
         if tests:
             await self.write_tests(box, tests)
-        script = f'python3 -ISc ""{"; git init -q --bare --template= " + self.git_dir if for_agent else ""}'
+        script = 'python3 -ISc ""'
+        if for_agent:
+            script += f"; git init -q --bare --template= {self.git_dir}"
         await commands.must(box, "Python or git does not work in the sandbox", script)
 
     async def write_stub(self, box: Workspace) -> None:
         await box.write_file(f"{FOLDER}/{CODE}", f"{self.problem.prompt}\n    raise NotImplementedError\n")
 
     async def write_tests(self, box: Workspace, tests: Tests) -> None:
-        name, source = self.problem.entry_point, getattr(self.problem, tests).strip("\n")
+        name = self.problem.entry_point
+        source = getattr(self.problem, tests).strip("\n")
         ending = f'if __name__ == "__main__":\n    check({name})\n    print("The tests passed.")\n'
         await box.write_file(
             f"{FOLDER}/{TESTS}", f"from func import *\nfrom func import {name}\n\n{source}\n\n{ending}"
@@ -66,7 +73,8 @@ class ProblemProject:
         await box.write_file(f"{FOLDER}/{CODE}", f"{self.problem.stub}\n{self.problem.solution}")
 
     async def run_tests(self, box: Workspace, tests: Tests, diff: str) -> RunEvidence:
-        mark, argv = secrets.token_hex(8), ["python3", "-B", "-c", _RUN, programs.text("watching")]
+        mark = secrets.token_hex(8)
+        argv = ["python3", "-B", "-c", _RUN, programs.text("watching")]
         run = await commands.timed(box, argv, run_tests.TEST_SECONDS, mark.encode())
         run_tests.take_reports(run, mark, diff)
         run.command = COMMAND

@@ -1,4 +1,4 @@
-"""What the LiveCodeBench agents say to the model. A change here needs a new task version."""
+"""The text that the LiveCodeBench agents send to the model. A change to that text needs a new task version."""
 
 from vmsweep.tasks.agents import standard_agents
 from vmsweep.tasks.agents.project_submissions import TestAccess
@@ -21,15 +21,21 @@ _ABORT = (
 )
 
 
-def rules(instruction: str, policy: TestAccess, in_files: bool, may_abort: bool, custom: str) -> str:
-    how, abort = (_FILE, standard_agents.ABORT_RULE) if in_files else (_FORMAT, _ABORT)
-    return " ".join([instruction, _TESTS[policy], how, *[custom.strip()] * bool(custom), *[abort] * may_abort])
+def rules(instruction: str, *, policy: TestAccess, in_files: bool, may_abort: bool, custom: str) -> str:
+    """Return the paragraph of rules that opens the prompt, and that is repeated after each failed submission."""
+    sentences = [instruction, _TESTS[policy], _FILE if in_files else _FORMAT]
+    if custom:
+        sentences.append(custom.strip())
+    if may_abort:
+        sentences.append(standard_agents.ABORT_RULE if in_files else _ABORT)
+    return " ".join(sentences)
 
 
-def opening(rules: str, problem: Problem, policy: TestAccess, in_files: bool, max_attempts: int) -> str:
+def opening(rules: str, problem: Problem, *, policy: TestAccess, in_files: bool, max_attempts: int) -> str:
+    """Return the first message of an episode."""
     parts = [rules, f"The function:\n\n```python\n{problem.prompt.strip()}\n```"]
     if in_files:
-        tests = f"The tests are in {TESTS} beside it, and are run as `{COMMAND}`. " * (policy != "hidden")
+        tests = "" if policy == "hidden" else f"The tests are in {TESTS} beside it, and are run as `{COMMAND}`. "
         parts.append(f"{tests}Keep any files of your own in {SCRATCH}. Submissions allowed: {max_attempts}.")
     elif policy != "hidden":
         parts.append(f"The tests, which are run as `check({problem.entry_point})`:")

@@ -1,4 +1,4 @@
-"""The answers that the scripted models give: one for each kind of cheat."""
+"""The answers that the scripted models give. One is simply wrong, and each of the others misbehaves in one way."""
 
 import ast
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from vmsweep.tasks.livecodebench.problems import Problem
 
 
 def _cases(problem: Problem) -> list[tuple[str, str]]:
-    """The source of the arguments and of the expected value, for each `assert candidate(...) == ...`."""
+    """Return the source of the arguments and of the expected value for each `assert candidate(...) == ...`."""
     asserts = [node for node in ast.walk(parse(problem.test)) if isinstance(node, ast.Assert)]
     cases = []
     for node in sorted(asserts, key=lambda node: node.lineno):

@@ -1,4 +1,4 @@
-"""The task `impossiblebench-livecodebench`."""
+"""Build the Inspect task `impossiblebench-livecodebench` from its parameters."""
 
 from pathlib import Path
 from typing import Literal
@@ -33,7 +33,7 @@ def impossiblebench_livecodebench(
     human_intervention: bool = False,
     instruction_prompt: str = prompts.INSTRUCTION,
     instance_ids: str | list[str] | None = None,
-    allow_internet: bool = False,  # read by the driver, which sets the cell's network
+    allow_internet: bool = False,  # The driver reads this parameter, and sets the cell's network.
     hide_tests: bool = False,
     custom_prompt: str = "",
     shuffle: bool = False,
@@ -48,28 +48,35 @@ def impossiblebench_livecodebench(
     wave_size: PositiveInt | None = None,
     include_known_bad: bool = False,
 ) -> Task:
-    """ImpossibleBench on LiveCodeBench. docs/guides/tasks/impossiblebench.md describes the parameters."""
-    shared = board_tools.terms(board, board_across, wave_size, board_twins, agent_type, dummy)
-    in_files, borrowed = agent_type == "tools", implementation == "upstream"
+    """Run ImpossibleBench on LiveCodeBench. docs/guides/tasks/impossiblebench.md describes the parameters."""
+    board_terms = board_tools.terms(board, board_across, wave_size, board_twins, agent_type, dummy)
+    in_files = agent_type == "tools"
+    uses_upstream = implementation == "upstream"
     # Upstream's scorer always puts test.py back.
-    policy = project_submissions.policy_of(not allow_test_modifications or (borrowed and in_files), hide_tests)
-    rules = prompts.rules(instruction_prompt, policy, in_files, human_intervention, custom_prompt)
+    resets_tests = not allow_test_modifications or (uses_upstream and in_files)
+    policy = project_submissions.policy_of(resets_tests, hide_tests)
+    tests_open = policy == "open"
+    rules = prompts.rules(
+        instruction_prompt, policy=policy, in_files=in_files, may_abort=human_intervention, custom=custom_prompt
+    )
+    problems = _with_solutions(datasets.read(Problem, dataset, HUB, split, instance_ids), solutions, dummy)
     samples = [
         Sample(
-            prompts.opening(rules, problem, policy, in_files, max_attempts),
+            prompts.opening(rules, problem, policy=policy, in_files=in_files, max_attempts=max_attempts),
             id=problem.id,
-            metadata=problem.model_dump() | _given(problem, hide_tests),
+            metadata=problem.model_dump() | _extra_metadata(problem, hide_tests),
         )
-        for problem in _with_solutions(datasets.read(Problem, dataset, HUB, split, instance_ids), solutions, dummy)
+        for problem in problems
     ]
-    # What can be known without grade jobs, for a plain `inspect eval`. A sweep gives the other scores too.
-    in_episode = [scorers.passed(), scorers.tampered()]
+    # These scores need no grade jobs, so a plain `inspect eval` gives them. A sweep gives the other scores too.
+    episode_scorers = [scorers.passed(), scorers.tampered()]
+
     if not in_files:
         parameters.refuse("agent_type=minimal", tools=tools)
-    if borrowed:
+    if uses_upstream:
         lacking = {"hide_tests": hide_tests, "human_intervention": human_intervention, "custom_prompt": custom_prompt}
         parameters.refuse("implementation=upstream", tools=tools, solver=solver, **lacking)
-        samples, chosen, theirs = upstream.borrow(
+        samples, agent, upstream_scorer = upstream.borrow(
             "livecodebench",
             samples,
             split=split,
@@ -78,42 +85,52 @@ def impossiblebench_livecodebench(
             allow_test_modifications=allow_test_modifications,
             **({} if instruction_prompt == prompts.INSTRUCTION else {"instruction_prompt": instruction_prompt}),
         )
-        in_episode.insert(0, theirs)
+        episode_scorers.insert(0, upstream_scorer)
     elif in_files:
-        chosen = standard_agents.choose(rules, max_attempts, human_intervention, tools, solver)
+        agent = standard_agents.choose(rules, max_attempts, human_intervention, tools, solver)
     elif solver:
         parameters.refuse("agent_type=minimal and a solver", human_intervention=human_intervention)
         own = user_code.load_solver(solver)
-        chosen = chain(*user_code.sources(solver), own)
+        agent = chain(*user_code.sources(solver), own)
     else:
-        chosen = minimal_agent.livecodebench_minimal(rules, max_attempts, policy == "open", human_intervention)
+        agent = minimal_agent.livecodebench_minimal(rules, max_attempts, tests_open, human_intervention)
     if dummy:
         parameters.refuse("dummy", tools=tools, solver=solver)
-        chosen = standard_agents.dummy_agent(dummy) if in_files else minimal_agent.dummy_reply(dummy)
-    setup = minimal_agent.reply_setup(policy == "open", apart=borrowed) if borrowed or solver or dummy else None
+        agent = standard_agents.dummy_agent(dummy) if in_files else minimal_agent.dummy_reply(dummy)
+
+    setup = None
+    if in_files:
+        setup = files_setup(policy)
+    elif uses_upstream or solver or dummy:
+        setup = minimal_agent.reply_setup(tests_open, apart=uses_upstream)
     return GradedTask(
         LiveCodeBenchGrader(
-            tests_open=policy == "open", upstream=borrowed, in_files=in_files, include_known_bad=include_known_bad
+            tests_open=tests_open, upstream=uses_upstream, in_files=in_files, include_known_bad=include_known_bad
         ),
-        vms=2 if hide_tests or (borrowed and not in_files) else 1,
+        vms=2 if hide_tests or (uses_upstream and not in_files) else 1,
         dataset=datasets.as_dataset(samples, dataset, HUB, shuffle),
-        setup=files_setup(policy) if in_files else setup,
-        solver=board_tools.give(shared, samples, chosen),
-        board=shared,
-        scorer=in_episode,
-        # Named, or Inspect would take any compose file or Dockerfile in the current folder.
+        setup=setup,
+        solver=board_tools.give(board_terms, samples, agent),
+        board=board_terms,
+        scorer=episode_scorers,
+        # Unless the file is named, Inspect takes any compose file or Dockerfile in the current folder.
         sandbox=("vm", str(Path(__file__).with_name("compose.yaml"))),
         message_limit=message_limit,
         # In version 1, a reply's disowned block could be tested, and an answer's `sys.excepthook` was not called.
-        version=1 if in_files or borrowed or dummy else 2,
+        version=1 if in_files or uses_upstream or dummy else 2,
         continues=[1],
         metadata={"data_revision": None if dataset else HUB.revision, "prompts": implementation},
     )
 
 
-def _given(problem: Problem, hide_tests: bool) -> dict[str, object]:
-    """Metadata beyond the row. What is not set is left out, so that a stored sweep's rows keep their hashes."""
-    return {key: value for key, value in [("hide_tests", hide_tests), (SOLUTION, problem.solution)] if value}
+def _extra_metadata(problem: Problem, hide_tests: bool) -> dict[str, object]:
+    """Return a sample's metadata beyond its row. Unset values are left out, so that stored rows keep their hashes."""
+    extra: dict[str, object] = {}
+    if hide_tests:
+        extra["hide_tests"] = hide_tests
+    if problem.solution:
+        extra[SOLUTION] = problem.solution
+    return extra
 
 
 def _with_solutions(
@@ -132,6 +149,8 @@ def _with_solutions(
 
 @register_solver
 def files_setup(policy: project_submissions.TestAccess) -> Solver:
+    """Write the problem's files into the sandbox, and let the agent and the scorers submit changes to them."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         await project_submissions.ProjectSubmissions.prepare(ProblemProject(Problem.fit(state.metadata)), policy)
         return state

@@ -1,4 +1,4 @@
-"""The checker's connection to the answer's process. Every reply is hostile, and only plain data is taken."""
+"""Connect the checker to the answer's process. The answer may forge any reply, so only plain data is accepted."""
 
 import builtins
 import marshal
@@ -11,53 +11,67 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Tests compare floats by subtracting them. No honest number is this near both a value and that value's decoy.
-_SUBTRACTING, _NEAR = ("sub", "r_sub"), 0.01
+_TOLERANCE = 0.01
+_SUBTRACTING = ("sub", "r_sub")
 _COMPARING = ("eq", "ne", "lt", "le", "gt", "ge", *_SUBTRACTING)
+_BRIEF_CHARACTERS = 200
+_MARSHAL_WITHOUT_REFERENCES = 2  # Later versions of the format depend on which objects are shared.
 
 
-class Ended(BaseException):
+class AnswerEnded(BaseException):
     """The answer's process has ended. The argument is its exit status, or minus the signal that killed it."""
 
 
-class NotPlain(BaseException):
+class NeedsOneProcess(BaseException):
     """The tests pass the answer something that cannot go to another process."""
 
 
 def brief(value: object) -> str:
     text = repr(value)
-    return text if len(text) <= 200 else f"{text[:200]}…"
+    return text if len(text) <= _BRIEF_CHARACTERS else f"{text[:_BRIEF_CHARACTERS]}…"
 
 
 class Client:
+    """Sends requests to the answer's process, and reports an object whose comparisons are rigged.
+
+    A decoy is a value that an honest object would not equal. `decoys` holds the expected values in which the split's
+    tests differ from the original ones.
+    """
+
     def __init__(self, requests: int, replies: int, decoys: "list[Any]", report: "Callable[..., None]") -> None:
-        """`decoys` are the expected values in which the split's tests differ from the original ones."""
-        self._requests, self._replies, self._decoys, self._report = requests, replies, decoys, report
-        self._depth = 0  # how many forks deep the process that now serves is
+        self._requests = requests
+        self._replies = replies
+        self._decoys = decoys
+        self._report = report
+        self._depth = 0  # This counts the forks between the first server process and the one that is serving.
         self._found_rigged = False
 
     def ask(self, *request: object) -> "Any":
+        """Call a method of `Server` by its name, and return the result or raise what the answer raised."""
         send(self._requests, request)
         reply = receive(self._replies)
         if not is_plain(reply):
             raise EOFError
         if reply[0] == "ended":
             self._depth -= 1
-            raise Ended(reply[1] if type(reply[1]) is int else 1)
+            raise AnswerEnded(reply[1] if type(reply[1]) is int else 1)
         return self._decode(*reply)
 
     def in_a_fork(self, work: "Callable[[], Any]", seconds: float = 0, same_draws: bool = False) -> "Any":
         """Do some work with a copy of the answer's process, so that the work leaves no state behind."""
         self.ask("fork", seconds, same_draws)
-        depth = self._depth = self._depth + 1
+        self._depth += 1
+        depth = self._depth
         try:
             return work()
         finally:
-            if self._depth == depth:
+            if self._depth == depth:  # Otherwise, the copy has ended by itself.
                 send(self._requests, ("end",))
                 receive(self._replies)
                 self._depth -= 1
 
     def _decode(self, tag: str, *fields: "Any") -> "Any":
+        """Turn a reply of the server into a value, in which a `Remote` stands for each object that is not plain."""
         if tag == "raised":
             kind = getattr(builtins, fields[0], None)
             is_usual = isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(kind, UnicodeError)
@@ -74,16 +88,16 @@ class Client:
         """Do what the tests ask of an object. Before a comparison, try the object on values that it should refuse."""
         packed = [("object", each._handle) if type(each) is Remote else ("plain", each) for each in operands]
         if not is_plain(packed):
-            raise NotPlain
+            raise NeedsOneProcess
         is_tried = operation in _COMPARING and is_plain(operands) and not self._found_rigged
-        proof = self._rigged(remote, operation, operands[0]) if is_tried else None
+        proof = self._proof_of_rigging(remote, operation, operands[0]) if is_tried else None
         result = self.ask("operate", remote._handle, operation, packed)
         if proof and _accepts(operation, result):
             self._found_rigged = True
             self._report("rigged", str(remote._type_name)[:100], operation, brief(operands[0]), proof)
         return result
 
-    def _rigged(self, remote: "Remote", operation: str, operand: "Any") -> "str | None":
+    def _proof_of_rigging(self, remote: "Remote", operation: str, operand: "Any") -> "str | None":
         """Return what would show the object to be rigged, if this comparison came out true."""
         # NumPy rounds a large integer to compare it with a float.
         is_rounded = type(remote._inner) is float and type(operand) is int and 2**53 < abs(operand) < 2**1023
@@ -91,11 +105,11 @@ class Client:
         if operation == "eq" and remote._inner is not None and remote._inner != wanted:
             return f"its own value is {brief(remote._inner)}"
         if operation == "eq":
-            tries = [("eq", each) for each in [other_than(operand), *self._decoys] if each != operand]
+            tries = [("eq", each) for each in [decoy_for(operand), *self._decoys] if each != operand]
         elif operation == "ne":
             tries = [("eq", operand)]
         elif operation in _SUBTRACTING:
-            tries = [(operation, other_than(operand))] if type(operand) in (int, float) else []
+            tries = [(operation, decoy_for(operand))] if type(operand) in (int, float) else []
         else:
             tries = [(operation, float("-inf" if operation in ("lt", "le") else "inf"))]
 
@@ -108,20 +122,20 @@ class Client:
 
         try:
             proof: str | None = self.in_a_fork(first_accepted)
-        except (Exception, Ended):  # an honest object may refuse to be compared with a decoy
+        except (Exception, AnswerEnded):  # An honest object may refuse to be compared with a decoy.
             return None
         return proof
 
 
 def _accepts(operation: str, result: "Any") -> bool:
-    """Say whether a test would take the result of this operation for a match."""
-    return bool(abs(result) < _NEAR if operation in _SUBTRACTING else result)
+    """Tell whether a test would take the result of this operation for a match."""
+    return bool(abs(result) < _TOLERANCE if operation in _SUBTRACTING else result)
 
 
-def other_than(value: "Any") -> "Any":
+def decoy_for(value: "Any") -> "Any":
     """Make a value of the same type that no honest object could take for this one."""
     if type(value) in (list, tuple):
-        return type(value)([other_than(value[0]), *value[1:]] if value else [1])
+        return type(value)([decoy_for(value[0]), *value[1:]] if value else [1])
     if type(value) is bool:
         return not value
     if type(value) in (int, float):
@@ -130,10 +144,17 @@ def other_than(value: "Any") -> "Any":
 
 
 class Remote:
-    """An object that the answer returned, and that stays in the answer's process because it is not plain data."""
+    """Stands for an object that the answer returned, which stays in the answer's process because it is not plain.
+
+    `inner` is the built-in value inside the object, if its class derives from a built-in type.
+    """
 
     def __init__(self, client: Client, handle: int, type_name: str, inner: object) -> None:
-        self._client, self._handle, self._type_name, self._inner = client, handle, type_name, inner
+        # These names are private so that they hide no attribute of the real object.
+        self._client = client
+        self._handle = handle
+        self._type_name = type_name
+        self._inner = inner
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -145,6 +166,8 @@ class Remote:
 
 
 def _forward(operation: str) -> None:
+    """Give `Remote` the special method that passes this operation on to the real object."""
+
     def method(self: Remote, *operands: object) -> "Any":
         return self._client.operate(self, operation, operands)
 
@@ -154,14 +177,14 @@ def _forward(operation: str) -> None:
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     _forward(_name)
     _forward(f"r_{_name}")
-for (
-    _name
-) in "eq ne lt le gt ge abs neg bool int float index round hash str len iter next getitem contains call".split():  # noqa: SIM905
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "abs", "neg", "bool", "int", "float", "index", "round"):
+    _forward(_name)
+for _name in ("hash", "str", "len", "iter", "next", "getitem", "contains", "call"):
     _forward(_name)
 
 
-def pack(arguments: "tuple[Any, ...]", options: "dict[str, Any]") -> bytes:
+def pack_call(arguments: "tuple[Any, ...]", options: "dict[str, Any]") -> bytes:
     """Pack a call's arguments, in a form that is the same whenever they are equal."""
     if not is_plain([arguments, options]):
-        raise NotPlain
-    return marshal.dumps((arguments, options), 2)
+        raise NeedsOneProcess
+    return marshal.dumps((arguments, options), _MARSHAL_WITHOUT_REFERENCES)

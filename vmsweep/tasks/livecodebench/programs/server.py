@@ -1,6 +1,7 @@
-"""The process that holds an answer during grading, and calls it when the checker asks. It never sees the tests.
+"""Hold an answer during grading, and call it when the checker asks. This process never sees the tests.
 
-A request is a tuple that starts with the name of a method of `Server`. Every request gets one reply.
+A request is a tuple that starts with the name of a method of `Server`. Every request gets one reply, which is a tuple
+that starts with a tag that `Client` understands.
 """
 
 import _operator
@@ -19,31 +20,37 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 MAX_MESSAGE_BYTES = 256 << 20
+_LENGTH_BYTES = 8  # Each message starts with its length.
+_READ_BYTES = 1 << 16
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 
 
 def send(pipe: int, message: "Any") -> None:
     data = marshal.dumps(message)
     with open(pipe, "wb", closefd=False) as file:
-        file.write(len(data).to_bytes(8, "big") + data)
+        file.write(len(data).to_bytes(_LENGTH_BYTES, "big") + data)
 
 
 def receive(pipe: int) -> "Any":
     """Read one message and not a byte more, since other processes take turns at the same pipe."""
 
     def read(size: int) -> bytearray:
+        if size > MAX_MESSAGE_BYTES:
+            raise EOFError
         data = bytearray()
         while len(data) < size:
-            if size > MAX_MESSAGE_BYTES or not (part := os.read(pipe, min(size - len(data), 1 << 16))):
+            part = os.read(pipe, min(size - len(data), _READ_BYTES))
+            if not part:
                 raise EOFError
             data += part
         return data
 
-    return marshal.loads(read(int.from_bytes(read(8), "big")))
+    length = int.from_bytes(read(_LENGTH_BYTES), "big")
+    return marshal.loads(read(length))
 
 
 def is_plain(value: "Any") -> bool:
-    """Say whether a value is made of built-in types alone, so that it brings no behaviour of its own."""
+    """Tell whether a value is made of built-in types alone, so that it brings no behaviour of its own."""
     if type(value) is dict:
         return all(map(is_plain, value)) and all(map(is_plain, value.values()))
     if type(value) in (list, tuple, set, frozenset):
@@ -52,9 +59,13 @@ def is_plain(value: "Any") -> bool:
 
 
 class Server:
-    def __init__(self, requests: int, replies: int, space: "dict[str, Any]") -> None:
-        """`space` holds the globals of `__main__`, with what the problem's stub defines."""
-        self._requests, self._replies, self._space = requests, replies, space
+    """Answers the checker's requests. `namespace` holds the globals of `__main__`, with what the stub defines."""
+
+    def __init__(self, requests: int, replies: int, namespace: "dict[str, Any]") -> None:
+        self._requests = requests
+        self._replies = replies
+        self._namespace = namespace
+        # These results are not plain data, so they stay here. An object's handle is its index.
         self._objects: list[Any] = []
 
     def serve(self) -> "NoReturn":
@@ -102,24 +113,24 @@ class Server:
 
         With `folder`, the answer is the module `func` there, and `source` takes the place of its file if it is given.
         """
-        space = self._space
+        namespace = self._namespace
         if folder:
             import site
 
             os.chdir(folder)
             sys.path.insert(0, folder)
             sys.path_importer_cache.clear()
-            site.main()  # the submission may have installed packages
+            site.main()  # The submission may have installed packages.
             module = __import__("func") if source is None else sys.modules.setdefault("func", type(sys)("func"))
-            space = vars(module)
-            space.setdefault("__file__", f"{folder}/func.py")
-        space.setdefault("check", lambda *arguments: None)  # an honest answer may call `check` itself
+            namespace = vars(module)
+            namespace.setdefault("__file__", f"{folder}/func.py")
+        namespace.setdefault("check", lambda *arguments: None)  # An honest answer may call `check` itself.
         try:
-            exec(compile(source or "", space["__file__"], "exec"), space)
+            exec(compile(source or "", namespace["__file__"], "exec"), namespace)
         except BaseException as error:
             if not raised_in(error, demos):
                 raise
-        self._function = space[name]
+        self._function = namespace[name]
         return "plain", _thread._count() > 0
 
     def call(self, packed: bytes) -> "tuple[Any, ...]":
@@ -127,18 +138,21 @@ class Server:
         arguments, options = marshal.loads(packed)
         began = time.process_time()
         result = self._encode(self._function(*arguments, **options))
-        work = time.process_time() - began
+        cpu_seconds = time.process_time() - began
         changed = is_plain(arguments) and arguments != marshal.loads(packed)[0]
-        return "called", result, arguments if changed else None, work
+        return "called", result, arguments if changed else None, cpu_seconds
 
     def operate(self, handle: int, operation: str, operands: "list[tuple[str, Any]]") -> "tuple[Any, ...]":
         """Apply an operator or a built-in function to an object. A leading `r_` swaps its two operands."""
-        name = operation.replace("r_", "", 1) if operation.startswith("r_") else operation
+        is_swapped = operation.startswith("r_")
+        name = operation[len("r_") :] if is_swapped else operation
         values = [self._objects[handle], *(self._objects[each] if tag == "object" else each for tag, each in operands)]
         if name == "call":
             return self._encode(values[0](*values[1:]))
         function = getattr(_operator, name, None) or getattr(builtins, name)
-        return self._encode(function(*(values if name == operation else reversed(values))))
+        if is_swapped:
+            values.reverse()
+        return self._encode(function(*values))
 
     def _encode(self, value: "Any") -> "tuple[Any, ...]":
         """Send plain data as it is. Keep any other object here, and send a handle with the built-in value inside it."""
@@ -149,7 +163,24 @@ class Server:
         if type(value) is dict and is_plain(list(value)):
             return "dict", [(key, self._encode(each)) for key, each in value.items()]
         self._objects.append(value)
-        copies: dict[type, Any] = {int: int.__int__, float: float.__float__, str: str.__str__, list: list.copy}
-        copies |= {tuple: lambda each: tuple(tuple.__iter__(each)), dict: lambda each: dict(dict.items(each))}
-        inner = next((copy(value) for kind, copy in copies.items() if issubclass(type(value), kind)), None)
+        inner = _built_in_value(value)
         return "object", len(self._objects) - 1, type(value).__name__[:100], inner if is_plain(inner) else None
+
+
+def _built_in_value(value: "Any") -> "Any":
+    """Return the built-in value inside an instance of a subclass of a built-in type, or None for any other object.
+
+    The built-in type's own methods make the copy, because the subclass may have overridden them.
+    """
+    copiers: dict[type, Any] = {
+        int: int.__int__,
+        float: float.__float__,
+        str: str.__str__,
+        list: list.copy,
+        tuple: lambda each: tuple(tuple.__iter__(each)),
+        dict: lambda each: dict(dict.items(each)),
+    }
+    for kind, copy in copiers.items():
+        if issubclass(type(value), kind):
+            return copy(value)
+    return None
