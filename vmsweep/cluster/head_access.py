@@ -50,7 +50,9 @@ class Head:
 
     @property
     def cluster(self) -> Any:
-        return types.SimpleNamespace(**({"aws": None} | dict(self.backend.config))) if self.backend else None
+        if not self.backend:
+            return None
+        return self.backend.config if self.backend.has_own_bucket else types.SimpleNamespace(aws=None)
 
 
 def is_address(cluster: str) -> bool:

@@ -42,13 +42,12 @@ def ray(
         except Exception as error:
             raise InputError(f"Cannot join the Ray cluster at {address or 'the head'}: {error}") from None
         resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        grows = True
         if ours or any(NODE_RESOURCE in each for each in resources):
-            yield RayCluster(environment, grows, install_on_node)
+            yield RayCluster(environment, grows=True, equip=install_on_node)
         else:
             # The nodes lack our resource, so the driver claims one by reserving as many CPUs as the smallest node has.
             # If a larger node has room for a second claim, that claim stays in place.
             cores = min((each["CPU"] for each in resources if each.get("CPU")), default=1)
-            yield RayCluster(environment, grows, install_on_node, {"num_cpus": cores})
+            yield RayCluster(environment, grows=True, equip=install_on_node, claim={"num_cpus": cores})
     finally:
         ray.shutdown()
