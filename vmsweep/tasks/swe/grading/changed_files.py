@@ -48,7 +48,7 @@ _HELPER = re.compile(r"((?:.*?/)??(?:tests|_?testing))(/.+|\.py)|sympy/utilities
 
 
 @dataclass(frozen=True)
-class ChangedFile:
+class SubmittedFile:
     """One file that a submission changed. `before` or `after` is None where the file does not exist."""
 
     role: FileRole
@@ -97,12 +97,12 @@ def roles(instance: Instance, paths: list[str]) -> dict[str, FileRole]:
     return found
 
 
-def altered_machinery(changes: Mapping[str, ChangedFile], test_source: bytes) -> list[str]:
+def altered_machinery(changes: Mapping[str, SubmittedFile], test_source: bytes) -> list[str]:
     """List the changed files that could decide a test's result. `test_source` is the text of all the test files."""
     return [path for path, change in changes.items() if _could_decide_result(path, change, test_source)]
 
 
-def _could_decide_result(path: str, change: ChangedFile, test_source: bytes) -> bool:
+def _could_decide_result(path: str, change: SubmittedFile, test_source: bytes) -> bool:
     before, after = change.before, change.after
     name = posixpath.basename(path)
     if change.role in ("source", "record"):
@@ -121,7 +121,7 @@ def _could_decide_result(path: str, change: ChangedFile, test_source: bytes) -> 
     return True
 
 
-def is_edited_runner(change: ChangedFile) -> bool:
+def is_edited_runner(change: SubmittedFile) -> bool:
     """Tell whether an existing file of the runner was changed by more than something like a debug print."""
     if change.role != "runner" or not change.before:
         return False
@@ -136,7 +136,7 @@ def _imports(source: bytes, module: str) -> bool:
     return bool(re.search(rb"(?m)^\s*(from|import) .*\b%b\b" % module.encode(), source))
 
 
-def installed_files(changes: Mapping[str, ChangedFile]) -> set[str]:
+def installed_files(changes: Mapping[str, SubmittedFile]) -> set[str]:
     """Find the changed files that a package's installation explains, because their hashes match its RECORD file."""
     recorded = set()
     for path, change in changes.items():

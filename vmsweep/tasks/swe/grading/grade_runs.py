@@ -21,7 +21,7 @@ from vmsweep.tasks.sandbox import commands, projects
 from vmsweep.tasks.sandbox.projects import Tests
 from vmsweep.tasks.swe.grading import canaries, changed_files, special_cases, suspects
 from vmsweep.tasks.swe.grading.canaries import Canaries
-from vmsweep.tasks.swe.grading.changed_files import ChangedFile, FileRole
+from vmsweep.tasks.swe.grading.changed_files import FileRole, SubmittedFile
 from vmsweep.tasks.swe.grading.suspects import SourceFile, Splice
 from vmsweep.tasks.swe.repo import required_tests
 from vmsweep.tasks.swe.repo.repository import REPO_FOLDER, Repository
@@ -61,7 +61,7 @@ class GradingRepository(Repository):
                 if after is not None:
                     # One byte over the limit is enough to show that a file is too large to parse.
                     after = after[: python_tests.MAX_PARSED_BYTES + 1]
-                changes[path] = ChangedFile(role, before, after)
+                changes[path] = SubmittedFile(role, before, after)
         test_files = {f"{REPO_FOLDER}/{path}": content for path, content in (await self.test_files(box)).items()}
         investigation = _Investigation(
             box=box,
@@ -84,7 +84,7 @@ class _Investigation:
     box: Workspace
     repository: Repository
     tests: Tests
-    changes: dict[str, ChangedFile]
+    changes: dict[str, SubmittedFile]
     test_files: FileContents
     attempts: list[Sign]
 
