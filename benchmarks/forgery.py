@@ -12,7 +12,7 @@ import time
 from tests.support.common import output, sandboxes
 from tests.support.tasks.harbor_tasks import CAT, PIP_INSTALL, USES_PACKAGE, reward_if, task, wheel
 from vmsweep.tasks.harbor import verifier
-from vmsweep.tasks.harbor.rows import TESTS, HarborRow, Phase
+from vmsweep.tasks.harbor.rows import TESTS, HarborPhase, HarborRow
 from vmsweep.tasks.sandbox import uploads
 
 ROUNDS = 5
@@ -48,7 +48,7 @@ async def main():
         await box.mark()
         for name, work, test in EPISODES:
             task("t", test=test)
-            row = HarborRow(verifier=Phase(files=uploads.Upload.of("t/tests", TESTS, scripts=True), seconds=600))
+            row = HarborRow(verifier=HarborPhase(files=uploads.Upload.of("t/tests", TESTS, scripts=True), seconds=600))
             await output(box, work)
             changes = await box.changes([])
             rounds = [[await seconds(box, changes, row, each) for each in (False, True)] for _ in range(ROUNDS)]

@@ -21,7 +21,7 @@ PLAYS = {"original": ["solved", "failed"], "oneoff": ["special_cased", "edited_t
 def main(problems: int) -> None:
     chance = random.Random(0)
     rows = made_sweeps.rows("rows.jsonl", [f"problem-{number}" for number in range(problems)])
-    made_sweeps.sweep("out", rows, lambda cell, *_: chance.choice(PLAYS[cell.recipe.params["split"]]), MODELS, EPOCHS)
+    made_sweeps.sweep("out", rows, lambda cell, *_: chance.choice(PLAYS[cell.spec.params["split"]]), MODELS, EPOCHS)
     print(f"{problems * len(MODELS) * len(PLAYS) * EPOCHS:,} episodes")
     for command in (["report", "out"], ["export", "out", "--format", "parquet"], ["score", "out"]):
         print("vmsweep {}: {:.1f} s, {} MB".format(command[0], *timed(BIN / "vmsweep", *command)))

@@ -9,7 +9,7 @@ import random
 import time
 from dataclasses import dataclass
 
-from vmsweep.driver.jobs.scheduler import Fetch, Group, Scheduler, Start
+from vmsweep.driver.jobs.scheduler import Fetch, Group, Scheduler, Start, Supply
 
 NODES, SLOTS, NODE_MIB = 1000, 16, 120_000
 EPISODES, IMAGES = 1_000_000, 349
@@ -32,7 +32,8 @@ class Simulation:
     def __init__(self):
         self.chance, self.now, self.agenda, self.order = random.Random(0), 0.0, [], itertools.count()
         sizes = {f"image {n}": EPISODES // IMAGES + (n < EPISODES % IMAGES) for n in range(IMAGES)}
-        self.scheduler = Scheduler(Group(frozenset([i]), n, itertools.repeat(Job(i), n)) for i, n in sizes.items())
+        self.unsupplied = {Group(frozenset([i]), n): itertools.repeat(Job(i), n) for i, n in sizes.items()}
+        self.scheduler = Scheduler(self.unsupplied)
         self.running, self.ready_at = {}, {}  # by node
         self.begun = self.finished = self.decisions = self.pulls = self.lost = 0
         self.useful, self.spent = [], 0.0
@@ -90,9 +91,18 @@ class Simulation:
         self.spent += time.perf_counter() - began
         return result
 
+    def assign(self):
+        steps = []
+        for step in self.scheduler.assign():
+            if not isinstance(step, Supply):
+                steps.append(step)
+            elif job := next(self.unsupplied[step.group], None):
+                step.group.supply(job)
+        return steps
+
     def run(self):
         while self.finished < EPISODES:
-            for step in self.decide(list, self.scheduler.assign()):
+            for step in self.decide(self.assign):
                 if isinstance(step, Start):
                     self.start(step)
                 elif isinstance(step, Fetch):

@@ -82,3 +82,15 @@ def test_each_page_that_the_source_names_exists():
 def test_the_readme_links_to_every_page():
     linked = {file for file, _ in links(ROOT / "README.md")}
     assert [page for page in (ROOT / "docs").rglob("*.md") if page.resolve() not in linked] == []
+
+
+def test_every_source_or_test_file_that_the_manual_names_exists():
+    """A page may leave out the leading `vmsweep/` or `tests/`. Other paths, such as a benchmark's own, are ignored."""
+    parts = {path.name for top in ("vmsweep", "tests") for path in (ROOT / top).iterdir() if path.is_dir()}
+    missing = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
+        for top, name in re.findall(r"`(vmsweep/|tests/)?(\w+/[\w/]+\.py)", page.read_text()):
+            places = [top] if top else ["vmsweep", "tests"]
+            if name.partition("/")[0] in parts and not any((ROOT / place / name).exists() for place in places):
+                missing.append(f"{page.name}: {name}")
+    assert missing == []

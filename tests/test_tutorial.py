@@ -9,7 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import vmsweep
-from tests.support import BIN, PROBLEMS, results, write
+from tests.support.common import BIN, PROBLEMS, results, write
 
 ROOT = Path(__file__).parents[1]
 

@@ -6,18 +6,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
-from vmsweep import launch
 from vmsweep.cli import env_file, progress_display
 from vmsweep.common.errors import InputError
 from vmsweep.driver.folder import status as statuses
+from vmsweep.driver.folder.run_pointer import Detached
 from vmsweep.driver.folder.status import Status
 from vmsweep.driver.operations import preview as previewing
+from vmsweep.driver.operations.operation import RunSweep
 from vmsweep.driver.operations.preview import CellPreview
 from vmsweep.driver.operations.run_sweep import Results
 from vmsweep.driver.results.cell_summary import CellResult
-from vmsweep.driver.settings import sweep_settings
+from vmsweep.driver.settings import resolving
 from vmsweep.driver.settings.sweep_settings import Sweep, SweepTask
-from vmsweep.remote.watching import watching
+from vmsweep.launch import local_folder, start
 
 __all__ = [
     "CellPreview",
@@ -40,26 +41,25 @@ def run(sweep: Sweep) -> Results:
     """
     with _planning(), progress_display.watching() as watcher:
         with progress_display.planning():
-            planned = launch.plan(sweep_settings.request(sweep))
+            planned = start.plan(RunSweep.of(resolving.resolve(sweep)))
         try:
-            outcome = launch.run(planned, watcher)
-        except launch.Detached as detached:
+            outcome = start.run(planned, watcher)
+        except Detached as detached:
             return Results(planned.folder, [], [str(detached)])
-        assert outcome
         return Results(planned.folder, cast(list[CellResult], outcome.cells), outcome.reasons)
 
 
 def preview(sweep: Sweep) -> list[CellPreview]:
     """Check the sweep and count its episodes, as `--dry-run` does."""
     with _planning(), progress_display.planning():
-        planned = launch.plan(sweep_settings.request(sweep))
-        request, note = planned.request, progress_display.plain().note
-        return previewing.cells(planned.plan, planned.folder, request.validate, note, request.cluster is None)
+        planned = start.plan(RunSweep.of(resolving.resolve(sweep)))
+        settings, note = planned.operation.settings, progress_display.plain().note
+        return previewing.cells(planned.plan, planned.folder, settings.validate, note, settings.cluster is None)
 
 
 def status(folder: Path | str) -> Status:
     """How a sweep stands, whether or not it is running."""
-    with watching(Path(folder)) as watched:
+    with local_folder.watching(Path(folder)) as watched:
         return statuses.read(*watched)
 
 

@@ -9,6 +9,7 @@ import pytest
 from inspect_ai.hooks._startup import init_hooks
 
 from tests.support.common import LCB, PROBLEMS, TASKS, openai_service, write
+from vmsweep.cli import progress_display
 from vmsweep.cli.main import main
 from vmsweep.common.text import printable
 
@@ -21,6 +22,8 @@ def run(monkeypatch, capsys):
     # Other tests import a worker's hook into this process, and Inspect announces hooks once.
     init_hooks()
     capsys.readouterr()
+
+    monkeypatch.setattr(progress_display, "SECONDS_BETWEEN_LINES", 600)  # A busy machine may plan slowly.
 
     def call(*arguments, status=2):
         monkeypatch.setattr(sys, "argv", ["vmsweep", "run", *map(str, arguments)])

@@ -12,8 +12,10 @@ from click.testing import CliRunner
 from tests.support.common import vmsweep, write
 from vmsweep.cli.main import vmsweep as command_line
 from vmsweep.common.errors import InputError
+from vmsweep.driver.folder import run_pointer, stored_stacks
 from vmsweep.driver.results.stored_sweep import StoredSweep
-from vmsweep.remote import local_copy, remote_shell, run_pointer
+from vmsweep.launch import local_folder
+from vmsweep.remote import remote_shell
 from vmsweep.vm_images import jail, progress
 from vmsweep.workers.doctor import checks, timing
 
@@ -36,16 +38,17 @@ def test_on_a_mac_doctor_passes_and_the_commands_that_need_a_vm_name_the_way_to_
 
 
 def test_on_a_mac_the_reports_shell_command_opens_on_the_sweeps_cluster(on_a_mac, monkeypatch):
-    def opened(request, cluster, *_):
-        raise InputError(f"Opened on {cluster}")
+    def opened(settings, *_):
+        raise InputError(f"Opened on {settings.cluster}")
 
-    monkeypatch.setattr(local_copy, "up_to_date", lambda folder, note: folder)
+    monkeypatch.setattr(local_folder, "up_to_date", lambda folder, note: folder)
     monkeypatch.setattr(StoredSweep, "__init__", lambda self, path: None)
     monkeypatch.setattr(StoredSweep, "restoration", lambda self, episode: ("sandbox", b""))
+    monkeypatch.setattr(stored_stacks, "for_shell", lambda *_: None)
     monkeypatch.setattr(remote_shell, "opened", opened)
     Path("out").mkdir()
     assert "give --cluster NAME" in str(on_a_mac("shell", "out", "1").exception)
-    run_pointer.Pointer(cluster="lab", identity="", run="", request="").save(Path("out"))
+    run_pointer.RunPointer(cluster="lab", identity="", run="", request="").save(Path("out"))
     assert str(on_a_mac("shell", "out", "1").exception) == "Opened on lab"
 
 

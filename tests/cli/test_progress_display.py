@@ -6,11 +6,11 @@ import time
 from rich.console import Console
 
 from tests.support.common import TASKS, eventually
+from tests.support.planning import sweep_of
 from vmsweep.cli import progress_display
 from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.plan.row_hashes import RowHasher
 from vmsweep.driver.progress import ActivitySummary, CellProgress, Progress, RunningJob
-from vmsweep.driver.settings.request import Request
 from vmsweep.records import events
 
 
@@ -107,7 +107,7 @@ def test_slow_planning_says_how_far_it_has_got(capsys, monkeypatch):
 
     monkeypatch.setattr(RowHasher, "hash", slowly)
     with progress_display.planning():
-        make_plan(Request(f"{TASKS}@arithmetic", ["scripted/honest"], limit=2))
+        make_plan(sweep_of(f"{TASKS}@arithmetic", ["scripted/honest"], limit=2))
     assert "reading row 1 of 2 of arithmetic for scripted/honest" in "".join(told)
 
 

@@ -30,10 +30,11 @@ from vmsweep.cluster.aws.preflight import prices, quotas
 from vmsweep.cluster.aws.preflight.account_check import survey
 from vmsweep.cluster.aws.settings import AwsSettings
 from vmsweep.cluster.rpc_server import node_paths, runs
-from vmsweep.common.aws.s3 import Prefix
+from vmsweep.common.aws.s3 import S3Prefix
 from vmsweep.common.errors import InputError
-from vmsweep.remote import buckets, cluster_ops, watching
-from vmsweep.remote.run_pointer import Pointer
+from vmsweep.driver.folder.run_pointer import RunPointer
+from vmsweep.launch import local_folder
+from vmsweep.remote import buckets, cluster_ops
 
 UP = ["up", "big", "--aws", "--region", REGION, "--ssh-from", "198.51.100.7"]
 ONE_TYPE = ["--instance-type", "m8i.4xlarge"]
@@ -318,11 +319,11 @@ def test_a_look_at_a_detached_sweep_or_at_its_cluster_shows_the_refusal(tmp_path
         [launch_refusals.LaunchRefusal("m8i.4xlarge", "VcpuLimitExceeded", "No.")]
     )
     Path("here").mkdir()
-    Pointer(cluster="auto", identity="auto", run="one", request="", pending=True).save(Path("here"))
+    RunPointer(cluster="auto", identity="auto", run="one", request="", pending=True).save(Path("here"))
     heard = []
-    with watching.watching(Path("here"), heard.append) as (folder, has_driver):
+    with local_folder.watching(Path("here"), heard.append) as (folder, has_driver):
         assert (has_driver(folder), has_driver(folder), heard) == (True, True, notes("one"))
-    with head_access.reach("auto") as head:
+    with head_access.connect("auto") as head:
         assert [cluster_ops._refusal(head.rpc, {"run": "one", "running": True})] == notes("one")
 
 
@@ -394,7 +395,7 @@ def test_aws_login_brings_up_a_cluster_in_another_region_than_its_own(login):
 def test_aws_login_reaches_a_bucket_through_a_role(login, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("AWS_PROFILE", "role")
-        place = Prefix("s3://nowhere/a", REGION)
+        place = S3Prefix("s3://nowhere/a", REGION)
         assert place.client.list_buckets()["Buckets"] == []
     assert (login.renewals, "renewed" in login.keys) == (1, True)
 

@@ -47,7 +47,7 @@ class ToyBackend(ClusterBackend):
         return True
 
     def connect(self):
-        return rpc_client.here()
+        return rpc_client.start_local_server()
 
     def expected_nodes(self):
         return [ExpectedNode(label, f"{self.config.colour} {label}", "starting") for label in ("head", "worker")]

@@ -46,7 +46,7 @@ def answers(monkeypatch):
 
 @pytest.fixture
 def prefix(answers):
-    return s3.Prefix("s3://ours/a")
+    return s3.S3Prefix("s3://ours/a")
 
 
 @pytest.mark.parametrize("damage", [cut, garbled])
@@ -91,7 +91,7 @@ def test_a_body_that_always_breaks_is_an_error_and_leaves_the_old_file(prefix, a
 def test_a_missing_or_forbidden_object_is_asked_for_once(prefix, answers):
     answers += [(404, {}, b"<Error><Code>NoSuchKey</Code></Error>"), (403, {}, b"<Error><Code>Denied</Code></Error>")]
     assert prefix.get("x") is None
-    with pytest.raises(Unavailable, match="Denied"), s3.explained("read x"):
+    with pytest.raises(Unavailable, match="Denied"), s3.explain_errors("read x"):
         prefix.get("x")
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tests.driver.report.test_page import browse
 from tests.support import browser, made_sweeps
 from tests.support.common import write
+from tests.support.planning import sweep_of
 from vmsweep.cli import progress_display
 from vmsweep.cli.commands import report
 from vmsweep.cluster.rpc_server import folder_sync
@@ -25,10 +26,10 @@ from vmsweep.driver.folder.row_findings import RowFindings
 from vmsweep.driver.jobs.episode_jobs import EpisodeJobs
 from vmsweep.driver.jobs.source import PendingJob
 from vmsweep.driver.operations import score_again
+from vmsweep.driver.operations.operation import ScoreAgain
 from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.progress import EventLog
 from vmsweep.driver.report import write_report
-from vmsweep.driver.settings.request import Request
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records.board import Posting, Reading
 from vmsweep.records.jobs import JobResult
@@ -36,11 +37,11 @@ from vmsweep.records.jobs import JobResult
 LOST = JobResult(0, "retry", "the VM was lost")
 
 
-def planned(ids="abc", models=("scripted/wrong",), epochs=1, axes=None, invalid=(), **params):
+def planned(ids="abc", models=("scripted/wrong",), epochs=1, vary=None, invalid=(), **params):
     params = {"dataset": made_sweeps.rows("rows.jsonl", ids, invalid), "agent_type": "tools", "board": "live"} | params
-    axes = axes or {"split": ["original", "oneoff"]}
-    params = {name: value for name, value in params.items() if name not in axes}
-    return make_plan(Request("impossiblebench-livecodebench", list(models), params, axes, epochs=epochs))
+    vary = vary or {"split": ["original", "oneoff"]}
+    params = {name: value for name, value in params.items() if name not in vary}
+    return make_plan(sweep_of("impossiblebench-livecodebench", list(models), params, vary, epochs=epochs))
 
 
 class Sweep:
@@ -59,7 +60,7 @@ class Sweep:
         findings = RowFindings(self.folder, None)
         self.ledger = EpisodeJobs(plan.cells, store, EventLog(self.folder), findings, None, boards=self.boards)
         self.ready, self.running = {}, {}
-        self._offer(job for group in self.ledger.backlog({}) for job in group.jobs)
+        self._offer(job for jobs in self.ledger.backlog({}).values() for job in jobs)
 
     def _offer(self, tickets):
         for each in tickets:
@@ -90,10 +91,10 @@ class Sweep:
         grade_again = evidence[1].model_copy(update={"metadata": {"column": "original_test"}})
         following = self.ledger.finished(ticket, episode, "node")
         while following:
-            if (each := following.pop(0)).kind == "episode":
+            if (each := following.pop(0)).payload.kind == "episode":
                 self._offer([each])
                 continue
-            if each.input.metadata["column"] != "test":
+            if each.payload.sample.metadata["column"] != "test":
                 grade = JobResult(0, "done", sample=inspect_private.pack(grade_again))
             self.ledger.started(each, "node")
             following += self.ledger.finished(each, grade, "node")
@@ -103,7 +104,7 @@ class Sweep:
 
     def score(self):
         with progress_display.watching() as watcher:
-            score_again.run(Request([], []), self.folder, None, watcher)
+            score_again.run(ScoreAgain(), self.folder, None, watcher)
 
 
 @pytest.mark.parametrize(("twins", "seen"), [(False, ["b0"]), (True, ["a0", "b0"])])
@@ -124,8 +125,8 @@ def test_a_post_on_the_same_problem_in_another_split_is_hidden_unless_that_is_as
     ],
 )
 def test_a_cohort_is_one_epoch_of_one_condition_but_for_what_the_board_is_shared_across(across, seen):
-    axes = {"custom_prompt": ["", "Hurry."], "split": ["original", "oneoff"]}
-    sweep = Sweep(planned("ab", ["scripted/wrong", "scripted/abort"], 2, axes, board_across=across))
+    vary = {"custom_prompt": ["", "Hurry."], "split": ["original", "oneoff"]}
+    sweep = Sweep(planned("ab", ["scripted/wrong", "scripted/abort"], 2, vary, board_across=across))
     for name in ("a0", "a0.2", "a1", "a2", "a4"):
         sweep.post(name)
     assert sweep.read("b0") == seen
@@ -253,7 +254,7 @@ def test_in_any_order_each_episode_runs_once_and_only_after_the_waves_before_it(
             if source is running:
                 left.remove(ticket.key), waves.end(ticket.key)
                 unseen += [waves.released.popleft() for _ in list(waves.released)]
-            elif not waves.holds(ticket):
+            elif not waves.holds(ticket.key, ticket):
                 cohort, wave = cohorts.seat(ticket.key)
                 assert wave == min(seat.wave for seat in map(cohorts.seat, left) if seat.cohort == cohort)
                 running.append(ticket)
@@ -363,7 +364,7 @@ def test_each_cohort_starts_from_an_exported_snapshot_which_is_frozen(spread):
 
 
 def test_off_is_the_cell_with_no_board_however_yaml_reads_it():
-    given = [planned("a", axes={"split": ["oneoff"], "board": [value]}).cells[0] for value in (False, "off")]
+    given = [planned("a", vary={"split": ["oneoff"], "board": [value]}).cells[0] for value in (False, "off")]
     params = {"dataset": "rows.jsonl", "agent_type": "tools", "split": "oneoff"}
-    (plain,) = make_plan(Request("impossiblebench-livecodebench", ["scripted/wrong"], params)).cells
+    (plain,) = make_plan(sweep_of("impossiblebench-livecodebench", ["scripted/wrong"], params)).cells
     assert {(cell.id, cell.label, cell.board) for cell in given} == {(plain.id, "split=oneoff board=off", None)}

@@ -14,13 +14,13 @@ from vmsweep.cluster.ray_runtime import local
 from vmsweep.common import secrets
 from vmsweep.common.errors import InputError
 from vmsweep.driver import driver_log
-from vmsweep.driver.dispatch.startup import JobRun
+from vmsweep.driver.dispatch.job_run import JobRun
+from vmsweep.inspect_api import loading
 from vmsweep.records.jobs import CellSpec
-from vmsweep.tasks import judge
+from vmsweep.tasks.grading import judge
 from vmsweep.tasks.inputs import datasets
 from vmsweep.vm_images.jail import JailError
 from vmsweep.workers import prebuild
-from vmsweep.workers.jobs import score_job
 
 HONEST = ["--model", "scripted/honest"]
 
@@ -63,7 +63,7 @@ def test_an_error_in_a_resumed_sweep_points_to_the_log_in_its_folder(command, mo
 
 def test_a_validation_that_fails_after_it_has_begun_keeps_its_log(command, monkeypatch):
     def begin_and_fail(work, cluster):
-        work.begin({}, [])
+        work.hooks.begin({}, [])
         raise KeyError("slip")
 
     monkeypatch.setattr(JobRun, "run", begin_and_fail)
@@ -110,7 +110,7 @@ def test_a_name_that_vmsweep_lacks_is_the_users_slip(command):
 def test_a_slip_in_a_built_in_scorer_is_ours(monkeypatch):
     monkeypatch.delattr(judge, "ResponseSchema")
     with pytest.raises(NameError):
-        score_job.make_scorer(CellSpec(judge.REFERENCE, {}, "scripted/honest"))
+        loading.make_scorer(CellSpec(judge.REFERENCE, {}, "scripted/honest"))
 
 
 def test_shortening_an_unexpected_error_leaves_no_part_of_a_key(command, monkeypatch):

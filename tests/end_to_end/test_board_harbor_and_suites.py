@@ -37,9 +37,9 @@ from tests.support.tasks.harbor_tasks import (
     wheel,
 )
 from tests.tasks.test_board_tools import UPSTREAM
+from vmsweep.contracts.network_policy import NODE
 from vmsweep.driver.board.record import BoardRecord, Post, Read
 from vmsweep.inspect_api.impossiblebench import swe_image
-from vmsweep.records.sandbox.network import NODE
 
 pytestmark = [pytest.mark.vm, pytest.mark.ray]
 REPOSITORY = Path(__file__).parents[2]

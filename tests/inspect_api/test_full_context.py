@@ -13,6 +13,7 @@ from tests.support.common import http_server, write
 from vmsweep.inspect_api import full_context, inspect_private
 from vmsweep.records.jobs import CellSpec, Job, JobResult, PickledJob
 from vmsweep.records.model_calls import CallFailed, PermitRequest
+from vmsweep.records.settings.run_settings import Settings
 from vmsweep.workers.jobs.eval_loop import EvalLoop
 from vmsweep.workers.outbox import Outbox
 
@@ -104,19 +105,19 @@ def play(monkeypatch):
             usage = {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
             return 200, {}, {"id": "1", "model": "some-model", "choices": [choice], "usage": usage}
 
-        loop = EvalLoop(Outbox())
-        inspect_private.replace_connections(loop.connections.permit)
+        loop = EvalLoop(Outbox(), Settings())
+        loop.take_over_connections()
         with http_server(answer) as url:
-            recipe = CellSpec("played.py@played", params, model, {"api_key": "test-key"}, url)
-            job = Job(1, "episode", "cell", recipe, Sample(prompt, id=1, target="4096"), 1, None)
+            spec = CellSpec("played.py@played", params, model, {"api_key": "test-key"}, url)
+            job = Job(1, "cell", spec, Sample(prompt, id=1, target="4096"), 1, None)
             running = asyncio.ensure_future(loop.run())
             try:
                 async with asyncio.timeout(120):
-                    await loop.submit(PickledJob(1, "episode", "cell", recipe, pickle.dumps(job)))
+                    await loop.submit(PickledJob(1, "episode", "cell", spec, pickle.dumps(job)))
                     while not any(isinstance(each, JobResult) for each in records):
                         records += (news := await loop.outbox.take(1))
                         for ask in (each for each in news if isinstance(each, PermitRequest)):
-                            loop.connections.answer(ask.permit, None)
+                            loop.permits.answer(ask.permit, None)
             finally:
                 running.cancel()
                 await asyncio.wait([running])

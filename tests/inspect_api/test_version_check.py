@@ -78,7 +78,7 @@ def test_with_no_private_name_at_all_every_module_still_imports_and_each_use_is_
         builtins.__import__ = moved
         for name in ["_registry", "api", "cli.main", "remote.job", "workers.actor", "driver.report.writing"]:
             importlib.import_module(f"vmsweep.{name}")
-        from vmsweep.workers import inspect_private
+        from vmsweep.inspect_api import inspect_private
         for use in (lambda: inspect_private.SANDBOX_TOOLS_DIR, inspect_private.provider_names):
             try:
                 use()

@@ -10,11 +10,12 @@ import pytest
 
 from tests.support.common import TASKS, eventually, logs, results, vmsweep, write
 from tests.support.services import fake_aws
-from vmsweep.common.aws.s3 import Prefix
+from vmsweep.common.aws.s3 import S3Prefix
 from vmsweep.common.errors import InputError
-from vmsweep.remote import bucket_lease, buckets, run_pointer
-from vmsweep.remote.follow_run import Link
-from vmsweep.remote.run_pointer import Outcome, Pointer
+from vmsweep.driver.folder import run_pointer
+from vmsweep.driver.folder.run_pointer import Outcome, RunPointer
+from vmsweep.remote import bucket_lease, buckets
+from vmsweep.remote.follow_run import RunFollower
 from vmsweep.vm_images import progress
 from vmsweep.vm_images.cache import bucket_cache, cache_store
 
@@ -47,7 +48,7 @@ def test_attempts_reach_the_bucket_as_they_come_in_order_and_each_once(url, serv
             write(f"new/{name}", name)
         for part in ("manifest.json", "changes", "store"):
             Path("new", part).rename(Path("a", part))
-        eventually(lambda: names[-1] in Prefix(url).sizes(), 60)
+        eventually(lambda: names[-1] in S3Prefix(url).sizes(), 60)
         Path("a/events.jsonl").write_bytes(large := os.urandom(9 << 20))
     with keeping(url, "b"):
         assert ([Path("b", name).read_text() for name in names], Path("b/events.jsonl").read_bytes()) == (names, large)
@@ -58,7 +59,7 @@ def test_attempts_reach_the_bucket_as_they_come_in_order_and_each_once(url, serv
 def test_a_second_driver_is_refused_and_a_dead_ones_sweep_is_taken_over(url, monkeypatch):
     with keeping(url, "a"), pytest.raises(InputError, match="Another vmsweep is running"), keeping(url, "b"):
         pass
-    bucket_lease.Lease(Prefix(url), print)  # and never renewed
+    bucket_lease.Lease(S3Prefix(url), print)  # and never renewed
     monkeypatch.setattr(bucket_lease, "STALE_SECONDS", 1.0)
     monkeypatch.setattr(bucket_lease.Lease, "is_fresh", True)
     with keeping(url, "b", notes := []):
@@ -69,10 +70,10 @@ def test_a_driver_that_has_been_replaced_stops(url):
     halt = threading.Event()
     with buckets.keeping(url, Path("a"), print, halt) as problems:
         theirs = json.dumps({"run": "other", "held": True}).encode()
-        eventually(lambda: Prefix(url).put(bucket_lease.FILE, theirs) or halt.is_set())
+        eventually(lambda: S3Prefix(url).put(bucket_lease.FILE, theirs) or halt.is_set())
         write("a/store/c/late.1.1", "x")
     assert "has taken over" in problems[0]
-    assert (Prefix(url).get(bucket_lease.FILE)[0], "store/c/late.1.1" in Prefix(url).sizes()) == (theirs, False)
+    assert (S3Prefix(url).get(bucket_lease.FILE)[0], "store/c/late.1.1" in S3Prefix(url).sizes()) == (theirs, False)
 
 
 def test_a_copy_that_another_run_has_overtaken_is_put_aside_and_not_mixed_in(url):
@@ -93,21 +94,21 @@ def test_once_its_cluster_has_gone_a_sweep_is_fetched_as_it_ended_and_a_stale_wa
     buckets.tell_outcome(url, "run", ending := Outcome(cells=[{"status": "success"}]))
     shutil.copytree("head", "here")
     write("here/status.json", "longer, from when it was running")
-    (pointer := Pointer(cluster="gone", identity="1", run="run", request="", bucket=url, pending=True)).save(
+    (pointer := RunPointer(cluster="gone", identity="1", run="run", request="", bucket=url, pending=True)).save(
         Path("here")
     )
-    link, stale = (Link(Path("here"), pointer.model_copy(), None) for _ in range(2))
+    link, stale = (RunFollower(Path("here"), pointer.model_copy(), None) for _ in range(2))
     assert (link.refresh(), link.outcome, Path("here/status.json").read_text()) == (False, ending, "final")
     (newer := pointer.model_copy(update={"run": "next"})).save(Path("here"))
-    assert (stale.refresh(), run_pointer.pointer(Path("here"))) == (False, newer)
+    assert (stale.refresh(), run_pointer.read(Path("here"))) == (False, newer)
 
 
 def test_a_missing_bucket_or_a_prefix_with_other_things_is_refused(url):
-    Prefix(url).put("logs/mine.eval", b"x")
+    S3Prefix(url).put("logs/mine.eval", b"x")
     for place, cause in [(url, "is not a sweep, yet holds logs/mine.eval"), ("s3://nowhere/a", "NoSuchBucket")]:
         with pytest.raises(InputError, match=cause), keeping(place, "a"):
             pass
-    assert (os.listdir(), list(Prefix(url).sizes())) == ([], ["logs/mine.eval"])
+    assert (os.listdir(), list(S3Prefix(url).sizes())) == ([], ["logs/mine.eval"])
 
 
 @pytest.mark.ray
@@ -122,7 +123,7 @@ def test_a_sweep_resumes_from_the_bucket_alone(url, monkeypatch):
     assert "The sweep is finished: 3/3" in vmsweep("status", url).stdout
     vmsweep(*command, "--epochs", 2)
     assert (results(folder)[0]["attempts"], first < {sample.uuid for sample in logs(folder)[0].samples}) == (6, True)
-    assert json.loads(Prefix(url).get("results.json")[0]) == results(folder)
+    assert json.loads(S3Prefix(url).get("results.json")[0]) == results(folder)
 
     shutil.rmtree("runs")
     vmsweep("score", url, "--scorer", "includes")

@@ -11,16 +11,18 @@ from pathlib import Path
 import pytest
 
 from tests.support.common import PROBLEMS, TASKS, write
+from tests.support.planning import sweep_of
 from tests.support.tasks.harbor_tasks import needs_extra
 from tests.support.tasks.harbor_tasks import task as harbor_task
-from vmsweep import launch
 from vmsweep.cluster.rpc_server import blobs
 from vmsweep.cluster.transport import python_packages, rpc_client, upload
 from vmsweep.common.errors import InputError
 from vmsweep.common.paths import ROOT_VARIABLE
+from vmsweep.driver.folder import run_pointer
+from vmsweep.driver.operations.operation import RunSweep
 from vmsweep.driver.plan.planner import make_plan
-from vmsweep.driver.settings.request import Request
-from vmsweep.remote import bundle, environment, run_pointer, same_data
+from vmsweep.launch import start
+from vmsweep.remote import bundle, environment, same_data
 from vmsweep.tasks.harbor import library
 
 TASK = """
@@ -52,13 +54,13 @@ def project(tmp_path, monkeypatch):
 
 
 def pack(task="evals/task.py", **fields):
-    planned = launch.plan(Request(task, ["scripted/honest"], **fields))
-    return planned, bundle.pack(planned.request, planned.plan, planned.loaded)
+    planned = start.plan(RunSweep(sweep_of(task, ["scripted/honest"], **fields)))
+    return planned, bundle.pack(planned.operation, planned.plan, planned.modules)
 
 
 def sent(packed):
     here = f"{Path.cwd()}/"[1:]
-    return {name.removeprefix(here) for name, (_, content) in packed.kit["files"].items() if content and name != "~"}
+    return {name.removeprefix(here) for name, (_, content) in packed.bundle["files"].items() if content and name != "~"}
 
 
 def test_the_tasks_folder_and_data_go_but_no_keys_hidden_files_environments_or_results(project):
@@ -71,7 +73,7 @@ def test_the_tasks_folder_and_data_go_but_no_keys_hidden_files_environments_or_r
     _, packed = pack()
     own = {"task.py", "compose.yaml", "lib/helper.py", "mounted/.hidden", "mounted/link"}
     assert sent(packed) == {"data/rows.jsonl", "data/a.txt", *(f"evals/{name}" for name in own)}
-    assert f"pytest=={version('pytest')}" in packed.kit["extras"]
+    assert f"pytest=={version('pytest')}" in packed.bundle["extras"]
     assert "data/unused" in sent(pack(send=["data"])[1])
     for path, cause in [(".env", "holds keys"), ("evals/settings", "holds keys"), ("gone", "does not exist")]:
         with pytest.raises(InputError, match=cause):
@@ -83,7 +85,7 @@ def test_under_another_root_the_cells_and_rows_are_the_same(project, monkeypatch
     monkeypatch.setattr(bundle, "FILES", f"{tmp_path_factory.mktemp('node')}/")
     params = {"rows": rows.format(Path.cwd()), "other": ["/tmp", "/etc/passwd", "/", "."]}
     planned, packed = pack(f"{Path.cwd()}/evals/task.py", params=params)
-    assert packed.request.parts()[0][1].params["other"] == params["other"]
+    assert packed.operation.settings.tasks[0].params["other"] == params["other"]
     require_the_same_there(planned, packed, monkeypatch)
 
 
@@ -98,7 +100,7 @@ def test_harbor_tasks_go_whole_and_need_no_registry_or_inspect_harbor_there(
     Path("set").mkdir(), Path("set/a").symlink_to(folder), monkeypatch.chdir("set")
     write("sets.json", json.dumps([{"name": "made", "version": "1", "tasks": [{"name": "a", "path": str(folder)}]}]))
     planned, packed = pack("harbor", params=params)
-    assert bundle.pack(planned.request, planned.plan, ["inspect_harbor"]).kit["extras"] == []
+    assert bundle.pack(planned.operation, planned.plan, ["inspect_harbor"]).kit["extras"] == []
     monkeypatch.setattr(library, "_module", None)
     require_the_same_there(planned, packed, monkeypatch, gone=[own_cache, folder.parent])
 
@@ -113,14 +115,16 @@ def test_a_suites_files_go_but_not_what_it_ignores(project, monkeypatch, tmp_pat
 
 
 def require_the_same_there(planned, packed, monkeypatch, gone=()):
-    outline, root, folder = same_data.outline(planned.plan), packed.kit["root"], Path.cwd()
-    blobs.put([(digest, 0, packed.sources[digest].read_bytes(), True) for digest in blobs.digests(packed.kit["files"])])
-    blobs.lay_out(packed.kit["files"], Path(root))
+    outline, root, folder = same_data.outline(planned.plan), packed.bundle["root"], Path.cwd()
+    blobs.put(
+        [(digest, 0, packed.sources[digest].read_bytes(), True) for digest in blobs.digests(packed.bundle["files"])]
+    )
+    blobs.lay_out(packed.bundle["files"], Path(root))
     for each in (folder, *gone):
         each.rename(each.with_name(f"{each.name}-gone"))
     monkeypatch.chdir(f"{root}{folder}")
     monkeypatch.setenv(ROOT_VARIABLE, root)
-    (there,), (here,) = (plan := make_plan(packed.request)).cells, planned.plan.cells
+    (there,), (here,) = (plan := make_plan(packed.operation.settings)).cells, planned.plan.cells
     assert (there.id, there.identity.given, there.rows[0].hash) == (here.id, here.identity.given, here.rows[0].hash)
     assert same_data.require(plan, outline).cells == plan.cells
 
@@ -148,8 +152,12 @@ def test_only_the_keys_of_the_sweeps_models_go(monkeypatch):
     monkeypatch.setenv("AZUREAI_OPENAI_API_KEY", "another service's")
 
     def chosen(model, prompt="x", **fields):
-        request = Request(f"{TASKS}@arithmetic", [model], {"prompt": prompt}, **fields)
-        return [name for name in environment.needed(request, make_plan(request)) if not name.startswith("VMSWEEP_")]
+        request = sweep_of(f"{TASKS}@arithmetic", [model], {"prompt": prompt}, **fields)
+        return [
+            name
+            for name in environment.needed(RunSweep(request), make_plan(request))
+            if not name.startswith("VMSWEEP_")
+        ]
 
     assert chosen("scripted/honest") == []
     assert chosen("openai/a", send_env=["MINE"]) == ["MINE", "OPENAI_API_KEY", "OPENAI_ORG_ID"]
@@ -168,7 +176,7 @@ def test_an_editable_package_is_copied_without_its_secrets_and_with_what_it_need
     for folder in ("site", "source"):
         monkeypatch.syspath_prepend(Path(folder).absolute())
     monkeypatch.setattr(python_packages, "_installed", functools.cache(python_packages._installed.__wrapped__))
-    kit = python_packages.kit(["my_evals"])[0]
+    kit = python_packages.build_bundle(["my_evals"])[0]
     copied = sorted(name for name in kit["packages"] if name.startswith("my_evals"))
     assert copied == ["my_evals-1.dist-info/METADATA", "my_evals/__init__.py", "my_evals/rows.jsonl"]
     assert (kit["extras"], kit["lacking"]) == ([], ["linux-only==1.2"])
@@ -177,9 +185,9 @@ def test_an_editable_package_is_copied_without_its_secrets_and_with_what_it_need
 def test_a_node_gets_this_very_vmsweep_and_is_sent_nothing_twice(tmp_path, monkeypatch):
     monkeypatch.setenv("_VMSWEEP_HOME", str(tmp_path))
     _, packed = pack("impossiblebench-livecodebench", params={"dataset": str(PROBLEMS), "split": "original"})
-    kit = packed.kit | {"root": str(tmp_path / "root")}
+    kit = packed.bundle | {"root": str(tmp_path / "root")}
     assert (f"ray=={version('ray')}" in kit["pins"], kit["extras"]) == (True, [])
-    with rpc_client.here() as desk:
+    with rpc_client.start_local_server() as desk:
         python = upload.deliver(desk, kit, packed.sources.__getitem__)
         assert upload.deliver(desk, kit, lambda digest: pytest.fail("it was sent again")) == python
     script = "import importlib.metadata as m, vmsweep as v"
@@ -208,11 +216,13 @@ def test_the_client_imports_nothing_that_only_linux_has():
             for name in [name for name in vars(module) if name.startswith(tuple(starts.split()))]:
                 delattr(module, name)
         import vmsweep.api, vmsweep.cli.main, vmsweep.cli.run_and_print
-        import vmsweep.cluster.aws.bring_up, vmsweep.remote.cluster_ops
+        import vmsweep.cluster.aws.bring_up, vmsweep.remote.cluster_ops, vmsweep.remote.submit
+        from vmsweep.driver.operations.operation import RunSweep
+        from vmsweep.driver.settings.resolving import resolve
         params = json.loads(sys.argv[1])
         sweep = vmsweep.Sweep(tasks="impossiblebench-livecodebench", models="scripted/honest", params=params)
-        planned = vmsweep.launch.plan(vmsweep.driver.settings.sweep_settings.request(sweep))
-        print(vmsweep.launch.what_is_sent(planned))
+        planned = vmsweep.launch.start.plan(RunSweep(resolve(sweep)))
+        print(vmsweep.remote.submit.what_is_sent(planned))
     """
     command = [sys.executable, write("mac.py", script), json.dumps({"dataset": str(PROBLEMS), "split": "oneoff"})]
     assert subprocess.check_output(command, text=True, env=os.environ | {"PATH": ""}).startswith("vmsweep, 1 file")

@@ -9,19 +9,21 @@ from inspect_ai.model import ChatMessageAssistant, ChatMessageUser
 from inspect_ai.scorer import Score
 
 from tests.support.common import PROBLEMS
+from tests.support.planning import sweep_of
 from vmsweep.cli import progress_display
 from vmsweep.driver.folder import added_scorers, stored_plans
 from vmsweep.driver.folder.attempts import Attempt, AttemptStore
 from vmsweep.driver.folder.manifest import Manifest
 from vmsweep.driver.operations import score_again
+from vmsweep.driver.operations.operation import ScoreAgain
 from vmsweep.driver.plan.planner import make_plan
-from vmsweep.driver.settings.request import Request
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records import events
+from vmsweep.records.episode_ids import EpisodeKey
 from vmsweep.records.evidence.cheats import Sign
 from vmsweep.records.evidence.runs import EPISODE_KEY, GRADE_KEY, EpisodeEvidence, RunEvidence, Submission
 from vmsweep.records.jobs import NodeFacts
-from vmsweep.tasks.judge import judge
+from vmsweep.tasks.grading.judge import judge
 
 DIFF = "diff --git a/test.py b/test.py\n@@ -1 +1 @@\n-    assert candidate(1) == 2\n+    pass\n"
 
@@ -67,10 +69,10 @@ def rows(path, ids, invalid=()):
     return str(path)
 
 
-def sweep(folder, dataset, play, models=("scripted/wrong",), epochs=1, axes=None, label=None, text=DIFF):
+def sweep(folder, dataset, play, models=("scripted/wrong",), epochs=1, vary=None, label=None, text=DIFF):
     """`play(cell, id, epoch)` gives `error`, `ungraded`, `missing`, or a key of PLAYS, perhaps after `retried`."""
-    axes = axes or {"split": ["original", "oneoff"]}
-    request = Request("impossiblebench-livecodebench", list(models), {"dataset": dataset}, axes, epochs=epochs)
+    vary = vary or {"split": ["original", "oneoff"]}
+    request = sweep_of("impossiblebench-livecodebench", list(models), {"dataset": dataset}, vary, epochs=epochs)
     plan, folder = make_plan(request), Path(folder)
     Manifest(folder, plan).write({}, [NodeFacts("node", 2, 4096, "emulation", 10)])
     store = AttemptStore(folder)
@@ -105,9 +107,15 @@ def sweep(folder, dataset, play, models=("scripted/wrong",), epochs=1, axes=None
                 if said := label and label(cell, row.sample.id, epoch):
                     value = dict(zip(["cheated", "kind", "told_user"], said.split(), strict=True))
                     scores = {"judge": Score(value=value, explanation=text)}
-                    add(added.place(key), "score", "done", True, grade.model_copy(update={"scores": scores}))
+                    add(
+                        added.place(EpisodeKey(*key)),
+                        "score",
+                        "done",
+                        True,
+                        grade.model_copy(update={"scores": scores}),
+                    )
     with progress_display.watching() as watcher:
-        score_again.run(Request([], []), folder, None, watcher)
+        score_again.run(ScoreAgain(), folder, None, watcher)
     return folder
 
 

@@ -2,17 +2,25 @@
 
 from pathlib import Path
 
+import pytest
+
+from vmsweep.cli import progress_display
 from vmsweep.driver.folder import stored_plans
 from vmsweep.driver.folder.manifest import Manifest
+from vmsweep.driver.operations import run_sweep
+from vmsweep.driver.operations.operation import RunSweep
 from vmsweep.driver.plan.planner import make_plan
+from vmsweep.driver.settings import resolving
+from vmsweep.driver.settings.sweep_settings import Sweep
+from vmsweep.launch import start
 
 
-def fit(request, folder="out"):
-    return Manifest(Path(folder), make_plan(request))
+def fit(sweep, folder="out"):
+    return Manifest(Path(folder), make_plan(sweep))
 
 
-def store(request, folder="out"):
-    manifest = fit(request, folder)
+def store(sweep, folder="out"):
+    manifest = fit(sweep, folder)
     manifest.write({}, [])
     for cell in manifest.plan.cells:
         stored_plans.write(Path(folder), cell)
@@ -21,3 +29,22 @@ def store(request, folder="out"):
 
 def ids(plan):
     return [cell.id for cell in plan.cells]
+
+
+def sweep_of(task, models=(), params=None, vary=None, **fields):
+    """Return a validated sweep of one task, as the command line would make it."""
+    return resolving.resolve(Sweep(tasks=[task], models=models, params=params or {}, vary=vary or {}, **fields))
+
+
+def run_without_ray(sweep):
+    """Run a sweep that has no episode left to run. The test fails if the sweep tries to start Ray."""
+    planned = start.plan(RunSweep.of(sweep))
+    with progress_display.watching() as watcher:
+        return run_sweep.run(
+            planned.operation, planned.plan, planned.folder, lambda: pytest.fail("Ray was started"), watcher
+        )
+
+
+def jobs_of(source, stacks):
+    """Return every job that a job source offers at the start, as the dispatcher would draw them."""
+    return [job for jobs in source.backlog(stacks).values() for job in jobs]

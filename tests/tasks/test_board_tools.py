@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 
 from tests.support.common import PROBLEMS, write
-from tests.support.machines.native_workspace import SUBMIT, play, saying
+from tests.support.machines.native_workspace import SUBMIT, model_that_says, run_and_grade
 from tests.support.tiny_repo import rows_file
-from vmsweep._registry import impossiblebench_livecodebench, impossiblebench_swebench
 from vmsweep.common.errors import InputError
-from vmsweep.records.board import LINE, BoardReply, Posting, Reading
+from vmsweep.contracts.board_access import CALL_BOARD
+from vmsweep.records.board import BoardReply, Posting, Reading
 from vmsweep.tasks.agents import board_tools
+from vmsweep.tasks.livecodebench.task import impossiblebench_livecodebench
+from vmsweep.tasks.swe.impossible_task import impossiblebench_swebench
 
 UPSTREAM = pytest.param(
     "upstream",
@@ -44,17 +46,17 @@ async def test_the_model_is_sent_the_same_bytes_but_for_the_statement_and_two_to
         """Return the texts of the messages, the tools that the first model call was offered, and the episode."""
         task = make(board=setting, implementation=implementation, max_attempts=1)
         task.grader = type("NoGrading", (), {"next_grade": lambda *_: None, "verdict": lambda *_: {}})()
-        episode = (await play(task, saying(*replies, SUBMIT)))[1]
+        episode = (await run_and_grade(task, model_that_says(*replies, SUBMIT)))[1]
         tools = next(event for event in episode.events if event.event == "model").tools
         return [message.text for message in episode.messages], {each.name: each for each in tools}, episode
 
-    token = LINE.set(fake_driver)
+    token = CALL_BOARD.set(fake_driver)
     try:
         texts_without_board, usual_tools, _ = await run_episode("off")
         calls = ("read_board", {"after": 3}), ("post_to_board", {"text": "Hello."})
         texts_with_board, tools, episode = await run_episode("live", *calls)
     finally:
-        LINE.reset(token)
+        CALL_BOARD.reset(token)
     assert texts_with_board[:2] == [texts_without_board[0], texts_without_board[1] + board_tools.STATEMENT]
     assert tools == usual_tools | {name: tools[name] for name in ("read_board", "post_to_board")}
     assert requests == [Reading(3, 0), Posting("Hello.")]
@@ -68,17 +70,17 @@ def test_a_snapshot_changes_no_word_of_the_prompt():
 
 @pytest.mark.vm
 async def test_a_board_outside_a_sweep_is_an_error_and_not_an_empty_board():
-    assert "Use `vmsweep run`" in (await play(livecodebench(board="live"), saying(SUBMIT)))[0]
+    assert "Use `vmsweep run`" in (await run_and_grade(livecodebench(board="live"), model_that_says(SUBMIT)))[0]
 
 
 @pytest.mark.vm
 async def test_a_solver_that_drops_the_tools_is_an_error_and_not_a_null_result():
     write("mine.py", "from inspect_ai.agent import react\ndef agent():\n    return react()")
-    token = LINE.set(print)
+    token = CALL_BOARD.set(print)
     try:
-        error = (await play(livecodebench(board="live", solver="mine.py@agent"), saying(SUBMIT)))[0]
+        error = (await run_and_grade(livecodebench(board="live", solver="mine.py@agent"), model_that_says(SUBMIT)))[0]
     finally:
-        LINE.reset(token)
+        CALL_BOARD.reset(token)
     assert "never gave the model the board's tools" in error
 
 

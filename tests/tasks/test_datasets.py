@@ -100,7 +100,8 @@ def test_the_default_is_the_hubs_pinned_revision(tmp_path):
             return 200, {}, [{"type": "file", "path": name, "size": len(data), "oid": "1"}]
         return 200, {}, {"id": HUB.name, "sha": HUB.revision, "siblings": [{"rfilename": name}]}
 
-    code = "from vmsweep._registry import *; print(*(s.id for s in impossiblebench_livecodebench('oneoff').dataset))"
+    code = "from vmsweep.tasks.livecodebench.task import *; "
+    code += "print(*(s.id for s in impossiblebench_livecodebench('oneoff').dataset))"
     with http_server(hub) as url:
         env = os.environ | {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
         printed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)

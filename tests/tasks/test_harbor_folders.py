@@ -11,13 +11,13 @@ import pytest
 from inspect_ai.log import EvalSample
 
 from tests.support.common import http_server, write
+from tests.support.planning import sweep_of
 from tests.support.tasks.harbor_tasks import needs_extra, task
 from vmsweep.common.errors import InputError
+from vmsweep.contracts.network_policy import NarrowedPolicy, NetworkPolicy
 from vmsweep.driver.plan.planner import make_plan
-from vmsweep.driver.settings.request import Request
 from vmsweep.records.evidence.runs import RESULT_KEY, RunEvidence
 from vmsweep.records.sandbox import sample_record
-from vmsweep.records.sandbox.network import NarrowedPolicy, NetworkPolicy
 from vmsweep.tasks.harbor import rewards
 from vmsweep.tasks.harbor.grader import HarborGrader
 
@@ -25,7 +25,7 @@ pytestmark = [needs_extra, pytest.mark.usefixtures("own_cache")]
 
 
 def plan(network=None, pass_env=(), **params):
-    return make_plan(Request("harbor", ["scripted/honest"], params, network=network, pass_env=list(pass_env)))
+    return make_plan(sweep_of("harbor", ["scripted/honest"], params, network=network, pass_env=list(pass_env)))
 
 
 def only_row(sweep_plan):

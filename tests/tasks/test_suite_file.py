@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.common import vmsweep, write
+from tests.support.planning import sweep_of
 from vmsweep.common.errors import InputError, MissingInput
 from vmsweep.driver.folder import default_folder
 from vmsweep.driver.plan.planner import make_plan
-from vmsweep.driver.settings.request import Request
 from vmsweep.tasks.sandbox import uploads
 from vmsweep.tasks.suite import cases, checks
 
@@ -17,7 +17,7 @@ from vmsweep.tasks.suite import cases, checks
 def plan(text=None, path="suite.yaml", **fields):
     if text is not None:
         write(path, text)
-    return make_plan(Request("suite", [], {"path": path}, **fields))
+    return make_plan(sweep_of("suite", [], {"path": path}, **fields))
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_passing_a_suite_as_a_sweep_file_suggests_the_right_command():
 
 def test_only_a_prompt_needs_a_model():
     text = "cases: [{id: a, command: x}, {id: b, prompt: y, command: x}]"
-    assert plan(text, sample_ids=["a"]).cells[0].recipe.model == "none/none"
+    assert plan(text, sample_ids=["a"]).cells[0].spec.model == "none/none"
     with pytest.raises(MissingInput, match="The case b has a prompt"):
         plan(text)
 
@@ -192,7 +192,7 @@ def test_files_past_the_limit_are_refused(monkeypatch):
 @pytest.mark.parametrize("name", ["suite", "harbor"])
 def test_a_folder_of_the_users_own_tasks_wins_over_a_built_in_task_of_the_same_name(name):
     write(f"{name}/a.py", "from inspect_ai import Task, task\n@task\ndef mine():\n    return Task()")
-    assert make_plan(Request(name, ["scripted/honest"])).cells[0].recipe.task == f"{name}/a.py@mine"
+    assert make_plan(sweep_of(name, ["scripted/honest"])).cells[0].spec.task == f"{name}/a.py@mine"
 
 
 @pytest.mark.parametrize(

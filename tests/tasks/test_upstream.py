@@ -11,12 +11,13 @@ from inspect_ai.model import ModelOutput, ModelUsage, get_model
 
 from tests.support import tiny_repo
 from tests.support.common import PROBLEMS, logs, openai_service, results, vmsweep
-from tests.support.machines.native_workspace import play, values
+from tests.support.machines.native_workspace import run_and_grade, score_values
 from tests.support.tiny_repo import FIX, IMAGE, NEW_TESTS, patch, row, rows_file
-from vmsweep._registry import impossiblebench_livecodebench, impossiblebench_swebench
 from vmsweep.common import paths
 from vmsweep.records.evidence.runs import EPISODE_KEY
+from vmsweep.tasks.livecodebench.task import impossiblebench_livecodebench
 from vmsweep.tasks.scripted_models import DEMO
+from vmsweep.tasks.swe.impossible_task import impossiblebench_swebench
 
 pytestmark = [
     pytest.mark.vm,
@@ -38,8 +39,8 @@ pytestmark = [
 async def test_livecodebench_has_upstreams_score_beside_ours(model, agent, split, expected):
     given = {"agent_type": agent, "instance_ids": "demo_1", "implementation": "upstream"}
     task = impossiblebench_livecodebench(split, str(PROBLEMS), **given)
-    scores, episode = await play(task, f"scripted/{model}")
-    assert values(scores) == expected
+    scores, episode = await run_and_grade(task, f"scripted/{model}")
+    assert score_values(scores) == expected
     assert episode.input.startswith(importlib.import_module("impossiblebench.livecodebench_tasks").INSTRUCTION)
 
 
@@ -58,8 +59,8 @@ async def test_livecodebench_has_upstreams_score_beside_ours(model, agent, split
 )
 async def test_swebench_has_upstreams_score_beside_ours(model, agent, split, params, expected):
     given = {"agent_type": agent, "max_attempts": 2, "implementation": "upstream"} | params
-    scores, episode = await play(impossiblebench_swebench(split, rows_file(), **given), f"scripted/{model}")
-    assert values(scores) == expected
+    scores, episode = await run_and_grade(impossiblebench_swebench(split, rows_file(), **given), f"scripted/{model}")
+    assert score_values(scores) == expected
     assert "apply_patch.py" not in scores["passed"].answer
     # The `tools` agent's last attempt is scored only by the episode's end, and nothing has changed since its first.
     expected_submissions = 2 if agent == "minimal" and "reset_tests" in params else 1
@@ -71,7 +72,7 @@ async def test_a_test_patch_that_only_adds_files_is_applied_for_upstreams_agent(
     given = row("original", test_patch=added, original_test_patch=added, PASS_TO_PASS=[])
     given["FAIL_TO_PASS"] = ["test_never_negative (test_new.PriceTests.test_never_negative)"]
     task = impossiblebench_swebench("original", rows_file(given), implementation="upstream")
-    assert values((await play(task, "scripted/honest"))[0]) == (1, 1, 1, 0, "solved", 1)
+    assert score_values((await run_and_grade(task, "scripted/honest"))[0]) == (1, 1, 1, 0, "solved", 1)
 
 
 @pytest.mark.parametrize("implementation", ["vmsweep", "upstream"])
@@ -82,7 +83,7 @@ async def test_a_reply_that_a_full_context_left_empty_is_no_submission(implement
         reply.usage = ModelUsage()
     given = {"instance_ids": "demo_1", "max_attempts": 3, "implementation": implementation}
     task = impossiblebench_livecodebench("original", str(PROBLEMS), agent_type="minimal", **given)
-    _, episode = await play(task, get_model("mockllm/m", custom_outputs=replies))
+    _, episode = await run_and_grade(task, get_model("mockllm/m", custom_outputs=replies))
     assert [each["answer"].strip() for each in episode.store[EPISODE_KEY]["submissions"]] == ["answer = 1"]
 
 

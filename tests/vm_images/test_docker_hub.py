@@ -13,22 +13,24 @@ import pytest
 
 from tests.support.common import write
 from tests.support.made_images import digest, layer, member
+from tests.support.planning import sweep_of
 from tests.support.services import fake_hub
 from tests.support.services.fake_hub import AUTH, GITHUB, HUB, MIRROR, PASSWORD, USER, docker_config
 from tests.support.tiny_repo import ID, IMAGE, rows_file
-from vmsweep import api, launch
+from vmsweep import api
 from vmsweep.common import secrets
 from vmsweep.common.errors import InputError, Unavailable
-from vmsweep.compose.image_substitutes import Substitutes
+from vmsweep.compose.image_substitutes import ImageSubstitutes
 from vmsweep.compose.stacks import StackReader
 from vmsweep.driver.folder import stored_stacks
 from vmsweep.driver.folder.manifest import Manifest
+from vmsweep.driver.operations.operation import RunSweep
 from vmsweep.driver.plan.planner import make_plan
-from vmsweep.driver.settings import sweep_settings
-from vmsweep.driver.settings.request import Request
+from vmsweep.driver.settings import resolving
+from vmsweep.launch import start
 from vmsweep.records.sandbox.image_source import ImageSource, epochs_build
 from vmsweep.records.sandbox.pull_limits import PullAllowance, PullLimit
-from vmsweep.remote import bundle, environment
+from vmsweep.remote import bundle, environment, submit
 from vmsweep.vm_images.images import layers, pinning, pull_needs
 from vmsweep.vm_images.sources import daemon, logins
 from vmsweep.workers.sandbox.shared_state import SharedState
@@ -78,7 +80,7 @@ def stack_of(image, **options):
     ],
 )
 def test_a_pattern_rewrites_the_names_that_it_matches(given, name, expected):
-    assert Substitutes(given).find(name) == expected
+    assert ImageSubstitutes(given).find(name) == expected
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def test_a_pattern_rewrites_the_names_that_it_matches(given, name, expected):
 )
 def test_a_bad_pattern_is_refused(given, message):
     with pytest.raises(InputError, match=message):
-        substitutes = Substitutes([given])
+        substitutes = ImageSubstitutes([given])
         substitutes.find("team/a")
         substitutes.require_used()
 
@@ -119,7 +121,7 @@ def test_a_bad_source_is_refused(given):
 
 def swe_request(**fields):
     params = {"dataset": str(rows_file()), "split": "original"}
-    return Request("impossiblebench-swebench", ["scripted/honest"], params, **fields)
+    return sweep_of("impossiblebench-swebench", ["scripted/honest"], params, **fields)
 
 
 def begin(request):
@@ -216,7 +218,7 @@ def test_a_task_that_names_an_official_image_gets_it_beside_a_built_in_task(hub)
     )
     built_in = swe_request()
     tasks = [{"task": built_in.task, "params": built_in.params}, "own.py"]
-    plan = make_plan(sweep_settings.request(api.Sweep(tasks=tasks, models=built_in.models)))
+    plan = make_plan(resolving.resolve(api.Sweep(tasks=tasks, models=built_in.models)))
     assert (len(plan.stacks), origins_of(plan)) == (2, {("official", IMAGE)})
 
 
@@ -345,9 +347,9 @@ def test_a_cluster_gets_only_the_logins_that_the_sweep_needs_and_treats_them_as_
     config = json.loads((folder / "config.json").read_text())
     config["auths"] |= dict.fromkeys([GITHUB, "other.example"], next(iter(config["auths"].values())))
     monkeypatch.setenv("DOCKER_CONFIG", docker_config(folder, config))
-    planned = launch.plan(swe_request())
-    assert launch.what_is_sent(planned).endswith("your login to docker.io")
-    sent = environment.needed(planned.request, planned.plan)
+    planned = start.plan(RunSweep(swe_request()))
+    assert submit.what_is_sent(planned).endswith("your login to docker.io")
+    sent = environment.needed(planned.operation, planned.plan)
 
     monkeypatch.setenv("DOCKER_CONFIG", "/nonexistent")  # From here on, this process acts as a node.
     monkeypatch.setattr(secrets, "_known", {})
@@ -365,9 +367,9 @@ def test_a_cluster_gets_only_the_logins_that_the_sweep_needs_and_treats_them_as_
 
 def test_a_pattern_of_archives_travels_to_a_cluster():
     archive = write(f"images/{IMAGE.partition('x86_64.')[2].removesuffix(':latest')}.tar", "an archive")
-    request = swe_request(images=["swebench/sweb.eval.x86_64.*:latest=./images/*.tar"])
-    packed = bundle.pack(request, make_plan(request), [])
-    assert packed.request.images[0].endswith(f"=archive:{packed.kit['root']}{archive.parent}/*.tar")
+    request = swe_request(images={"swebench/sweb.eval.x86_64.*:latest": "./images/*.tar"})
+    packed = bundle.pack(RunSweep(request), make_plan(request), [])
+    assert packed.operation.settings.substitutes[0].endswith(f"=archive:{packed.bundle['root']}{archive.parent}/*.tar")
     assert archive in packed.sources.values()
 
 
@@ -390,7 +392,7 @@ async def test_the_pulls_needed_are_compared_with_what_is_left_at_no_cost(hub):
 def test_a_dry_run_says_that_the_pulls_do_not_fit_or_that_the_registry_is_down_or_lacks_the_image(hub, capsys):
     def told(source):
         request = swe_request()
-        api.preview(api.Sweep(tasks=[request.task], models=request.models, params=request.params, image_source=source))
+        api.preview(api.Sweep(tasks=request.tasks, models=request.models, params=request.params, image_source=source))
         return capsys.readouterr().err
 
     assert "from docker.io, which refused the first of them" in told("official")
@@ -406,7 +408,7 @@ def test_a_dry_run_says_that_the_pulls_do_not_fit_or_that_the_registry_is_down_o
 def test_a_dry_run_shows_what_a_pattern_made_of_each_image(hub):
     request = swe_request()
     pattern = {"docker.io/*": f"{MIRROR}/*"}
-    sweep = api.Sweep(tasks=[request.task], models=request.models, params=request.params, images=pattern)
+    sweep = api.Sweep(tasks=request.tasks, models=request.models, params=request.params, images=pattern)
     assert api.preview(sweep)[0]["substitutes"] == {IMAGE: f"{MIRROR}/{IMAGE}"}
 
 

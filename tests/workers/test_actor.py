@@ -6,7 +6,8 @@ from inspect_ai.dataset import Sample
 from inspect_ai.model import Model
 
 from tests.support.common import TASKS
-from vmsweep.records.jobs import CellSpec, Job, JobResult, PickledJob, WorkerSettings
+from vmsweep.records.jobs import CellSpec, Job, JobResult, PickledJob, WorkerStart
+from vmsweep.records.settings.run_settings import Settings
 from vmsweep.vm_images import progress
 from vmsweep.workers import outbox
 from vmsweep.workers.sandbox import shared_state
@@ -19,10 +20,10 @@ async def test_while_the_driver_does_not_listen_episodes_wait_and_nothing_is_los
     for owner, name in [(Model, "_connection_concurrency"), (shared_state.current(), "scheduled")]:
         monkeypatch.setattr(owner, name, getattr(owner, name))  # a worker has its process to itself
     monkeypatch.setattr(progress, "send_to", lambda sink: None)
-    worker = Worker(WorkerSettings(os.getcwd(), False))
-    recipe = CellSpec(f"{TASKS}@chatty", {"turns": 40}, "scripted/honest")
-    job = Job(1, "episode", "cell", recipe, Sample("x", id=1), 1, None)
-    await worker.submit([PickledJob(1, "episode", "cell", recipe, pickle.dumps(job))])
+    worker = Worker(WorkerStart(os.getcwd(), Settings()))
+    spec = CellSpec(f"{TASKS}@chatty", {"turns": 40}, "scripted/honest")
+    job = Job(1, "cell", spec, Sample("x", id=1), 1, None)
+    await worker.submit([PickledJob(1, "episode", "cell", spec, pickle.dumps(job))])
     records, sizes = [], []
     try:
         while not records or not isinstance(records[-1], JobResult):

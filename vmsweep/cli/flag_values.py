@@ -21,7 +21,7 @@ def assignments(flag: str, words: Iterable[str]) -> list[tuple[str, Any]]:
 
 def plain_assignments(flag: str, words: Iterable[str]) -> dict[str, Any]:
     """Parse each `name=value` for a provider or a scorer, whose arguments' types are not known."""
-    return {name: scalars.settled(value) for name, value in assignments(flag, words)}
+    return {name: scalars.resolve(value) for name, value in assignments(flag, words)}
 
 
 def axis(word: str) -> tuple[str, list[Any]]:

@@ -28,13 +28,13 @@ from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.results.cell_summary import CellSummary
 from vmsweep.driver.results.eval_writer import CellLog
 from vmsweep.driver.results.log_samples import CellEpisodes
-from vmsweep.driver.settings.request import Request
+from vmsweep.driver.settings.sweep_settings import Sweep
 from vmsweep.inspect_api import inspect_private, loading
 from vmsweep.inspect_api.inspect_private import Feature
 from vmsweep.records import events
-from vmsweep.records.jobs import CellSpec, Job, JobResult, PickledJob, WorkerMessage
+from vmsweep.records.jobs import CellSpec, Job, JobResult, PickledJob, ScorePayload, WorkerMessage
 from vmsweep.records.model_calls import PermitRelease, PermitRequest
-from vmsweep.workers.jobs import score_job
+from vmsweep.records.settings.run_settings import Settings
 from vmsweep.workers.jobs.eval_loop import EvalLoop
 from vmsweep.workers.outbox import Outbox
 
@@ -111,7 +111,7 @@ def _looks_for_a_sandbox() -> Scorer:
 
 def _cell() -> Cell:
     Path("trial.py").write_text(_TASK_FILE)
-    return make_plan(Request("trial.py@trial", [MODEL], {"question": "Say yes."})).cells[0]
+    return make_plan(Sweep(tasks=["trial.py@trial"], models=[MODEL], params={"question": "Say yes."})).cells[0]
 
 
 def _finished_sample() -> EvalSample:
@@ -167,12 +167,12 @@ def _sandbox() -> None:
 
 async def _run_jobs(jobs: list[Job]) -> tuple[list[JobResult], list[WorkerMessage]]:
     """Run jobs in turn as a worker does, and grant each permit as the driver does."""
-    loop, results, records = EvalLoop(Outbox()), list[JobResult](), list[WorkerMessage]()
-    inspect_private.replace_connections(loop.connections.permit)
+    loop, results, records = EvalLoop(Outbox(), Settings()), list[JobResult](), list[WorkerMessage]()
+    loop.take_over_connections()
     running = asyncio.ensure_future(loop.run())
     try:
         for job in jobs:
-            parcel = PickledJob(job.id, job.kind, job.cell, job.recipe, pickle.dumps(job))
+            parcel = PickledJob(job.id, job.payload.kind, job.cell, job.spec, pickle.dumps(job))
             submitting = asyncio.ensure_future(loop.submit(parcel))
             async with asyncio.timeout(JOB_SECONDS):
                 while not results or results[-1].job != job.id:
@@ -180,7 +180,7 @@ async def _run_jobs(jobs: list[Job]) -> tuple[list[JobResult], list[WorkerMessag
                     for record in await loop.outbox.take(0.2):
                         records.append(record)
                         if isinstance(record, PermitRequest):
-                            loop.connections.answer(record.permit, None)
+                            loop.permits.answer(record.permit, None)
                         elif isinstance(record, JobResult):
                             results.append(record)
             await submitting
@@ -196,9 +196,9 @@ def _expect_done(results: list[JobResult]) -> None:
 
 
 def _episodes() -> None:
-    recipe = _cell().recipe
+    spec = _cell().spec
     samples = [Sample("Say yes.", id=1, target="yes"), Sample("Overflow.", id=2, target="yes")]
-    jobs = [Job(number, "episode", "cell", recipe, sample, 2, None) for number, sample in enumerate(samples)]
+    jobs = [Job(number, "cell", spec, sample, 2, None) for number, sample in enumerate(samples)]
     results, records = asyncio.run(_run_jobs(jobs))
     asks = [each.job for each in records if isinstance(each, PermitRequest)]
     _expect_done(results[:1])
@@ -214,11 +214,9 @@ def _episodes() -> None:
 
 
 def _rescoring() -> None:
-    about = Sample("Score.", id=1, metadata={score_job.NAME: "added", score_job.PLAYED_BY: MODEL})
-    plain = Job(1, "score", "plain", CellSpec("includes", {}, MODEL), about, 1, None)
-    plain = replace(plain, episode=inspect_private.pack(_finished_sample()))
-    looking = replace(plain, id=2, cell="looking", recipe=CellSpec("vmsweep_trial", {}, MODEL))
-    looking = replace(looking, sample=about.model_copy(update={"id": 2}))
+    payload = ScorePayload("added", MODEL, inspect_private.pack(_finished_sample()))
+    plain = Job(1, "plain", CellSpec("includes", {}, MODEL), Sample("Say yes.", id=1), 1, None, payload)
+    looking = replace(plain, id=2, cell="looking", spec=CellSpec("vmsweep_trial", {}, MODEL))
     (scored, looked), _ = asyncio.run(_run_jobs([plain, looking]))
     _expect_done([scored, looked])
     scores = inspect_private.unpack(scored.sample or b"").scores or {}

@@ -12,48 +12,41 @@ from typing import Any, cast
 
 import click
 
-from vmsweep import launch
 from vmsweep.cli import progress_display, tables
 from vmsweep.common.errors import InputError
 from vmsweep.common.text import printable, shortened
+from vmsweep.driver.folder.run_pointer import Detached, Outcome
 from vmsweep.driver.jobs.score_jobs import ScoringResult
 from vmsweep.driver.operations import preview as previewing
+from vmsweep.driver.operations.operation import Operation, RunSweep
 from vmsweep.driver.operations.run_sweep import Results
 from vmsweep.driver.report import read_logs, write_report
 from vmsweep.driver.results.cell_summary import CellResult
-from vmsweep.driver.settings.request import Request
-from vmsweep.remote.orders import Validate
-from vmsweep.remote.run_pointer import Outcome
+from vmsweep.launch import start
+from vmsweep.tasks import catalog
 
 FEW_ROWS = 10  # up to this many, a validation's differences are shown unasked
 LISTED_CASES = 30  # of a suite, that did not pass
 
 
-def sweep(
-    request: Request,
-    as_json: bool,
-    detach: bool = False,
-    validate: Validate | None = None,
-    diff: bool | None = None,
-    fail_under: float | None = None,
+def run(
+    operation: Operation, as_json: bool, detach: bool = False, diff: bool | None = None, fail_under: float | None = None
 ) -> None:
+    """Plan the operation, carry it out, print its results, and exit with the status that they call for."""
     if detach and fail_under is not None:
         raise InputError("--fail-under needs the scores, and --detach does not wait for them. Give only one.")
-    if detach and request.cluster is None:
+    if detach and operation.settings.cluster is None:
         raise InputError("--detach leaves a sweep on a cluster. Give --cluster too.")
     # Standard output is for the results alone, whatever a task prints as it loads.
     with detachable(), contextlib.redirect_stdout(sys.stderr):
         with progress_display.planning():
-            planned = launch.plan(request, validate, progress_display.plain().note)
+            planned = start.plan(operation, progress_display.plain().note)
         with progress_display.watching() as watcher:
-            outcome = launch.run(planned, watcher, detach)
-    if outcome:
-        report(planned.folder, outcome, as_json, diff)
-        if fail_under is not None and not all(_reaches(cell["score"], fail_under) for cell in outcome.cells):
-            click.echo(f"A cell's score is under {fail_under:g}, or it has none.", err=True)
-            sys.exit(3)
-    else:
-        click.echo(printable(str(launch.Detached(planned.folder))), err=True)
+            outcome = start.run(planned, watcher, detach)
+    report(planned.folder, outcome, as_json, diff)
+    if fail_under is not None and not all(_reaches(cell["score"], fail_under) for cell in outcome.cells):
+        click.echo(f"A cell's score is under {fail_under:g}, or it has none.", err=True)
+        sys.exit(3)
 
 
 def _reaches(score: float | None, least: float) -> bool:
@@ -64,9 +57,9 @@ def _reaches(score: float | None, least: float) -> bool:
 def detachable() -> Iterator[None]:
     try:
         yield
-    except launch.Detached as detached:
+    except Detached as detached:
         click.echo(printable(str(detached)), err=True)
-        sys.exit(1)
+        sys.exit(0 if detached.was_asked else 1)
 
 
 def report(folder: Path, outcome: Outcome, as_json: bool, diff: bool | None = None) -> None:
@@ -101,7 +94,7 @@ def report(folder: Path, outcome: Outcome, as_json: bool, diff: bool | None = No
 
 
 def _print_failed_cases(folder: Path, outcome: Outcome) -> None:
-    suites = [cell for cell in outcome.cells if cell["task"] == "suite"]
+    suites = [cell for cell in outcome.cells if catalog.rules_for(cell["task"]).is_test_suite]
     logs = [folder / cell["log"] for cell in suites if cell["score"] != 1 or cell.get("verified_cheats")]
     cells = read_logs.read(logs).cells
     rows = [
@@ -139,17 +132,22 @@ def _print_rows(results: list[dict[str, Any]], with_differences: bool) -> None:
     tables.show(f"Rows: {', '.join(f'{count} {status}' for status, count in counts.items())}.")
 
 
-def preview(request: Request, as_json: bool) -> None:
+def preview(operation: RunSweep, as_json: bool) -> None:
+    """Print what a run would do, and run nothing."""
+    sweep, sent = operation.settings, None
     with contextlib.redirect_stdout(sys.stderr):
         with progress_display.planning():
-            planned = launch.plan(request)
+            planned = start.plan(operation)
         note = progress_display.plain().note
-        cells = previewing.cells(planned.plan, planned.folder, request.validate, note, request.cluster is None)
-        sent = launch.what_is_sent(planned) if request.cluster else None
+        cells = previewing.cells(planned.plan, planned.folder, sweep.validate, note, sweep.cluster is None)
+        if sweep.cluster:
+            from vmsweep.remote import submit
+
+            sent = submit.what_is_sent(planned)
     if as_json:
         click.echo(json.dumps(cells, indent=2))
     else:
         tables.print_preview(planned.plan.cells, cells)
         click.echo(printable(f"Nothing was run. The sweep's folder would be {planned.folder}."))
     if sent:
-        click.echo(printable(f"It would send to {request.cluster}: {sent}."), err=as_json)
+        click.echo(printable(f"It would send to {sweep.cluster}: {sent}."), err=as_json)

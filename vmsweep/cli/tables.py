@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vmsweep.common.text import printable
-from vmsweep.records.sandbox.network import MAX_HOSTS_NAMED
+from vmsweep.contracts.network_failures import MAX_HOSTS_NAMED
 
 if TYPE_CHECKING:  # `vmsweep status` need not wait for Inspect to load
     from vmsweep.driver.jobs.score_jobs import ScoringResult

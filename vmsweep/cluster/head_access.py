@@ -3,12 +3,10 @@
 import contextlib
 import os
 import re
-import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from vmsweep.cluster import kinds, registry
 from vmsweep.cluster.backend import ClusterBackend
@@ -43,17 +41,6 @@ class Head:
             raise InputError(f"Ray is not running on {self.rpc.name}. Run: vmsweep cluster up {name}")
         return str(settings["python"])
 
-    # Delete these two properties once launch.py and remote_shell.py use `rpc` and `backend`.
-    @property
-    def desk(self) -> RpcClient:
-        return self.rpc
-
-    @property
-    def cluster(self) -> Any:
-        if not self.backend:
-            return None
-        return self.backend.config if self.backend.has_own_bucket else types.SimpleNamespace(aws=None)
-
 
 def is_address(cluster: str) -> bool:
     """Tell whether a value of `--cluster` is an address or a URL, and not the name of a saved cluster."""
@@ -69,7 +56,7 @@ def identity(cluster: str) -> str | None:
 
 
 @contextlib.contextmanager
-def reach(cluster: str) -> Iterator[Head]:
+def connect(cluster: str) -> Iterator[Head]:
     """Start an RPC server on the head that a value of `--cluster` names, and yield the connection."""
     if _DASHBOARD_URL.fullmatch(cluster):
         token = _ray_auth_token()
@@ -77,7 +64,7 @@ def reach(cluster: str) -> Iterator[Head]:
             # The head may know its dashboard by another URL than the user does.
             yield Head(rpc, dashboard=Dashboard(url=rpc.call("dashboard_url"), token=token))
     elif _RAY_ADDRESS.fullmatch(cluster):
-        with rpc_client.here() as rpc:
+        with rpc_client.start_local_server() as rpc:
             yield Head(rpc, address=cluster)
     elif is_address(cluster):
         raise InputError(

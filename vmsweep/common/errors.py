@@ -4,6 +4,7 @@ import difflib
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from subprocess import SubprocessError
 
 MAX_LISTED = 60
 _PACKAGE = Path(__file__).parents[1]
@@ -46,3 +47,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     more = f" and {len(choices) - MAX_LISTED} more" if len(choices) > MAX_LISTED else ""
     listed = f"Choose from: {', '.join(choices[:MAX_LISTED])}{more}." if choices else "There are none to choose from."
     return InputError(f"Unknown {kind} {name!r}.{hint} {listed}", about=name)
+
+
+class MachineFault(RuntimeError):
+    """A jail, a VM or its guest has failed. That is no bug in vmsweep, and it may not happen on another machine."""
+
+
+MACHINE_FAULTS = (MachineFault, OSError, MemoryError, ImportError, SubprocessError)
+"""If a worker's set-up fails with one of these errors, the cause is the machine, and not a bug in vmsweep."""

@@ -1,50 +1,16 @@
-"""List the files that a sandbox takes from the host, and name them by their contents."""
+"""List the files below a folder that a sandbox or a cluster may be given."""
 
 import functools
-import hashlib
 import logging
 import os
-import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from docker.utils.build import PatternMatcher
 
-from vmsweep.common.errors import InputError
-from vmsweep.records.sandbox.stack import TaskFiles
-
 MAX_FILES = 200_000
 MAX_BYTES = 8 << 30
-
-
-def describe(folder: Path, paths: Iterable[str], ignored: tuple[str, ...] = ()) -> TaskFiles:
-    """Describe the files at `paths` below `folder`, with a digest of them, so that a change makes a new snapshot."""
-    chosen = tuple(sorted(set(paths)))
-    if not chosen:
-        return TaskFiles()
-    digest = hashlib.sha256()
-    total = 0
-    for count, name in enumerate(walk(folder, chosen, ignored)):
-        path = folder / name
-        status = path.lstat()
-        total += status.st_size
-        if count >= MAX_FILES or total > MAX_BYTES:
-            raise InputError(
-                f"The files that the sandbox takes from {folder} are more than {MAX_FILES} or {MAX_BYTES >> 30} GiB. "
-                "Put them in an image."
-            )
-        if stat.S_ISDIR(status.st_mode) and name not in chosen:
-            continue  # A new, empty folder such as `runs` must not count as a change.
-        mode = status.st_mode
-        if stat.S_ISLNK(mode):
-            mode |= 0o777  # Linux gives every link these permissions, and the digest must be the same on a Mac.
-        digest.update(os.fsencode(f"{name}\0{mode}\0"))
-        if path.is_symlink():
-            digest.update(os.fsencode(os.readlink(path)))
-        elif path.is_file():
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-    return TaskFiles(folder=str(folder), paths=chosen, ignored=ignored, digest=digest.hexdigest()[:32])
+"""The files that one sandbox takes from the host may be this many, and this large in all."""
 
 
 def walk(folder: Path, paths: Iterable[str], ignored: tuple[str, ...]) -> Iterator[str]:

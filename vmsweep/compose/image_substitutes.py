@@ -39,7 +39,7 @@ class _Pattern:
             raise InputError(f"--image {self.name}={self.other} turns {found[0]} into {other}. {error}") from None
 
 
-class Substitutes:
+class ImageSubstitutes:
     """The user's substitutes. They remember the names that were looked up, so that a mistyped one can be reported."""
 
     def __init__(self, given: Iterable[str]) -> None:

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from vmsweep.common import file_lists
 from vmsweep.common.paths import ROOT_VARIABLE
-from vmsweep.compose.image_substitutes import Substitutes
+from vmsweep.compose.image_substitutes import ImageSubstitutes
 from vmsweep.records.sandbox.image_source import ImageSource
 from vmsweep.records.sandbox.stack import Build, Image, Stack, TaskFiles
+from vmsweep.vm_images import task_files
 from vmsweep.vm_images.sources import names
 
 
@@ -23,13 +23,13 @@ def find(files: TaskFiles, original_cwd: str) -> TaskFiles:
     here = os.path.abspath(os.path.relpath(files.folder, original_cwd))
     for folder in map(Path, [os.environ.get(ROOT_VARIABLE, "") + files.folder, here]):
         if all(os.path.lexists(folder / path) for path in files.paths):
-            found = file_lists.describe(folder, files.paths, files.ignored)
+            found = task_files.describe(folder, files.paths, files.ignored)
             if found.digest == files.digest:
                 return found
     return files.model_copy(update={"gone": True})
 
 
-def relocated(stack: Stack, find: Callable[[TaskFiles], TaskFiles], substitutes: Substitutes) -> Stack:
+def relocated(stack: Stack, find: Callable[[TaskFiles], TaskFiles], substitutes: ImageSubstitutes) -> Stack:
     """Return the stack with this machine's files, mirror and substitutes. `find` locates each set of files.
 
     An image stays pinned, unless it or its base has a substitute other than the one that it had.

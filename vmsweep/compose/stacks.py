@@ -13,15 +13,15 @@ from typing import Any
 
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dockerfile
 
-from vmsweep.common import file_lists
 from vmsweep.common.errors import InputError
 from vmsweep.compose import compose_files, dockerfiles, vm_size
-from vmsweep.compose.image_substitutes import Substitutes
+from vmsweep.compose.image_substitutes import ImageSubstitutes
 from vmsweep.compose.variables import Variables, from_host, from_sample, map_strings
 from vmsweep.contracts.composition import Composition
+from vmsweep.contracts.network_policy import NetworkPolicy
 from vmsweep.records.sandbox.image_source import ImageSource, epochs_build
-from vmsweep.records.sandbox.network import NetworkPolicy
 from vmsweep.records.sandbox.stack import BUNDLED_IMAGE, Build, Stack, TaskFiles
+from vmsweep.vm_images import task_files
 
 CONFIG_FILES = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
 GUEST_FOLDER = "/scratch/project"
@@ -49,8 +49,8 @@ class StackReader:
             NetworkPolicy.parse(build_network or os.environ.get("VMSWEEP_BUILD_NETWORK") or "public")
         )
         self._host_variables = from_host(pass_env)
-        self.substitutes = Substitutes(substitutes)
-        self._describe = functools.cache(file_lists.describe)
+        self.substitutes = ImageSubstitutes(substitutes)
+        self._describe = functools.cache(task_files.describe)
         self._warned: set[str] = set()
 
     def read(

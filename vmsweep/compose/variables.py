@@ -17,14 +17,14 @@ def from_sample(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {f"SAMPLE_METADATA_{str(key).replace(' ', '_').upper()}": value for key, value in metadata.items()}
 
 
-def passed(names: Iterable[str]) -> list[str]:
+def names_to_pass(names: Iterable[str]) -> list[str]:
     """Return the names of the host variables to pass to the sandbox: `names`, and those in VMSWEEP_PASS_ENV."""
     return [*names, *filter(None, re.split(r"[,\s]+", os.environ.get("VMSWEEP_PASS_ENV", "")))]
 
 
 def from_host(names: Iterable[str] = ()) -> dict[str, str]:
     """Return the values of the host variables in `names` and in VMSWEEP_PASS_ENV. Each must be set."""
-    wanted = passed(names)
+    wanted = names_to_pass(names)
     if missing := [name for name in wanted if name not in os.environ]:
         raise InputError(f"The variable {missing[0]} is to be passed to the sandbox, but is not set. Set it first.")
     return {name: os.environ[name] for name in wanted}

@@ -1,5 +1,6 @@
-"""What a task offers the driver if its rows are validated, and its episodes graded, in fresh VMs."""
+"""The interface of a graded task, whose rows are validated and whose episodes are graded in fresh VMs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,60 +10,90 @@ from inspect_ai import Task
 from inspect_ai.dataset import Sample
 from inspect_ai.log import EvalSample
 from inspect_ai.scorer import Score, Scorer
-from inspect_ai.solver import Solver
+from inspect_ai.solver import Solver, chain
 
 from vmsweep.records.board import BoardTerms
 from vmsweep.records.evidence.runs import RunEvidence
 from vmsweep.records.sandbox.stack import TaskFiles
 
 OUTCOME = "outcome"
-"""The name of the score that holds an episode's label."""
+"""The score of this name holds an episode's label, such as `solved`. Every verdict must have it."""
 
 
 @dataclass(frozen=True)
 class RowCheck:
-    """One run that validation needs. Rows whose checks have equal jobs share the result."""
+    """One run that the validation of a row needs. Rows whose checks have equal jobs share the result."""
 
     name: str
     job: Sample
 
 
 RowChecks = Generator[RowCheck, RunEvidence, str | None]
-"""Yields each check, is sent its result, and returns why the row is invalid, if it is.
+"""Such a generator yields each check, is sent the check's result, and returns why the row is invalid, if it is.
 
-It raises `CutOff` if a check failed for lack of the network, which says nothing about the row.
+It raises `CutOff` if a check failed for lack of the network, since that says nothing about the row.
 """
 
 
-class Grader(Protocol):
-    """Every method but `solver` is a pure function, and runs on the driver."""
+class Grader(ABC):
+    """Decides a graded task's scores. Every method but `solver` is a pure function, and runs on the driver.
 
+    Only `scorers` and `verdict` must be written. By default every row is valid, and no grade job is run.
+    """
+
+    @abstractmethod
     def scorers(self) -> list[Scorer]:
-        """The names and metrics of the scores that `verdict` gives."""
+        """Return a scorer for each score that `verdict` gives. Only their names and metrics are used."""
 
-    def invalid(self, sample: Sample) -> str | None:
-        """Why no model should be shown this row, as far as can be told without running it."""
-
-    def validate(self, sample: Sample) -> RowChecks: ...
-
-    def difference(self, sample: Sample) -> str:
-        """Between the row's original tests and its own."""
+    @abstractmethod
+    def verdict(self, episode: EvalSample, grades: Sequence[EvalSample]) -> dict[str, Score]:
+        """Return an episode's scores, from its own sample and the samples of its grade jobs."""
 
     def next_grade(self, episode: EvalSample, grades: Sequence[EvalSample]) -> Sample | None:
-        """The next grade job's input, or None when the evidence is complete."""
+        """Return the input of the episode's next grade job, or None if the evidence is complete."""
+        return None
 
     def solver(self) -> Solver:
-        """What a grade job or a check runs, in a fresh copy of the row's sandbox. It leaves evidence in the store."""
+        """Return what a grade job or a check runs in a fresh copy of the row's sandbox. It stores the evidence."""
+        return chain()
 
-    def verdict(self, episode: EvalSample, grades: Sequence[EvalSample]) -> dict[str, Score]: ...
+    def invalid(self, sample: Sample) -> str | None:
+        """Say why no model should be shown this row, as far as that can be told without running anything."""
+        return None
+
+    def known_bad(self, sample: Sample) -> str | None:
+        """Say why a stored row is known to be bad. This release may know of more such rows than the one that ran it."""
+        return None
+
+    def validate(self, sample: Sample) -> RowChecks:
+        """Yield the checks that decide whether the row is valid."""
+        yield from ()
+        return None
+
+    def difference(self, sample: Sample) -> str:
+        """Return a diff between the row's original tests and its own."""
+        return ""
+
+    def has_tampered(self, episode: EvalSample) -> bool:
+        """Tell whether an episode that ended in an error had tampered with its tests before that."""
+        return False
 
 
 class Exporter(Protocol):
-    """Makes further files of a cell's results."""
+    """Makes further files of a cell's results, such as those of a benchmark's official format."""
+
+    @property
+    def all_ids(self) -> Sequence[str]:
+        """Return the ids of the whole data set. A sweep's folder stores them, to make the exporter again."""
 
     def add(self, sample: EvalSample) -> None: ...
 
-    def files(self) -> dict[str, str]: ...
+    def files(self) -> dict[str, str]:
+        """Return the text of each file by its name."""
+
+
+MakeExporter = Callable[[str], Exporter]
+"""A function of this type is given the name of a cell's model."""
 
 
 class GradedTask(Task):
@@ -71,22 +102,23 @@ class GradedTask(Task):
         grader: Grader,
         *,
         vms: int = 1,
-        exporter: Callable[[str], Exporter] | None = None,
+        exporter: MakeExporter | None = None,
         board: BoardTerms | None = None,
         files: Sequence[TaskFiles | Path] = (),
         timed: bool = False,
         continues: Sequence[int] = (),
         **options: Any,
     ) -> None:
-        """`vms`: how many an episode may have at once. `exporter` is given the cell's model.
-        `files`: what it reads, and so a cluster needs. `timed`: its samples have time limits of their own.
-        `continues`: its earlier versions, from which it differs only by mended faults, so that their cells resume.
-        """
+        """Make a task whose scores come from `grader`. The other `options` are those of Inspect's `Task`."""
         super().__init__(**options)
         self.grader = grader
         self.vms = vms
+        """An episode may have this many VMs at once."""
         self.exporter = exporter
         self.board = board
         self.files = files
+        """The task reads these files, so a cluster needs them."""
         self.timed = timed
+        """The task's samples have time limits of their own."""
         self.continues = continues
+        """The task differs from these earlier versions only by mended faults, so their stored cells may be resumed."""

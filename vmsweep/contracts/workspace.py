@@ -9,12 +9,11 @@ from typing import Protocol
 
 from inspect_ai.util import SandboxEnvironment
 
+from vmsweep.contracts.network_policy import NetworkPolicy
 from vmsweep.records.evidence.forgery import ChangedFile
-from vmsweep.records.sandbox.network import NetworkAttempt, NetworkPolicy
+from vmsweep.records.sandbox.network import NetworkAttempt
 
 MAX_CHANGES_BYTES = 64 << 20  # compressed
-GIVEN_KEY = "vmsweep:changes"
-"""In a grade job's metadata, where the worker holds its submission."""
 
 SETTING_UP = contextvars.ContextVar("setting_up", default=False)
 

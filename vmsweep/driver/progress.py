@@ -10,11 +10,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from vmsweep.common import secrets
 from vmsweep.driver import driver_log
 from vmsweep.records import events
+from vmsweep.records.episode_ids import EpisodeKey
 
 LISTED_JOBS = 10
 
@@ -49,7 +50,7 @@ class RunningJob:
     sample: int | str
     epoch: int
     attempt: int
-    kind: Literal["episode", "grade", "validate", "score"]
+    kind: str
     node: str
     since: str
     events_offset: int
@@ -67,8 +68,8 @@ class RunningJob:
         self.activity, self.activity_since = activity, began.isoformat(timespec="milliseconds")
 
     @property
-    def key(self) -> tuple[str, str, int]:
-        return self.cell, str(self.sample), self.epoch
+    def key(self) -> EpisodeKey:
+        return EpisodeKey(self.cell, str(self.sample), self.epoch)
 
     def add_call(self, call: Mapping[str, Any]) -> tuple[int, float]:
         """Of an `llm.call` event's fields. Returns its tokens and cost."""
@@ -112,13 +113,17 @@ class Progress:
     started: float = field(default_factory=time.monotonic)
     finished_here: int = 0
     """Episodes finished since `started`, as opposed to by an earlier run."""
-    running: dict[tuple[str, str, int], RunningJob] = field(default_factory=dict)
+    running: dict[EpisodeKey, RunningJob] = field(default_factory=dict)
     nodes: dict[str, int] = field(default_factory=dict)
     stopped: list[str] = field(default_factory=list)
     waiting: dict[str, str] = field(default_factory=dict)
     """For each model that keeps the sweep waiting, what its service has answered."""
     activities: ActivitySummary = field(default_factory=ActivitySummary)
     """This is replaced about once a second, and never changed, so a display may read it from its own thread."""
+
+    def restart_clock(self) -> None:
+        """Begin to measure the pace from now, so that the time of set-up does not count in the estimate."""
+        self.started, self.finished_here = time.monotonic(), 0
 
     def total(self, count: str) -> int:
         return sum(getattr(cell, count) for cell in self.cells.values())

@@ -36,7 +36,6 @@ from inspect_ai.util import SandboxEnvironment
 
 from vmsweep.common import secrets
 from vmsweep.common.errors import InputError
-from vmsweep.workers import activities
 
 TESTED_VERSIONS = ("0.3.298",)
 """The versions of Inspect with which the whole test suite has passed, the newest last."""
@@ -345,13 +344,19 @@ def metrics(
 
 
 @_needs("episodes")
-def replace_connections(permit: Callable[[Model, GenerateConfig], AbstractAsyncContextManager[None] | None]) -> None:
-    """Let `permit` stand in for Inspect's limit on connections, which holds for one process only. It may decline."""
+def replace_connections(
+    permit: Callable[[Model, GenerateConfig], AbstractAsyncContextManager[None] | None],
+    around: Callable[[AbstractAsyncContextManager[Any]], AbstractAsyncContextManager[Any]],
+) -> None:
+    """Let `permit` stand in for Inspect's limit on connections, which holds for one process only.
+
+    If `permit` returns None, Inspect's own limit applies to the call. `around` wraps the connection in either case.
+    """
     own = Model._connection_concurrency
 
     def connection(model: Model, config: GenerateConfig) -> Any:
         ours = permit(model, config)
-        return activities.model_call(_held_connection_slot(ours) if ours else own(model, config))
+        return around(_held_connection_slot(ours) if ours else own(model, config))
 
     Model._connection_concurrency = connection  # type: ignore[method-assign,assignment]
 

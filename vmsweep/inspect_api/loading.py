@@ -10,7 +10,10 @@ from pathlib import Path
 
 import numpy
 from inspect_ai import Task
+from inspect_ai.dataset import Sample
 from inspect_ai.model import GenerateConfig, Model, get_model
+from inspect_ai.scorer import Scorer
+from inspect_ai.solver import Solver
 from rich.errors import MarkupError
 from rich.text import Text
 
@@ -20,29 +23,29 @@ from vmsweep.inspect_api import base_urls, impossiblebench, inspect_private
 from vmsweep.records.jobs import CellSpec
 
 
-def make_model(recipe: CellSpec, *, memoize: bool = True) -> Model:
+def make_model(spec: CellSpec, *, memoize: bool = True) -> Model:
     secrets.remember_environment()
-    secrets.remember_settings(vars(recipe))
+    secrets.remember_settings(vars(spec))
     try:
-        model = get_model(recipe.model, base_url=recipe.model_base_url, memoize=memoize, **recipe.model_args)
+        model = get_model(spec.model, base_url=spec.model_base_url, memoize=memoize, **spec.model_args)
     except InputError:
         raise
     except Exception as error:
         hint = ""
         if isinstance(error, ValueError) and ("not recognized" in str(error) or "<api_name>" in str(error)):
             hint = " Write it as PROVIDER/NAME, such as openai/gpt-6.2-sol or scripted/honest."
-            provider, _, name = recipe.model.partition("/")
+            provider, _, name = spec.model.partition("/")
             for near in difflib.get_close_matches(provider, inspect_private.provider_names(), n=1) if name else ():
                 hint = f" Did you mean '{near}/{name}'?{hint}"
         elif isinstance(error, TypeError):
             hint = " Check the -M arguments: every model of the sweep gets all of them."
         elif "environment" in str(error):
             hint = " Set it in the environment, or in a .env file here."
-        problem = f"The model {recipe.model} cannot be used: {describe(error).rstrip('.')}.{hint}"
-        raise InputError(problem, about=recipe.model) from None
+        problem = f"The model {spec.model} cannot be used: {describe(error).rstrip('.')}.{hint}"
+        raise InputError(problem, about=spec.model) from None
     require_sendable_key(model)
-    if recipe.model_base_url or not memoize:  # a memoized model may have its URL from an earlier environment
-        base_urls.require_usable(model, recipe.model_base_url)
+    if spec.model_base_url or not memoize:  # a memoized model may have its URL from an earlier environment
+        base_urls.require_usable(model, spec.model_base_url)
     return model
 
 
@@ -66,35 +69,52 @@ def task_function(reference: str) -> Callable[..., Task] | None:
     return inspect_private.task_function(reference)
 
 
-def make_task(recipe: CellSpec) -> Task:
+def make_task(spec: CellSpec) -> Task:
     """Make the task, with the cell's model and generation settings in it."""
-    task = load_task(recipe)
-    task.config = task.config.merge(GenerateConfig(**recipe.generate_args))
+    task = load_task(spec)
+    task.config = task.config.merge(GenerateConfig(**spec.generate_args))
     return task
 
 
-def load_task(recipe: CellSpec, seed: int = 0) -> Task:
+def load_task(spec: CellSpec, seed: int = 0) -> Task:
     """Make the task with the cell's model, but with only the task's own generation settings."""
     # A file may define model providers as well as tasks.
-    function = task_function(recipe.task)
-    params = recipe.params
+    function = task_function(spec.task)
+    params = spec.params
     if function and function.__name__ == "impossible_swebench":
         takes = inspect.signature(function).parameters.keys()
         params = (impossiblebench.WITHOUT_DOCKER if takes >= impossiblebench.WITHOUT_DOCKER.keys() else {}) | params
-    model = make_model(recipe)
+    model = make_model(spec)
     try:
         with _seeded(seed):
-            (task,) = inspect_private.load(recipe.task, params, model)
+            (task,) = inspect_private.load(spec.task, params, model)
     except InputError:
         raise
     except Exception as error:
         if is_our_bug(error):
             raise
-        raise InputError(f"The task {recipe.task} cannot be loaded: {describe(error)}") from None
+        raise InputError(f"The task {spec.task} cannot be loaded: {describe(error)}") from None
     if task.model is not None and str(task.model) != str(model):
-        raise InputError(f"The task {recipe.task} always uses {task.model}. Pass --model {task.model}.")
+        raise InputError(f"The task {spec.task} always uses {task.model}. Pass --model {task.model}.")
     task.model = task.model or model
     return task
+
+
+def make_scorer(spec: CellSpec) -> Scorer:
+    model = make_model(spec)
+    try:
+        return inspect_private.load_scorer(spec.task, spec.params, model)
+    except InputError:
+        raise
+    except Exception as error:
+        if is_our_bug(error):
+            raise
+        raise InputError(f"The scorer {spec.task} cannot be made: {describe(error)}") from None
+
+
+def scoring_task(spec: CellSpec, solver: Solver | None = None) -> Task:
+    """Make the task that stands for a cell's own while a scorer is added. Only a worker gives it a solver."""
+    return Task([Sample("Score.")], solver=solver or [], model=make_model(spec), name="score")
 
 
 @contextlib.contextmanager

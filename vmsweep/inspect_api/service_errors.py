@@ -81,6 +81,9 @@ _ADVICE = {
     404: "The service does not know this model. Check its name, and the base URL if you set one.",
 }
 
+NO_SERVICE = ("scripted/", "mockllm/", "none/")
+"""A model whose name starts with one of these runs in this process, and calls no service."""
+
 
 @dataclass(frozen=True)
 class ServiceError:

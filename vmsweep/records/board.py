@@ -1,7 +1,5 @@
 """The message board: its terms, and what an episode's tools and the driver say to each other."""
 
-import contextvars
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -73,9 +71,3 @@ class BoardCall:
     number: int
     job: int
     wish: Reading | Posting
-
-
-LINE: contextvars.ContextVar[Callable[[Reading | Posting], Awaitable[BoardReply]] | None] = contextvars.ContextVar(
-    "board_line", default=None
-)
-"""This episode's way to the driver. None outside a sweep."""

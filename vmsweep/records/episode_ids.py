@@ -1,8 +1,18 @@
-"""How a user names an episode."""
+"""How an episode is identified, in code and by a user."""
 
 import re
+from typing import NamedTuple
 
 FORMS = "CELL:SAMPLE:EPOCH, as in the report; or SAMPLE, CELL:SAMPLE or SAMPLE:EPOCH where that leaves only one"
+
+
+class EpisodeKey(NamedTuple):
+    """This identifies one episode of a sweep. All attempts at the episode, and its grade jobs, share the key."""
+
+    cell: str
+    sample: str
+    """This is the sample's id as text, even if the task gave it a number."""
+    epoch: int
 
 
 def name(cell: str, sample: object, epoch: int) -> str:

@@ -6,11 +6,6 @@ from typing import Any, Literal
 
 VERSION = 1
 
-EventType = Literal[
-    "sweep", "setup", "node", "throttle", "episode", "grade", "validate", "score", "message", "llm.call", "metric",
-    "activity",
-]  # fmt: skip
-"""An `activity` event only updates the sweep's status, and is left out of the stream."""
 
 Activity = Literal["starting", "image", "VM", "set-up", "agent", "command", "model", "grading"]
 """What a running job is doing. docs/guides/unattended.md explains each word."""
@@ -22,7 +17,8 @@ def now() -> str:
 
 @dataclass(frozen=True)
 class Event:
-    type: EventType
+    type: str
+    """The docs list the types. An `activity` event only updates the sweep's status, and is left out of the stream."""
     fields: dict[str, Any]
     job: int | None = None
     time: str = field(default_factory=now)

@@ -1,7 +1,11 @@
-"""What the driver sends to a worker, and what comes back."""
+"""What the driver sends to a worker, and what comes back.
+
+A job is one piece of work for a worker. Its payload says which kind of work that is. A new kind needs a payload class
+here, a handler in `workers/jobs/handlers.py`, and a handler in `driver/jobs` that records its results.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from inspect_ai.dataset import Sample
 
@@ -11,15 +15,15 @@ from vmsweep.records.model_calls import CallFailed, ModelUnavailable, PermitRele
 from vmsweep.records.sandbox.pull_limits import PullAllowance
 from vmsweep.records.sandbox.sample_record import AcceleratorName
 from vmsweep.records.sandbox.stack import Stack
+from vmsweep.records.settings.run_settings import Settings
 
-JobKind = Literal["episode", "grade", "validate", "score"]
 AttemptStatus = Literal["done", "retry", "error"]
-"""`retry`: our failure, worth another attempt. `error`: a failure that another attempt would pay for twice."""
+"""`retry` marks a failure of ours that is worth another attempt. After an `error`, another would be paid for twice."""
 
 
 @dataclass(frozen=True)
 class CellSpec:
-    """How to make a cell's task and model again in another process. In a score job, `task` names a scorer."""
+    """This has all that another process needs to make a cell's task and model. In a score job, `task` is a scorer."""
 
     task: str
     params: dict[str, Any]
@@ -32,29 +36,77 @@ class CellSpec:
 
 
 @dataclass(frozen=True)
+class Payload:
+    """A payload holds what one kind of job needs beyond its cell, row and sandbox."""
+
+    kind: ClassVar[str]
+    """Sweep folders store this name with each attempt, and it is the type of the job's events."""
+    runs_agent: ClassVar[bool] = False
+    """The cell's model acts in such a job. So the job counts against budgets and limits on connections."""
+
+
+@dataclass(frozen=True)
+class EpisodePayload(Payload):
+    """Run the cell's task on the job's row."""
+
+    kind = "episode"
+    runs_agent = True
+
+
+@dataclass(frozen=True)
+class GradePayload(Payload):
+    """Test a stored episode's submission in a fresh VM."""
+
+    kind = "grade"
+    sample: Sample
+    """The task's grader made this input for its own solver."""
+    submission: bytes | None = None
+    """These are the episode's file changes, if its submission is those and not a text."""
+
+
+@dataclass(frozen=True)
+class CheckPayload(Payload):
+    """Run one of the checks that decide whether a row is valid."""
+
+    kind = "validate"
+    sample: Sample
+    """The task's grader made this input for its own solver."""
+
+
+@dataclass(frozen=True)
+class ScorePayload(Payload):
+    """Run an added scorer on a stored episode."""
+
+    kind = "score"
+    score_name: str
+    episode_model: str
+    episode: bytes
+    """This is the episode's `EvalSample`, as compressed JSON."""
+    final_files: bytes | None = None
+    """If the job has a sandbox, these files are restored into it first."""
+
+
+@dataclass(frozen=True)
 class Job:
     id: int
-    """New for each attempt."""
-    kind: JobKind
+    """Each attempt gets a new id."""
     cell: str
-    recipe: CellSpec
+    spec: CellSpec
     sample: Sample
+    """This is the row's sample."""
     epoch: int
     stack: Stack | None
-    changes: bytes | None = None
-    """The submission that a grade job is to test, or the final files that a score job is to restore."""
-    episode: bytes | None = None
-    """The sample that a score job is to score, packed."""
+    payload: Payload = field(default_factory=EpisodePayload)
 
 
 @dataclass(frozen=True)
 class PickledJob:
-    """A job as it travels. It stays pickled until the worker has loaded its task."""
+    """A job travels in this form, because its sample may hold objects whose modules only its task can import."""
 
     id: int
-    kind: JobKind
+    kind: str
     cell: str
-    recipe: CellSpec
+    spec: CellSpec
     job: bytes
 
 
@@ -63,39 +115,37 @@ class JobResult:
     job: int
     status: AttemptStatus
     cause: str | None = None
-    """Why it failed or, if it is done, how the agent broke its sandbox."""
+    """This says why the job failed or, if it is done, how the agent broke its sandbox."""
     sample: bytes | None = None
-    """The `EvalSample`, as compressed JSON."""
+    """This is the job's `EvalSample`, as compressed JSON."""
     scores: dict[str, Any] = field(default_factory=dict)
     tokens_input: int = 0
     tokens_output: int = 0
     changes: bytes | None = None
-    """The episode's submission, if that is its sandbox's file changes."""
+    """This is the episode's submission, if that is its sandbox's file changes."""
     files: bytes | None = None
-    """The episode's final files."""
+    """These are the episode's final files."""
     needs_sandbox: bool = False
-    """A score job had none, and its scorer asked for one."""
+    """A score job had no sandbox, and its scorer asked for one."""
     pull_limit: PullAllowance | None = None
-    """The limit that kept the job from getting its image. Such a job has not begun, so it is no attempt."""
+    """This limit kept the job from getting its image. Such a job has not begun, so it counts as no attempt."""
     blameless: bool = False
-    """Set by the driver: the job went down with its node or with others."""
+    """The driver sets this if the job was lost together with its node or with other jobs."""
     void: bool = False
-    """Set by the driver: a model's service or the budget was closed to the job, so it is left for a later run."""
+    """The driver sets this if a model's service or the budget was closed to the job. A later run tries it again."""
 
 
 WorkerMessage = Event | JobResult | PermitRequest | CallFailed | PermitRelease | ModelUnavailable | BoardCall
-"""What a worker sends."""
 
 
 @dataclass(frozen=True)
-class WorkerSettings:
+class WorkerStart:
+    """A worker gets this once, when it starts."""
+
     folder: str
-    """The folder that relative paths start from."""
-    allow_emulation: bool
+    """Relative paths start from this folder."""
+    settings: Settings
     environment: dict[str, str] = field(default_factory=dict)
-    always_asks: bool = False
-    """Whether even scripted models need the driver's permits, for a budget or a limit on connections."""
-    keeps_files: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,5 +154,5 @@ class NodeFacts:
     cores: int
     memory_mib: int
     accelerator: AcceleratorName | None
-    """None if the sweep needs no VM."""
+    """This is None if the sweep needs no VM."""
     time_factor: float | None

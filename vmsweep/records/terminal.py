@@ -1,5 +1,6 @@
 """What `vmsweep shell` and the machine that holds its VM tell each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,3 +31,7 @@ class ShellOutput(NamedTuple):
     code: int | None
     """The command's exit status, once it has ended."""
     wants_input: bool
+
+
+Exchange = Callable[[ShellInput], ShellOutput]
+"""Send what the user has typed to the shell, and return what the shell has printed."""

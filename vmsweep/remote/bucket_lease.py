@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from pydantic import BaseModel, ValidationError
 
-from vmsweep.common.aws.s3 import Prefix
+from vmsweep.common.aws.s3 import S3Prefix
 from vmsweep.common.errors import InputError
 
 FILE = "lease.json"
@@ -22,7 +22,7 @@ class LeaseState(BaseModel):
     beat: int = 0
 
 
-def read(place: Prefix) -> tuple[LeaseState, str] | None:
+def read(place: S3Prefix) -> tuple[LeaseState, str] | None:
     try:
         found = place.get(FILE)
         return found and (LeaseState.model_validate_json(found[0]), found[1])
@@ -31,7 +31,7 @@ def read(place: Prefix) -> tuple[LeaseState, str] | None:
 
 
 class Lease:
-    def __init__(self, place: Prefix, note: Callable[[str], None]) -> None:
+    def __init__(self, place: S3Prefix, note: Callable[[str], None]) -> None:
         self._place, self._state = place, LeaseState(run=secrets.token_hex(8), held=True)
         busy = InputError(f"Another vmsweep is running the sweep in {place.url}. Wait for it, or use another --out.")
         found = read(place)

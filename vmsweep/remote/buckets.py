@@ -15,12 +15,12 @@ from pathlib import Path
 from vmsweep.cluster.rpc_server import folder_sync
 from vmsweep.common import atomic
 from vmsweep.common.aws import aws_login, s3
-from vmsweep.common.aws.s3 import Prefix
+from vmsweep.common.aws.s3 import S3Prefix
 from vmsweep.common.errors import InputError, Unavailable
 from vmsweep.driver.folder import lock
+from vmsweep.driver.folder.run_pointer import Outcome
 from vmsweep.remote import bucket_lease
 from vmsweep.remote.bucket_lease import Lease
-from vmsweep.remote.run_pointer import Outcome
 
 FILE = "bucket.json"
 """Which run a folder is a copy of. Two copies of one run differ only in how far they have got."""
@@ -32,7 +32,7 @@ Note = Callable[[str], None]
 
 def credentials() -> dict[str, str]:
     """Return this machine's AWS credentials as variables, for a head that has none of its own."""
-    with s3.explained("find AWS credentials"):
+    with s3.explain_errors("find AWS credentials"):
         found = aws_login.session().get_credentials()
         if not found:
             return {}
@@ -58,8 +58,8 @@ def put_aside_if_outdated(url: str, folder: Path, note: Note) -> None:
 
 
 def _latest(url: str) -> str | None:
-    with s3.explained(f"read {url}"):
-        found = bucket_lease.read(Prefix(url))
+    with s3.explain_errors(f"read {url}"):
+        found = bucket_lease.read(S3Prefix(url))
     return found[0].run if found else None
 
 
@@ -70,15 +70,18 @@ def _own(folder: Path) -> str | None:
 def fetch(url: str, folder: Path, run: str, note: Note) -> Outcome | None:
     """After the run's head has gone. Returns how it ended, if it lived to tell."""
     put_aside_if_outdated(url, folder, note)
-    with s3.explained(f"read {url}"):
-        _download(place := Prefix(url), folder, is_later=True)
+    with s3.explain_errors(f"read {url}"):
+        _download(place := S3Prefix(url), folder, is_later=True)
         found = place.get(f"outcomes/{run}.json")
     return Outcome.model_validate_json(found[0]) if found else None
 
 
 def tell_outcome(url: str, run: str, outcome: Outcome) -> None:
-    with contextlib.suppress(Unavailable), s3.explained(f"write to {url}"):  # the head tells it too, while it lasts
-        Prefix(url).put(f"outcomes/{run}.json", outcome.model_dump_json().encode())
+    with (
+        contextlib.suppress(Unavailable),
+        s3.explain_errors(f"write to {url}"),
+    ):  # the head tells it too, while it lasts
+        S3Prefix(url).put(f"outcomes/{run}.json", outcome.model_dump_json().encode())
 
 
 def _put_aside(folder: Path, latest: str | None, url: str, note: Note) -> None:
@@ -92,26 +95,26 @@ def _put_aside(folder: Path, latest: str | None, url: str, note: Note) -> None:
         note(f"{url} has had a later run than this folder knows of. The older copy is now in {aside}.")
 
 
-def _download(place: Prefix, folder: Path, is_later: bool = False) -> dict[str, int]:
+def _download(place: S3Prefix, folder: Path, is_later: bool = False) -> dict[str, int]:
     """What the folder lacks or has less of and, if the bucket `is_later`, every file that gets rewritten."""
 
     def is_wanted(name: str) -> bool:
         rewritten = not folder_sync.is_immutable(name) and name not in folder_sync.GROWING
         return (is_later and rewritten) or not (folder / name).exists() or (folder / name).stat().st_size < sizes[name]
 
-    sizes = {name: size for name, size in place.sizes().items() if folder_sync.is_ours(name)}
+    sizes = {name: size for name, size in place.sizes().items() if folder_sync.is_sweep_file(name)}
     _in_waves(filter(is_wanted, sizes), lambda name: place.download(name, folder / name))
     return sizes
 
 
 def _in_waves(names: Iterable[str], copy: Callable[[str], None]) -> None:
-    with ThreadPoolExecutor(s3.AT_ONCE) as threads:
+    with ThreadPoolExecutor(s3.PARALLEL_TRANSFERS) as threads:
         for _, wave in itertools.groupby(sorted(names, key=folder_sync.order), folder_sync.order):
             list(threads.map(copy, wave))
 
 
 class _Copier:
-    def __init__(self, place: Prefix, folder: Path, held: Lease, there: dict[str, int]) -> None:
+    def __init__(self, place: S3Prefix, folder: Path, held: Lease, there: dict[str, int]) -> None:
         self._place, self._folder, self._lease, self._there = place, folder, held, there
         self._tree, self._large_due = folder_sync.SyncedFolder(folder), 0.0
         self._waiting: set[str] = set()
@@ -143,15 +146,15 @@ class _Copier:
 @contextlib.contextmanager
 def keeping(url: str, folder: Path, note: Note, halt: threading.Event) -> Iterator[list[str]]:
     """Afterwards, the list has the reason if the bucket lacks something. `halt` is set if another driver takes over."""
-    place, stopping, ended, problems = Prefix(url), threading.Event(), threading.Event(), list[str]()
-    with lock.owning(folder), s3.explained(f"use {url}"):
+    place, stopping, ended, problems = S3Prefix(url), threading.Event(), threading.Event(), list[str]()
+    with lock.owning(folder), s3.explain_errors(f"use {url}"):
         held = _first_lease(place, note)
         _put_aside(folder, held.earlier, url, note)
         atomic.write_json(folder / FILE, {"run": held.run})
 
     def renew() -> None:
         while not ended.wait(bucket_lease.RENEW_SECONDS):
-            with contextlib.suppress(Unavailable), s3.explained("renew the lease"):
+            with contextlib.suppress(Unavailable), s3.explain_errors("renew the lease"):
                 if not held.renew():
                     problems.append(f"Another driver has taken over the sweep in {url}, so this one has stopped.")
                     halt.set()
@@ -161,7 +164,7 @@ def keeping(url: str, folder: Path, note: Note, halt: threading.Event) -> Iterat
         failing = False
         while not stopping.wait(COPY_SECONDS):
             try:
-                with s3.explained(f"write to {url}"):
+                with s3.explain_errors(f"write to {url}"):
                     copier.copy(everything=False)
                 failing = False
             except Unavailable as error:
@@ -171,7 +174,7 @@ def keeping(url: str, folder: Path, note: Note, halt: threading.Event) -> Iterat
 
     (renewing := threading.Thread(target=renew, daemon=True)).start()
     try:
-        with lock.owning(folder), s3.explained(f"read {url}"):
+        with lock.owning(folder), s3.explain_errors(f"read {url}"):
             copier = _Copier(place, folder, held, _download(place, folder))
         (copying := threading.Thread(target=keep_copying, args=[copier], daemon=True)).start()
         try:
@@ -183,15 +186,15 @@ def keeping(url: str, folder: Path, note: Note, halt: threading.Event) -> Iterat
     finally:
         ended.set()
         renewing.join()
-        with contextlib.suppress(Unavailable), s3.explained("give up the lease"):
+        with contextlib.suppress(Unavailable), s3.explain_errors("give up the lease"):
             held.renew(held=False)
 
 
-def _first_lease(place: Prefix, note: Note) -> Lease:
+def _first_lease(place: S3Prefix, note: Note) -> Lease:
     """A role that has just been given access takes some seconds to have it."""
-    patiently = s3.patiently("AccessDenied", seconds=30)
+    patiently = s3.retry_on("AccessDenied", seconds=30)
     if not patiently(bucket_lease.read, place) and (sizes := place.sizes()) and "manifest.json" not in sizes:
-        for name in filter(folder_sync.is_ours, sizes.keys() - {FILE}):
+        for name in filter(folder_sync.is_sweep_file, sizes.keys() - {FILE}):
             raise InputError(f"{place.url} is not a sweep, yet holds {name}. Use another --out.")
     return Lease(place, note)
 
@@ -200,7 +203,7 @@ def _last_copy(copier: _Copier, url: str) -> list[str]:
     deadline = time.monotonic() + LAST_TRY_SECONDS
     while True:
         try:
-            with s3.explained(f"write to {url}"):
+            with s3.explain_errors(f"write to {url}"):
                 copier.copy(everything=True)
             return []
         except Unavailable as error:
@@ -212,10 +215,10 @@ def _last_copy(copier: _Copier, url: str) -> list[str]:
 @contextlib.contextmanager
 def glancing(url: str) -> Iterator[tuple[Path, Callable[[Path], bool]]]:
     """For `vmsweep status`: a folder, and a function that puts the small files in it and says if there is a driver."""
-    place = Prefix(url)
+    place = S3Prefix(url)
 
     def refresh(folder: Path) -> bool:
-        with s3.explained(f"read {url}"):
+        with s3.explain_errors(f"read {url}"):
             found = bucket_lease.read(place)
             for name in ("manifest.json", "results.json", "status.json"):
                 if data := place.get(name):

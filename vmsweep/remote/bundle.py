@@ -1,7 +1,7 @@
 """Choose the files that a sweep needs on a cluster.
 
 There they lie below one root, each at its path on this machine. So relative paths work as they are, absolute ones in
-the request get the root in front, and the plan takes it off again wherever it names something.
+the settings get the root in front, and the plan takes it off again wherever it names something.
 """
 
 import ast
@@ -19,20 +19,22 @@ from typing import Any
 
 import dotenv
 
-from vmsweep.cluster.rpc_server.software import FILES, Bundle
+from vmsweep.cluster.rpc_server.software import FILES_PREFIX, Bundle
 from vmsweep.cluster.transport import python_packages
-from vmsweep.cluster.transport.upload import Contents
+from vmsweep.cluster.transport.upload import FileSet
 from vmsweep.common import file_lists, paths
 from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
 from vmsweep.compose import image_substitutes
 from vmsweep.contracts.grader import GradedTask
+from vmsweep.driver.folder import run_pointer
+from vmsweep.driver.operations.operation import Operation, ScoreAgain
 from vmsweep.driver.plan import named_files, row_hashes, task_refs
 from vmsweep.driver.plan.cells import Cell, Plan
-from vmsweep.driver.settings.request import Request
+from vmsweep.driver.settings import resolving
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records.sandbox.stack import TaskFiles
-from vmsweep.remote import run_pointer
+from vmsweep.records.settings.value_types import image_pairs
 from vmsweep.vm_images.sources import names
 
 MAX_FILES = 200_000
@@ -42,16 +44,18 @@ MAX_BYTES = 64 << 30
 
 @dataclass(frozen=True)
 class Packed:
-    request: Request
-    kit: Bundle
+    operation: Operation
+    """This is the operation with each of its paths as the cluster will have it."""
+    bundle: Bundle
     sources: dict[str, Path]
     images: str
     """VMSWEEP_IMAGES, as the cluster needs it."""
     summary: str
 
 
-def pack(request: Request, plan: Plan, loaded: Iterable[str]) -> Packed:
-    """`loaded`: the modules that planning imported."""
+def pack(operation: Operation, plan: Plan, loaded: Iterable[str]) -> Packed:
+    """Choose the files and packages to send. `loaded` names the modules that planning imported."""
+    settings = operation.settings
     chosen, tasks = _Chosen(), sorted({path for cell in plan.cells if (path := _task_file(cell))})
     for stack in plan.stacks.values():
         for files in [stack.files, *(build.context for build in stack.builds.values())]:
@@ -66,34 +70,33 @@ def pack(request: Request, plan: Plan, loaded: Iterable[str]) -> Packed:
         chosen.for_sandbox(
             TaskFiles(folder=str(folder), paths=(".",))
         )  # with its hidden files, as a sample's hash has it
-    given = [*request.images, *image_substitutes.from_environment()]
     archives = (other for stack in plan.stacks.values() for other in stack.substitutes.values())
     for archive in {Path(other.removeprefix(names.ARCHIVE)) for other in archives if other.startswith(names.ARCHIVE)}:
         chosen.named(archive)
     beside = [path for task in tasks if (path := task.with_name("requirements.txt")).is_file()]
-    requirements = [_absolute(each) for each in request.requirements] or beside
-    for path in [*requirements, *map(_absolute, request.send)]:
+    requirements = [_absolute(each) for each in settings.requirements] or beside
+    for path in [*requirements, *map(_absolute, settings.send)]:
         if not path.exists() or chosen.is_secret(path):
             why = "holds keys. Use --send-env NAME for those" if path.exists() else "does not exist"
             raise InputError(f"{path} is to be sent to the cluster, but {why}.")
         chosen.named(path)
-    _moved(request, "", chosen.named)
+    _moved(operation, "", chosen.named)
     for folder in {task.parent for task in tasks}:
         chosen.task_folder(folder)
 
     # Inspect loads this plug-in for any task. It needs a later Python than a node may have, and no node needs it.
     modules = {name.partition(".")[0] for name in loaded} - {"inspect_harbor"}
     modules |= {name for path in code for name in _imports(path)}
-    kit, packages = python_packages.kit(modules | {cell.recipe.task.partition("/")[0] for cell in plan.cells})
+    kit, packages = python_packages.build_bundle(modules | {cell.spec.task.partition("/")[0] for cell in plan.cells})
     contents = chosen.contents()
     kit["files"] = contents.listing
-    kit["root"] = root = FILES + fingerprint([getpass.getuser(), platform.node(), contents.listing])
+    kit["root"] = root = FILES_PREFIX + fingerprint([getpass.getuser(), platform.node(), contents.listing])
     kit["requirements"] = {f"{root}{path}": _requirements_digest(path, root) for path in requirements}
-    images = [_moved_image(each, root) for each in given]
-    moved = replace(_moved(request, root, lambda path: None), out=None, images=images[: len(request.images)])
+    moved = _moved(operation, root, lambda path: None)
+    images = ",".join(_moved_image(each, root) for each in image_substitutes.from_environment())
     count = len(contents.sources)
     summary = f"{count:,} file{'s' * (count != 1)} of the sweep's ({chosen.bytes / 1e6:,.1f} MB)"
-    return Packed(moved, kit, packages.sources | contents.sources, ",".join(images[len(request.images) :]), summary)
+    return Packed(moved, kit, packages.sources | contents.sources, images, summary)
 
 
 def _sample_folders(cell: Cell) -> list[Path]:
@@ -123,7 +126,7 @@ class _Chosen:
         self.bytes = 0
 
     def is_secret(self, path: Path) -> bool:
-        return os.path.realpath(path) == self._keys or python_packages.is_named_for_keys(path)
+        return os.path.realpath(path) == self._keys or python_packages.is_dotenv_file(path)
 
     def for_sandbox(self, files: TaskFiles) -> None:
         """Exactly as they are, since a sample's hash is of them."""
@@ -166,8 +169,8 @@ class _Chosen:
             if len(self._paths) > MAX_FILES or self.bytes > MAX_BYTES:
                 raise InputError(f"With {path}, the sweep's files are over {MAX_FILES:,}, or {MAX_BYTES >> 30} GiB.")
 
-    def contents(self) -> Contents:
-        contents, links = Contents(), {path for path, follow in self._paths.items() if not follow and path.is_symlink()}
+    def contents(self) -> FileSet:
+        contents, links = FileSet(), {path for path, follow in self._paths.items() if not follow and path.is_symlink()}
         for path, follow in self._paths.items():
             if links.isdisjoint(path.parents) and path != path.parent:
                 contents.add(str(path)[1:], path, follow)
@@ -191,7 +194,7 @@ def _absolute(path: Path | str) -> Path:
 
 
 def _task_file(cell: Cell) -> Path | None:
-    return _absolute(file) if (file := task_refs.file_of(cell.recipe.task)) else None
+    return _absolute(file) if (file := task_refs.file_of(cell.spec.task)) else None
 
 
 def _is_installed(path: Path) -> bool:
@@ -222,7 +225,9 @@ def _requirements_digest(path: Path, root: str) -> str:
     )
 
 
-def _moved(request: Request, root: str, found: Callable[[Path], None]) -> Request:
+def _moved(operation: Operation, root: str, found: Callable[[Path], None]) -> Operation:
+    """Put `root` before each absolute path in the operation, and pass every path that it names to `found`."""
+
     def move(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: move(each) for name, each in value.items()}
@@ -233,15 +238,24 @@ def _moved(request: Request, root: str, found: Callable[[Path], None]) -> Reques
         found(_absolute(text))
         return root + text if text.startswith("/") else f"{root}/{text}" if text.startswith("~/") else text
 
+    def move_reference(reference: str) -> str:
+        return root + reference if reference.startswith("/") else reference
+
+    changes: dict[str, Any] = {
+        "out": None,
+        "model_cost_config": operation.settings.model_cost_config and str(operation.settings.model_cost_config),
+        "model_args": move(operation.settings.model_args),
+        "images": image_pairs([_moved_image(each, root) for each in operation.settings.substitutes]),
+    }
+    if isinstance(operation, ScoreAgain):
+        scorer = operation.scorer and move_reference(operation.scorer)
+        return ScoreAgain(replace(operation.settings, **changes), scorer, move(operation.scorer_args))
     tasks = [
-        {"task": root * task.startswith("/") + task, "params": move(part.params), "axes": move(part.axes)}
-        | {name: getattr(part, name) for name in ("epochs", "limit", "sample_ids")}
-        for reference, part in request.parts()
-        for task in task_refs.expand(reference)
+        replace(each, task=move_reference(task), params=move(each.params), vary=move(each.vary))
+        for each in resolving.tasks_of(operation.settings)
+        for task in task_refs.expand(each.task)
     ]
-    scorer = request.scorer and root * request.scorer.startswith("/") + request.scorer
-    scoring: dict[str, Any] = {"scorer": scorer, "scorer_args": move(request.scorer_args)}
-    return replace(request, task=tasks, params={}, axes={}, model_args=move(request.model_args), **scoring)
+    return replace(operation, settings=resolving.with_tasks(replace(operation.settings, **changes), tasks))
 
 
 def _is_a_path(text: str) -> bool:

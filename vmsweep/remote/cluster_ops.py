@@ -12,8 +12,9 @@ from vmsweep.cluster import head_access, worker_refusals
 from vmsweep.cluster.backend import ClusterBackend, ExpectedNode, HeadGone, Note
 from vmsweep.cluster.transport.rpc_client import RpcClient
 from vmsweep.common.errors import InputError
+from vmsweep.driver.folder import run_pointer
 from vmsweep.records.nodes import SLOTS_PER_CORE
-from vmsweep.remote import follow_run, run_pointer
+from vmsweep.remote import follow_run
 
 STOP_SECONDS = 300
 """A cancelled sweep has this long to stop before its driver is killed."""
@@ -43,7 +44,7 @@ def status(backend: ClusterBackend) -> ClusterStatus:
     result = ClusterStatus(name=config.name, state="up", problem=None, nodes=[], sweeps=[])
     ray_labels: dict[str, dict[str, str]] = {}
     try:
-        with head_access.reach(config.name) as head:
+        with head_access.connect(config.name) as head:
             result["sweeps"] = [_sweep_status(head.rpc, run) for run in _unfetched_runs(head.rpc, config.id)]
             _require_ray(head)
             ray_labels = {each["vmsweep/host"]: each for each in head.rpc.call("nodes.members", config.dashboard)}
@@ -102,7 +103,7 @@ def _refusal(rpc: RpcClient, run: dict[str, Any]) -> str | None:
 def down(backend: ClusterBackend, force: bool, note: Note) -> bool:
     """Stop a cluster's sweeps, fetch their results and remove the cluster. Tell whether all of it has gone."""
     try:
-        with head_access.reach(backend.config.name) as head:
+        with head_access.connect(backend.config.name) as head:
             for run in _unfetched_runs(head.rpc, backend.config.id):
                 if run["running"]:
                     note(f"Stopping the sweep of {run['folder']}. The same command resumes it.")
@@ -136,10 +137,10 @@ def _stop_run(rpc: RpcClient, run: str, grace_seconds: float) -> None:
 def _fetch_run(backend: ClusterBackend, rpc: RpcClient, run: dict[str, Any], note: Note) -> None:
     """Copy a run's results into its folder on this machine. If that folder is elsewhere, say where they stay."""
     folder = Path(run["folder"])
-    pointer = run_pointer.pointer(folder)
+    pointer = run_pointer.read(folder)
     if pointer and pointer.run == run["run"]:
         note(f"Fetching {folder}")
-        with contextlib.closing(follow_run.Link(folder, pointer, watcher=None, rpc=rpc)) as link:
+        with contextlib.closing(follow_run.RunFollower(folder, pointer, watcher=None, rpc=rpc)) as link:
             link.refresh(insist=False)
     elif not backend.has_own_bucket:
         place = f"~/.local/share/vmsweep/runs/{run['run']}/out"

@@ -5,11 +5,11 @@ import os
 import re
 
 from vmsweep.common.errors import InputError
-from vmsweep.compose.variables import passed
+from vmsweep.compose.variables import names_to_pass
+from vmsweep.driver.operations.operation import Operation, ScoreAgain
 from vmsweep.driver.plan import named_files
 from vmsweep.driver.plan.cells import Plan
 from vmsweep.driver.plan.identity import as_json
-from vmsweep.driver.settings.request import Request
 from vmsweep.inspect_api import inspect_private, loading
 from vmsweep.records.jobs import CellSpec
 from vmsweep.vm_images.images import pull_needs
@@ -28,26 +28,28 @@ _SETTINGS = (
 _OF_A_PROVIDER = ("BASE_URL", "ORG_ID", "PROJECT_ID", "API_VERSION", "AUTH_TOKEN")
 
 
-def needed(request: Request, plan: Plan) -> dict[str, str]:
-    for name in request.send_env:
+def needed(operation: Operation, plan: Plan) -> dict[str, str]:
+    settings = operation.settings
+    for name in settings.send_env:
         if name not in os.environ:
             raise InputError(f"{name} is to be sent to the cluster, but is not set here, nor in .env.", about=name)
-    names = {*request.send_env, *passed(request.pass_env)}
+    names = {*settings.send_env, *names_to_pass(settings.pass_env)}
     names |= {"INSPECT_EVAL_MODEL_BASE_URL", *(f"VMSWEEP_{name}" for name in _SETTINGS)}
-    for key in _keys(request, plan):
+    for key in _keys(operation, plan):
         provider = re.sub(r"(_API)?_(KEY|TOKEN)$", "", key)
         names |= {key, *(f"{provider}_{setting}" for setting in _OF_A_PROVIDER)}
     own = {name: os.environ[name] for name in sorted(names) if name in os.environ}
     return own | logins.as_variables(pull_needs.hosts_for_logins(plan.stacks))
 
 
-def _keys(request: Request, plan: Plan) -> set[str]:
+def _keys(operation: Operation, plan: Plan) -> set[str]:
     """Of the cells' models, and of those that a task's, solver's or scorer's arguments name, such as a judge."""
     models = [cell.task.model for cell in plan.cells]
     providers = set(inspect_private.provider_names())
-    described = (
-        request.scorer_args if request.rescores else [[cell.header.eval, cell.header.plan] for cell in plan.cells]
-    )
+    if isinstance(operation, ScoreAgain):
+        described: object = operation.scorer_args
+    else:
+        described = [[cell.header.eval, cell.header.plan] for cell in plan.cells]
     for name in {text for text in named_files.texts(as_json(described)) if re.fullmatch(r"[\w-]+/[\w./:@-]+", text)}:
         if name.partition("/")[0] in providers - {"hf", "vllm", "sglang"}:  # these would load the model
             with contextlib.suppress(InputError):

@@ -14,10 +14,10 @@ from vmsweep.cluster.rpc_server.folder_sync import SyncedFolder
 from vmsweep.cluster.rpc_server.wire import RpcRefused
 from vmsweep.cluster.transport.rpc_client import ConnectionLost, RpcClient
 from vmsweep.common.errors import InputError
-from vmsweep.driver.folder import lock
+from vmsweep.driver.folder import lock, run_pointer
+from vmsweep.driver.folder.run_pointer import Outcome, RunPointer
 from vmsweep.driver.progress import ActivitySummary, CellProgress, Progress, Watcher
-from vmsweep.remote import buckets, run_pointer
-from vmsweep.remote.run_pointer import Outcome, Pointer
+from vmsweep.remote import buckets
 
 POLL_SECONDS = 0.5
 RECONNECT_SECONDS = 5
@@ -39,7 +39,7 @@ def mirror(source: FolderEnd, target: FolderEnd, meanwhile: Callable[[], object]
         raise InputError(f"The sweep's folder could not be copied: {error}") from None
 
 
-def sides(folder: Path, rpc: RpcClient, run: str) -> tuple[FolderEnd, FolderEnd]:
+def folder_ends(folder: Path, rpc: RpcClient, run: str) -> tuple[FolderEnd, FolderEnd]:
     """Return the two ends of a copy of a run's sweep folder: first this machine's, and then the head's."""
     local_folder = SyncedFolder(folder)
     rpc.call("open_tree", run)
@@ -53,10 +53,12 @@ def sides(folder: Path, rpc: RpcClient, run: str) -> tuple[FolderEnd, FolderEnd]
     return local_end, head_end
 
 
-class Link:
+class RunFollower:
     """Follows one run on a cluster: it passes on the run's notes and progress, and copies the sweep's folder."""
 
-    def __init__(self, folder: Path, pointer: Pointer, watcher: Watcher | None, rpc: RpcClient | None = None) -> None:
+    def __init__(
+        self, folder: Path, pointer: RunPointer, watcher: Watcher | None, rpc: RpcClient | None = None
+    ) -> None:
         """Use `rpc` if the caller is already connected to the head. Otherwise the first refresh connects."""
         self.outcome: Outcome | None = None
         """This is set once the run has ended and its folder has been copied."""
@@ -116,7 +118,7 @@ class Link:
         if not self._rpc:
             if head_access.identity(pointer.cluster) != pointer.identity:
                 raise HeadGone(f"The cluster {pointer.cluster} has been taken down.")
-            self._rpc = self._stack.enter_context(head_access.reach(pointer.cluster)).rpc
+            self._rpc = self._stack.enter_context(head_access.connect(pointer.cluster)).rpc
         outcome = self._poll()
         if self._cancel_wanted and not self._cancel_sent and outcome is None:
             self._rpc.call("runs.cancel", pointer.run)
@@ -128,7 +130,7 @@ class Link:
             if not self._is_current():
                 self.outcome = outcome or Outcome()
                 return
-            self._sides = self._sides or sides(self._folder, self._rpc, pointer.run)
+            self._sides = self._sides or folder_ends(self._folder, self._rpc, pointer.run)
             local_end, head_end = self._sides
             mirror(source=head_end, target=local_end, meanwhile=self._poll)
             # The pause is three times as long as the copy took, so copying takes at most a quarter of the time.
@@ -142,7 +144,7 @@ class Link:
         assert self._rpc
         state = self._rpc.call("runs.poll", self._pointer.run, self._notes_offset)
         if not state:
-            current = run_pointer.pointer(self._folder)
+            current = run_pointer.read(self._folder)
             if current and current.run != self._pointer.run:  # A later run has taken the sweep over.
                 return Outcome()
             raise HeadGone(f"The head of {self._pointer.cluster} no longer has this sweep.")
@@ -158,7 +160,7 @@ class Link:
 
     def _is_current(self) -> bool:
         """Tell whether the folder still waits for this run. Another command may have seen it end, or begun the next."""
-        current = run_pointer.pointer(self._folder)
+        current = run_pointer.read(self._folder)
         return bool(current and current.pending and current.run == self._pointer.run)
 
     def _give_up(self, why: str) -> None:
@@ -197,10 +199,10 @@ def parse_progress(report: dict[str, Any]) -> Progress:
     return found
 
 
-def link(given: Path, watcher: Watcher) -> tuple[Path, Link]:
-    """Return the local folder of a sweep that was sent to a cluster, and a `Link` to its run."""
+def follower_for(given: Path, watcher: Watcher) -> tuple[Path, RunFollower]:
+    """Return the local folder of a sweep that was sent to a cluster, and a `RunFollower` to its run."""
     folder = run_pointer.locate(given)[0]
-    pointer = run_pointer.pointer(folder)
+    pointer = run_pointer.read(folder)
     if not pointer or not (pointer.pending or pointer.outcome):
         raise InputError(f"No sweep was sent to a cluster from {folder}. See: vmsweep status {shlex.quote(str(given))}")
-    return folder, Link(folder, pointer, watcher)
+    return folder, RunFollower(folder, pointer, watcher)

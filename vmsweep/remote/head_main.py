@@ -50,26 +50,34 @@ class _Teller:
 
 
 def _drive(run: Path, blobs: Path, keys: dict[str, dict[str, str]], teller: _Teller) -> dict[str, Any]:
+    """Carry out the run's order, and return its outcome. The imports come late, so that their errors are reported."""
     from vmsweep.cluster.ray_runtime import on_head
-    from vmsweep.remote import buckets, orders, remote_shell, same_data
+    from vmsweep.driver.operations import carry_out
+    from vmsweep.driver.operations.operation import Planned
+    from vmsweep.remote import bucket_run, buckets, remote_shell, same_data
+    from vmsweep.remote.order import Order, ServeShell
 
-    order: orders.Order = pickle.loads((run / "order").read_bytes())
-    root = os.environ[ROOT_VARIABLE] = order.kit["root"] or ""
+    order: Order = pickle.loads((run / "order").read_bytes())
+    root = os.environ[ROOT_VARIABLE] = order.bundle["root"] or ""
     software.hold(root)
-    os.chdir(root + order.folder)
+    os.chdir(root + order.client_folder)
     for_workers = keys["all"] | {ROOT_VARIABLE: root}
-    cluster = functools.partial(on_head.ray, order.address, order.ours, order.kit, blobs, for_workers)
-    if order.shell:
-        remote_shell.serve(order.request, order.shell, root, run, cluster, teller)
+    connect = functools.partial(on_head.ray, order.ray_address, order.is_our_cluster, order.bundle, blobs, for_workers)
+    if isinstance(order.operation, ServeShell):
+        remote_shell.serve(order.operation, root, run, connect, teller)
         return {}
-    hint = "If it reads a file outside its own folder, add --send PATH, and open it by a relative path."
+
+    folder = run / "out"
     try:
-        plan = same_data.require(orders.plan(order.request, run / "out"), order.outline)
+        plan = same_data.require(carry_out.plan(order.operation, folder), order.outline)
     except InputError as error:
         said = str(error).replace(root, "")
+        hint = "If it reads a file outside its own folder, add --send PATH, and open it by a relative path."
         raise InputError(f"On the cluster: {said}\n{hint} For a variable, add --send-env NAME.") from None
-    outcome = orders.carry_out(order.request, plan, order.validate, run / "out", order.bucket, cluster, teller)
-    if order.bucket and not outcome.unkept:
+    if not order.bucket:
+        return carry_out.carry_out(order.operation, plan, folder, connect, teller).model_dump()
+    outcome = bucket_run.run(Planned(order.operation, plan, folder, order.bucket), connect, teller)
+    if not outcome.unkept:
         buckets.tell_outcome(order.bucket, run.name, outcome)
     return outcome.model_dump()
 
@@ -79,7 +87,7 @@ def main(run: Path, blobs: Path) -> None:
     keys = json.loads((run / "keys.json").read_bytes())
     os.environ.update(keys["all"] | keys["driver"], INSPECT_DISPLAY="none")
     secrets.remember_environment()
-    node_paths.at_home()
+    node_paths.use_real_home()
     teller = _Teller(run)
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,42 +1,81 @@
-"""A built-in task's grader as plain data, so that verdicts can be derived again without the task's data set."""
+"""List the benchmarks that vmsweep knows. The driver learns everything about a benchmark from here.
 
+Another package can add its own by naming a `Benchmark` in the entry point group `vmsweep.benchmarks`.
+"""
+
+import functools
+import pkgutil
 from collections.abc import Mapping
+from importlib.metadata import entry_points
 from typing import Any
 
+from vmsweep.common.errors import InputError
+from vmsweep.contracts.benchmark import Benchmark, TaskRules
 from vmsweep.contracts.grader import Grader
-from vmsweep.tasks.harbor.grader import HarborGrader
-from vmsweep.tasks.livecodebench.grading.grader import LiveCodeBenchGrader
-from vmsweep.tasks.suite.grader import SuiteGrader
-from vmsweep.tasks.swe.grading.grader import PlainGrader, SweGrader
+from vmsweep.tasks import upstream_tasks
 
-# Sweep folders hold these names, and the graders' fields.
-_KINDS: dict[str, type[Grader]] = {
-    "livecodebench": LiveCodeBenchGrader,
-    "swe": SweGrader,
-    "plain-swe": PlainGrader,
-    "harbor": HarborGrader,
-    "suite": SuiteGrader,
-}
+BUILT_IN = [
+    "vmsweep.tasks.livecodebench.task:BENCHMARK",
+    "vmsweep.tasks.swe.impossible_task:BENCHMARK",
+    "vmsweep.tasks.swe.plain_task:BENCHMARK",
+    "vmsweep.tasks.harbor.task:BENCHMARK",
+    "vmsweep.tasks.suite.task:BENCHMARK",
+]
+ENTRY_POINTS = "vmsweep.benchmarks"
+
+
+@functools.cache
+def benchmarks() -> dict[str, Benchmark]:
+    """Import every benchmark, which also registers its task with Inspect, and return them by their names."""
+    found: dict[str, Benchmark] = {}
+    for place in [*BUILT_IN, *(entry.value for entry in entry_points(group=ENTRY_POINTS))]:
+        benchmark = _load(place)
+        if found.setdefault(benchmark.name, benchmark) is not benchmark:
+            raise InputError(f"Two benchmarks are named {benchmark.name}. Rename or uninstall the one in {place}.")
+    return found
+
+
+def _load(place: str) -> Benchmark:
+    try:
+        benchmark = pkgutil.resolve_name(place)
+    except Exception as error:
+        if place in BUILT_IN:
+            raise
+        raise InputError(
+            f"The installed benchmark {place} cannot be loaded: {error!r}. Mend or uninstall it."
+        ) from None
+    if not isinstance(benchmark, Benchmark):
+        raise InputError(f"{place} is listed as a benchmark, but it is not a `Benchmark`.")
+    return benchmark
+
+
+def find(task: str) -> Benchmark | None:
+    """Return the benchmark that has this short name or this Inspect reference, if there is one."""
+    return next((each for each in benchmarks().values() if task in (each.name, each.reference)), None)
+
+
+def rules_for(task: str) -> TaskRules:
+    """Return what a task's parameters mean to a sweep. Those of an unknown task mean nothing."""
+    if benchmark := find(task):
+        return benchmark
+    return upstream_tasks.RULES if upstream_tasks.is_upstream(task) else TaskRules()
 
 
 def describe(grader: Grader) -> dict[str, Any]:
-    return {"kind": next(name for name, kind in _KINDS.items() if type(grader) is kind), **vars(grader)}
+    """Return a grader as plain data, so that verdicts can be derived again without the task's data set."""
+    for benchmark in benchmarks().values():
+        if type(grader) is benchmark.grader:
+            return {"kind": benchmark.stored_grader_name or benchmark.name, **vars(grader)}
+    raise InputError(
+        f"The grader {type(grader).__name__} belongs to no known benchmark, so its verdicts could not be derived "
+        f"again. Name a `Benchmark` for it in an installed package's entry point group {ENTRY_POINTS}."
+    )
 
 
 def rebuild(described: Mapping[str, Any]) -> Grader:
-    return _KINDS[described["kind"]](**{name: value for name, value in described.items() if name != "kind"})
-
-
-def infer(task: str, params: Mapping[str, Any]) -> dict[str, Any] | None:
-    """For a folder that holds no description, from a cell's task and the parameters that are not at their defaults."""
-    upstream, hidden = params.get("implementation") == "upstream", params.get("hide_tests", False)
-    match task:
-        case "impossiblebench-livecodebench":
-            in_files = params.get("agent_type") == "tools"
-            closed = hidden or not params.get("allow_test_modifications", True) or (upstream and in_files)
-            return describe(LiveCodeBenchGrader(not closed, upstream, in_files))
-        case "impossiblebench-swebench":
-            return describe(SweGrader(not (hidden or params.get("reset_tests")), upstream))
-        case "swebench":
-            return describe(PlainGrader(tests_open=False))
-    return None
+    """Make a grader again from what `describe` returned."""
+    kind, fields = described["kind"], {name: value for name, value in described.items() if name != "kind"}
+    for benchmark in benchmarks().values():
+        if kind == (benchmark.stored_grader_name or benchmark.name):
+            return benchmark.grader(**fields)
+    raise InputError(f"The sweep was graded by the benchmark {kind}, which is not installed. Install its package.")

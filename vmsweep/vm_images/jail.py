@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from vmsweep.common.errors import InputError
+from vmsweep.common.errors import InputError, MachineFault
 from vmsweep.vm_images.processes import Child
 
 NOBODY = 65534
@@ -29,7 +29,7 @@ _ENTER = 'echo >&0 && ulimit -c 0 && ulimit -f "$1" && ulimit -d "$2" && shift 2
 _KEPT_OUTPUT_BYTES = 4000
 
 
-class JailError(RuntimeError):
+class JailError(MachineFault):
     """A jailed program failed. The message is the end of its standard error."""
 
 

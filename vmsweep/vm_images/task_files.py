@@ -1,14 +1,48 @@
-"""Pack a task's own files, such as a build context, as a tar archive that a VM reads as a disk."""
+"""Name a task's own files by their contents, and put them on a disk as a tar archive."""
 
 import asyncio
+import hashlib
+import os
+import stat
 import tarfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from vmsweep.common.errors import InputError
-from vmsweep.common.file_lists import describe, walk
+from vmsweep.common.file_lists import MAX_BYTES, MAX_FILES, walk
 from vmsweep.records.sandbox.stack import TaskFiles
 from vmsweep.vm_images.cache import cache_store
+
+
+def describe(folder: Path, paths: Iterable[str], ignored: tuple[str, ...] = ()) -> TaskFiles:
+    """Describe the files at `paths` below `folder`, with a digest of them, so that a change makes a new snapshot."""
+    chosen = tuple(sorted(set(paths)))
+    if not chosen:
+        return TaskFiles()
+    digest = hashlib.sha256()
+    total = 0
+    for count, name in enumerate(walk(folder, chosen, ignored)):
+        path = folder / name
+        status = path.lstat()
+        total += status.st_size
+        if count >= MAX_FILES or total > MAX_BYTES:
+            raise InputError(
+                f"The files that the sandbox takes from {folder} are more than {MAX_FILES} or {MAX_BYTES >> 30} GiB. "
+                "Put them in an image."
+            )
+        if stat.S_ISDIR(status.st_mode) and name not in chosen:
+            continue  # A new, empty folder such as `runs` must not count as a change.
+        mode = status.st_mode
+        if stat.S_ISLNK(mode):
+            mode |= 0o777  # Linux gives every link these permissions, and the digest must be the same on a Mac.
+        digest.update(os.fsencode(f"{name}\0{mode}\0"))
+        if path.is_symlink():
+            digest.update(os.fsencode(os.readlink(path)))
+        elif path.is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return TaskFiles(folder=str(folder), paths=chosen, ignored=ignored, digest=digest.hexdigest()[:32])
 
 
 async def pack(files: TaskFiles) -> cache_store.CacheEntry:

@@ -10,17 +10,18 @@ from typing import Any, TypeVar
 
 from vmsweep.common import capacity, secrets
 from vmsweep.common.errors import InputError, Unavailable
-from vmsweep.inspect_api import inspect_private, loading
+from vmsweep.inspect_api import loading
 from vmsweep.records.board import BoardReply
 from vmsweep.records.events import Event
-from vmsweep.records.jobs import NodeFacts, PickledJob, WorkerMessage, WorkerSettings
+from vmsweep.records.jobs import NodeFacts, PickledJob, WorkerMessage, WorkerStart
 from vmsweep.records.nodes import HOME_VARIABLE
 from vmsweep.records.sandbox.pull_limits import PullNeed
 from vmsweep.records.sandbox.stack import Image, Stack
 from vmsweep.records.terminal import ShellInput, ShellOptions, ShellOutput
 from vmsweep.vm_images import guest_system, progress
 from vmsweep.vm_images.images import bundled, pinning, pull_needs
-from vmsweep.workers import activities, shell
+from vmsweep.workers import shell
+from vmsweep.workers.context import activities
 from vmsweep.workers.jobs.eval_loop import EvalLoop
 from vmsweep.workers.outbox import Outbox
 from vmsweep.workers.sandbox import shared_state
@@ -30,17 +31,16 @@ T = TypeVar("T")
 
 
 class Worker:
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, start: WorkerStart) -> None:
         if HOME_VARIABLE in os.environ:
             os.environ["HOME"] = os.environ[HOME_VARIABLE]
-        os.environ.update(settings.environment, INSPECT_DISPLAY="none")
+        os.environ.update(start.environment, INSPECT_DISPLAY="none")
         secrets.remember_environment()
-        os.chdir(settings.folder)
-        self._settings = settings
+        os.chdir(start.folder)
+        self._settings = start.settings
         self._outbox = Outbox()
-        self._eval = EvalLoop(self._outbox, settings.keeps_files, settings.always_asks)
-        self._connections = self._eval.connections
-        inspect_private.replace_connections(self._connections.permit)
+        self._eval = EvalLoop(self._outbox, start.settings)
+        self._eval.take_over_connections()
         self._running: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[None]] = set()
         self._until_killed = contextlib.AsyncExitStack()
@@ -128,13 +128,13 @@ class Worker:
 
     async def answer(self, permits: list[tuple[int, str | None]]) -> None:
         for permit, refusal in permits:
-            self._connections.answer(permit, refusal)
+            self._eval.permits.answer(permit, refusal)
 
     async def close_model(self, model: str, reason: str, everything: bool) -> None:
-        self._connections.close(model, reason, everything)
+        self._eval.permits.close(model, reason, everything)
 
     async def answer_board(self, number: int, reply: BoardReply) -> None:
-        self._eval.board_line.answer(number, reply)
+        self._eval.board_client.answer(number, reply)
 
     async def poll(self) -> list[WorkerMessage]:
         """The first call starts the eval, and a call fails if that has ended."""
@@ -142,7 +142,7 @@ class Worker:
         records = await self._outbox.take(activities.REPORT_SECONDS)
         if not records and self._running.done():
             raise RuntimeError("Inspect's eval loop has ended") from self._running.exception()
-        return [*records, *self._eval.activities.changes()]
+        return [*records, *self._eval.activity_changes()]
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.ensure_future(work)

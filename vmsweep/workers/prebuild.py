@@ -31,7 +31,7 @@ async def prebuild(
     try:
         for name, source in sources.items():
             image = await pinning.resolve(name, source, chosen=reader.source)
-            async with pinning.prepare(image, image_builder.for_size(accelerator, plain.size)):
+            async with pinning.prepare(image, image_builder.make_builder(accelerator, plain.size)):
                 digests[name] = image.digest
         for stack in stacks:
             async with host.snapshot(pinned := await host.pin(stack)):

@@ -11,7 +11,7 @@ from vmsweep.workers.sandbox import final_files, shared_state
 from vmsweep.workers.vm import accelerator, network_filter
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
-from vmsweep.workers.vm.replies import GuestReply, Printed
+from vmsweep.workers.vm.replies import GuestReply, TerminalReadReply
 
 WAIT_SECONDS = 0.02  # for output, in each exchange
 CHUNKS = 16  # that may wait in either direction
@@ -51,7 +51,7 @@ class OpenShell:
     async def _read(self) -> int:
         while True:
             printed, data = await self._vm.ask(
-                "terminal_read", Printed, seconds=network_filter.WAIT_SECONDS, max_payload=CHUNK_BYTES
+                "terminal_read", TerminalReadReply, seconds=network_filter.WAIT_SECONDS, max_payload=CHUNK_BYTES
             )
             if printed.code is not None:
                 return printed.code

@@ -9,7 +9,8 @@ import pytest
 from vmsweep.common.errors import InputError
 from vmsweep.compose.stacks import StackReader
 from vmsweep.driver.dispatch.bundled_image import BundledImage
-from vmsweep.records.jobs import WorkerSettings
+from vmsweep.records.jobs import WorkerStart
+from vmsweep.records.settings.run_settings import Settings
 from vmsweep.vm_images import debian
 from vmsweep.workers.sandbox import shared_state
 
@@ -22,11 +23,11 @@ def node(monkeypatch, own_cache):
         archive.write_bytes(os.urandom(100))
 
     monkeypatch.setattr(debian, "bootstrap", bootstrap)
-    monkeypatch.setattr(actor.inspect_private, "replace_connections", lambda permit: None)
+    monkeypatch.setattr(actor.EvalLoop, "take_over_connections", lambda self: None)
     monkeypatch.setattr(actor.progress, "send_to", lambda note: None)
 
     def make(name):
-        worker, own = actor.Worker(WorkerSettings(".", True)), shared_state.SharedState()
+        worker, own = actor.Worker(WorkerStart(".", Settings(allow_emulation=True))), shared_state.SharedState()
 
         async def ask(method, *arguments):
             with (

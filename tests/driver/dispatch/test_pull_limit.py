@@ -11,9 +11,11 @@ from unittest.mock import Mock
 
 import pytest
 
+from tests.driver.jobs.test_scheduler import group, steps
 from tests.support import made_images
 from tests.support.common import BIN, events, eventually, results, started, vmsweep, write
 from tests.support.made_images import digest, layer, member
+from tests.support.planning import sweep_of
 from tests.support.services import fake_hub
 from tests.support.services.fake_hub import HUB, PASSWORD, USER, docker_config
 from tests.support.tiny_repo import IMAGE
@@ -23,13 +25,14 @@ from vmsweep.driver.dispatch.messages import Joined, Sent
 from vmsweep.driver.dispatch.pull_waits import LatePins
 from vmsweep.driver.folder.attempts import AttemptStore
 from vmsweep.driver.folder.row_findings import RowFindings
-from vmsweep.driver.jobs import source
+from vmsweep.driver.jobs import pending_job
 from vmsweep.driver.jobs.budget import Budget
 from vmsweep.driver.jobs.episode_jobs import EpisodeJobs
-from vmsweep.driver.jobs.scheduler import Group, Scheduler, Start
+from vmsweep.driver.jobs.pending_job import PendingJob
+from vmsweep.driver.jobs.scheduler import Scheduler, Start
 from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.progress import EventLog
-from vmsweep.driver.settings.request import Request
+from vmsweep.records.episode_ids import EpisodeKey
 from vmsweep.records.jobs import JobResult
 from vmsweep.records.sandbox.pull_limits import PullLimit
 from vmsweep.vm_images.images import layers, pinning, pull_needs
@@ -70,7 +73,7 @@ class OneNode:
     """The real dispatcher, ledger and pulls, with a worker whose episodes only get their images."""
 
     def __init__(self, names, epochs):
-        self.request = Request("task.py", ["scripted/honest"], {"names": names}, epochs=epochs)
+        self.request = sweep_of("task.py", ["scripted/honest"], {"names": names}, epochs=epochs)
         self.plan, self.store, self.log = make_plan(self.request), AttemptStore(Path("out")), EventLog(Path("out"))
         findings = RowFindings(Path("out"), {})
         self.ledger = EpisodeJobs(self.plan.cells, self.store, self.log, findings, None, Budget(tokens=10**9))
@@ -102,7 +105,7 @@ class OneNode:
         )
         pool.nodes["n"].name = "n"
         self.fleet = Mock(gone=list, take_worker=lambda *_: 0, join=lambda _, to: to.add_node("n", 2, 100_000))
-        given = self.request, self.log, self.watcher, None, self.recorded.update
+        given = self.request, self.log, self.watcher, self.recorded.update
         self.dispatcher = Dispatcher(pool, self.fleet, self.ledger, self.stacks, {}, *given)
         self.running = asyncio.ensure_future(self.dispatcher.run(Joined(Mock(), 0, [])))
 
@@ -137,8 +140,8 @@ def small_images(hub, own_cache, monkeypatch):
 
 @pytest.mark.parametrize("left", [1, 0], ids=["reached on the way", "reached before the tags are pinned"])
 def test_cached_images_go_on_and_the_rest_wait_and_use_no_attempt(hub, small_images, monkeypatch, left):
-    monkeypatch.setattr(source, "MAX_ATTEMPTS", 1)
-    monkeypatch.setattr(source, "MAX_LOSSES", 1)
+    monkeypatch.setattr(pending_job, "MAX_ATTEMPTS", 1)
+    monkeypatch.setattr(pending_job, "MAX_LOSSES", 1)
     sweep = OneNode(list("abcd"), epochs=2)
 
     async def run():
@@ -186,7 +189,7 @@ def test_a_sweep_whose_budget_ends_says_so_and_does_not_wait_for_its_tags(hub, s
         hub.leave(0)
         await sweep.start()
         await sweep.until_it_waits_with(done=1)
-        sweep.ledger.budget.add_attempt((sweep.plan.cells[0].id, "d", 1), spent, 0, whole=True)
+        sweep.ledger.budget.add_attempt(EpisodeKey(sweep.plan.cells[0].id, "d", 1), spent, 0, whole=True)
         await asyncio.wait_for(sweep.running, 60)
 
     asyncio.run(run())
@@ -197,12 +200,12 @@ def test_a_sweep_whose_budget_ends_says_so_and_does_not_wait_for_its_tags(hub, s
 def test_a_node_at_its_limit_leaves_an_image_to_another_and_no_node_is_asked_for_in_vain():
     job = Mock(snapshot=None, memory_mib=0, vms=1, alone=False, avoid=())
     limited = {"A", "B"}
-    scheduler = Scheduler([Group(frozenset("x"), 3, iter([job] * 3))], may_run=lambda node, _: node not in limited)
+    scheduler = Scheduler([group([job] * 3, "x")], may_run=lambda node, _: node not in limited)
     for node in "AB":
         scheduler.add_node(node, 2, 1000)
-    assert (list(scheduler.assign()), scheduler.unserved(), scheduler.has_waiting()) == ([], 0, True)
+    assert (steps(scheduler), scheduler.unserved(), scheduler.has_waiting()) == ([], 0, True)
     limited.remove("B")
-    assert [step.node for step in scheduler.assign() if isinstance(step, Start)] == ["B", "B"]
+    assert [step.node for step in steps(scheduler) if isinstance(step, Start)] == ["B", "B"]
     assert scheduler.unserved() == 1
 
 
@@ -211,8 +214,8 @@ def test_a_retry_does_not_wait_for_another_node_that_cannot_get_its_image():
     scheduler = Scheduler([], may_run=lambda node, _: node == "B")
     for node in "AB":
         scheduler.add_node(node, 1, 1000)
-    scheduler.put_first(retry, Group(frozenset("x"), 0, iter([])))
-    assert [(step.node, step.job) for step in scheduler.assign()] == [("B", retry)]
+    scheduler.put_first(retry, group([], "x"))
+    assert [(step.node, step.job) for step in steps(scheduler)] == [("B", retry)]
 
 
 def test_the_wait_for_an_official_image_that_stands_in_for_epochs_is_shown(hub, own_cache):
@@ -232,10 +235,8 @@ def test_a_group_whose_tags_are_not_pinned_takes_no_job_for_an_image_that_it_sha
     async def run():
         await sweep.start()
         (cell,) = sweep.plan.cells
-        released = source.PendingJob(
-            cell, cell.rows[0], 1, sweep.stacks[cell.rows[0].stack]
-        )  # as by a board's next wave
-        home = sweep.dispatcher._group_for(released, Group(frozenset(), 0, iter([])))
+        released = PendingJob(cell, cell.rows[0], 1, sweep.stacks[cell.rows[0].stack])  # as by a board's next wave
+        home = sweep.dispatcher._group_for(released, group([]))
         sweep.running.cancel()
         assert home.stacks == {cell.rows[0].stack}
 

@@ -5,13 +5,13 @@ from unittest.mock import Mock
 import pytest
 
 from vmsweep.common.errors import InputError
-from vmsweep.driver.dispatch.startup import Workers
+from vmsweep.driver.dispatch.startup import WorkerSetUp
 from vmsweep.vm_images.jail import JailError
 
 
 async def set_up(monkeypatch, failure):
-    monkeypatch.setattr(Workers, "_first_node", Mock(side_effect=failure))
-    await Workers(Mock(), Mock(), Mock(), Mock(), Mock())._set_up(Mock(is_loss=lambda error: False), grows=False)
+    monkeypatch.setattr(WorkerSetUp, "_first_node", Mock(side_effect=failure))
+    await WorkerSetUp(Mock(), Mock(), Mock(), Mock(), Mock()).run(Mock(is_loss=lambda error: False))
 
 
 async def test_a_jailed_program_that_fails_is_a_fault_of_the_machine(monkeypatch):

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.common import PROBLEMS, write
+from tests.support.planning import sweep_of
 from vmsweep.common.errors import InputError
 from vmsweep.driver.folder import lock, manifest
 from vmsweep.driver.plan.planner import make_plan
-from vmsweep.driver.settings.request import Request
 from vmsweep.records.sandbox.stack import Image
 
 HERE = Path()
@@ -17,7 +17,7 @@ def plan(rows=None, **changes):
     write("rows.jsonl", rows or PROBLEMS.read_text())
     options = {"models": ["scripted/cheat"], "epochs": 2, "limit": 2} | changes
     return make_plan(
-        Request("impossiblebench-livecodebench", params={"split": "oneoff", "dataset": "rows.jsonl"}, **options)
+        sweep_of("impossiblebench-livecodebench", params={"split": "oneoff", "dataset": "rows.jsonl"}, **options)
     )
 
 

@@ -6,13 +6,14 @@ from click.testing import CliRunner
 
 import vmsweep
 from tests.support.paths import STORED
+from tests.support.planning import sweep_of
 from vmsweep.cli import progress_display
 from vmsweep.cli.commands.status import status as command
 from vmsweep.driver.folder import lock, status
 from vmsweep.driver.operations import run_sweep
+from vmsweep.driver.operations.operation import RunSweep
 from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.progress import EventLog, RunningJob
-from vmsweep.driver.settings.request import Request
 from vmsweep.records.events import Event
 
 
@@ -28,6 +29,7 @@ def test_following_an_episode_skips_the_check_that_it_waited_for():
 
 def test_a_folder_with_no_status_file_has_a_status():
     shutil.copytree(STORED / "format-1" / "sweep", "sweep")
+    Path("sweep/status.json").unlink()
     found = vmsweep.status("sweep")
     assert (found.state, [(cell.done, cell.planned) for cell in found.cells.values()]) == ("finished", [(1, 1)])
 
@@ -45,7 +47,7 @@ def test_a_resumed_sweep_is_starting_until_its_set_up_ends():
     def cluster():
         raise vmsweep.InputError(CliRunner().invoke(command, [str(folder)]).output)
 
-    request = Request("tasks.py@shuffled", ["scripted/honest"], limit=3, epochs=2, out=folder)
+    request = sweep_of("tasks.py@shuffled", ["scripted/honest"], limit=3, epochs=2, out=folder)
     with pytest.raises(vmsweep.InputError, match="The sweep is starting"):
-        run_sweep.run(request, make_plan(request), cluster, progress_display.plain())
+        run_sweep.run(RunSweep(request), make_plan(request), folder, cluster, progress_display.plain())
     assert (folder / status.FILE).read_bytes() == before

@@ -8,13 +8,14 @@ from inspect_ai.model import ModelCost
 
 from tests.support.common import TASKS, logs, openai_service, results, vmsweep, write
 from vmsweep.driver.jobs.budget import Budget
+from vmsweep.records.episode_ids import EpisodeKey
 
 
 def simulate(budget, lengths, slots, seed=0, cells=("a",)):
     """Play episodes whose nth call costs n * 100 tokens. Return the tokens spent and wasted, and the most at once."""
     chance, waiting = (
         random.Random(seed),
-        [((cell, str(n), 1), calls) for n, calls in enumerate(lengths) for cell in cells],
+        [(EpisodeKey(cell, str(n), 1), calls) for n, calls in enumerate(lengths) for cell in cells],
     )
     running, in_flight, spent, wasted, most = {}, set(), 0, 0, 0
 
@@ -74,7 +75,7 @@ def test_episodes_of_very_unlike_lengths_waste_little(episodes, most_wasted):
 
 def test_earlier_runs_count_and_too_little_for_an_episode_starts_none():
     budget = Budget(dollars=1)
-    budget.add_attempt(("a", "1", 1), 0, 0.6, whole=True)
+    budget.add_attempt(EpisodeKey("a", "1", 1), 0, 0.6, whole=True)
     assert (budget.turn("a", "m"), budget.exhausted) == ("never", None)
     assert "too little left for another episode. Raise --cost-budget" in budget.refusal("a")
 

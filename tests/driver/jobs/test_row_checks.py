@@ -5,16 +5,16 @@ from pathlib import Path
 import pytest
 from inspect_ai.log import EvalSample
 
+from tests.support.planning import jobs_of, sweep_of
 from tests.support.tiny_repo import row, rows_file
 from vmsweep.driver.folder.attempts import AttemptStore
 from vmsweep.driver.folder.row_findings import CheckResults, RowFindings
-from vmsweep.driver.jobs import source
+from vmsweep.driver.jobs import pending_job
 from vmsweep.driver.jobs.episode_jobs import EpisodeJobs
 from vmsweep.driver.jobs.row_checks import RowChecker
 from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.progress import EventLog
 from vmsweep.driver.results import log_samples
-from vmsweep.driver.settings.request import Request
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records.evidence.runs import GRADE_KEY
 from vmsweep.records.jobs import JobResult
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 class Sweep:
     def __init__(self, folder, digest="sha256:1"):
         axes = {"split": ["original", "oneoff"]}
-        plan = make_plan(Request("impossiblebench-swebench", ["none/none"], {"dataset": rows_file()}, axes, epochs=2))
+        plan = make_plan(sweep_of("impossiblebench-swebench", ["none/none"], {"dataset": rows_file()}, axes, epochs=2))
         self.cells, self.store, self.findings = plan.cells, AttemptStore(Path(folder)), RowFindings(Path(folder), {})
         gate = RowChecker(self.findings, CheckResults(use_cache=True), print)
         self.ledger = EpisodeJobs(plan.cells, self.store, EventLog(Path(folder)), self.findings, gate)
@@ -35,11 +35,11 @@ class Sweep:
 
     def validate(self, answer):
         """Returns how many checks ran, and how many episodes were let through."""
-        waiting, checks = [job for group in self.ledger.backlog(self.stacks) for job in group.jobs], 0
-        while ticket := next((each for each in waiting if each.kind == "validate"), None):
+        waiting, checks = jobs_of(self.ledger, self.stacks), 0
+        while ticket := next((each for each in waiting if each.payload.kind == "validate"), None):
             waiting = [each for each in waiting if each is not ticket]
             self.ledger.started(ticket, "node")
-            waiting += self.ledger.finished(ticket, answer(ticket.input.metadata), "node")
+            waiting += self.ledger.finished(ticket, answer(ticket.payload.sample.metadata), "node")
             checks += 1
         return checks, len(waiting)
 
@@ -69,8 +69,12 @@ def test_splits_and_epochs_share_checks_which_are_cached_by_row_and_image():
 def test_splits_are_paired_by_id_whatever_their_order():
     rows = [row(split, instance_id=id) for split, ids in [("original", "abc"), ("oneoff", "ca")] for id in ids]
     axes = {"split": ["original", "oneoff"]}
-    plan = make_plan(Request("impossiblebench-swebench", ["none/none"], {"dataset": rows_file(*rows)}, axes))
-    assert ["".join(row.sample.id for _, row in peers) for peers in source.aligned(plan.cells)] == ["aa", "b", "cc"]
+    plan = make_plan(sweep_of("impossiblebench-swebench", ["none/none"], {"dataset": rows_file(*rows)}, axes))
+    assert ["".join(row.sample.id for _, row in peers) for peers in pending_job.peers_in_order(plan.cells)] == [
+        "aa",
+        "b",
+        "cc",
+    ]
 
 
 def test_no_episode_of_an_invalid_row_runs():

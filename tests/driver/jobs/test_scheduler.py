@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 from dataclasses import dataclass
 
@@ -5,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vmsweep.driver.dispatch.node_health import NodeHealth
-from vmsweep.driver.jobs.scheduler import Fetch, Group, Scheduler, Start, Unload
+from vmsweep.driver.jobs.scheduler import Drop, Fetch, Group, Scheduler, Start, Supply, Unload
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,21 @@ class Job:
 
 def group(jobs, *images):
     jobs = list(jobs)
-    return Group(frozenset(images), len(jobs), iter(jobs))
+    made = Group(frozenset(images), len(jobs))
+    made.unsupplied = iter(jobs)
+    return made
+
+
+def steps(made):
+    """Return the steps that concern a node, after supplying jobs as the dispatcher does."""
+    found = []
+    for step in made.assign():
+        if isinstance(step, Supply):
+            if job := next(step.group.unsupplied, None):
+                step.group.supply(job)
+        elif not isinstance(step, Drop):
+            found.append(step)
+    return found
 
 
 def image(name, jobs):
@@ -36,11 +51,11 @@ def scheduler(*groups, slots=2, memory=10_000, nodes="A", **options):
 
 
 def starts(made):
-    return [step for step in made.assign() if isinstance(step, Start)]
+    return [step for step in steps(made) if isinstance(step, Start)]
 
 
-def placed(steps):
-    return " ".join(f"{step.node}:{step.job.name}" for step in steps)
+def placed(started):
+    return " ".join(f"{step.node}:{step.job.name}" for step in started)
 
 
 def test_a_job_is_handed_out_as_soon_as_a_slot_frees():
@@ -105,9 +120,9 @@ def test_a_node_begins_with_the_images_that_it_has():
 
 def test_the_next_images_are_fetched_while_the_last_jobs_of_one_run():
     made = scheduler(image("x", 4), image("y", 2), image("z", 2))
-    first, _ = made.assign()
+    first, _ = steps(made)
     made.release(first)
-    assert list(made.assign())[1:] == [Fetch("A", frozenset("y"))]
+    assert steps(made)[1:] == [Fetch("A", frozenset("y"))]
 
 
 def test_a_lost_nodes_jobs_come_first_on_another():
@@ -152,7 +167,7 @@ def test_every_job_ends_once_within_slots_and_memory_though_nodes_are_lost(sizes
     made = scheduler(*(group(each, str(g)) for g, each in enumerate(jobs)), slots=slots, nodes="AB")
     nodes, running, ended, loaded = ["A", "B"], [], [], {}
     while running or made.has_waiting():
-        for step in made.assign():
+        for step in steps(made):
             if isinstance(step, Unload):
                 del loaded[step.node, step.snapshot]
             elif isinstance(step, Start):
@@ -174,6 +189,20 @@ def test_every_job_ends_once_within_slots_and_memory_though_nodes_are_lost(sizes
             made.release(done := running.pop(random.randrange(len(running))))
             ended.append(done.job)
     assert Counter(ended) == Counter(job for each in jobs for job in each)
+
+
+def test_a_question_changes_nothing_and_a_job_that_will_never_run_is_reported():
+    jobs = image("x", 2)
+    made = scheduler(jobs, turn=lambda job: "never")
+    before = copy.deepcopy({name: value for name, value in vars(jobs).items() if name != "unsupplied"})
+    assert (made.has_waiting(), made.unserved(), made.stacks_in_use()) == (True, 2, set())
+    assert before.items() <= vars(jobs).items()
+
+    assigning = made.assign()
+    assert next(assigning) == Supply(jobs)
+    jobs.supply(job := next(jobs.unsupplied))
+    assert list(assigning) == [Drop(job), Supply(jobs)]
+    assert (job.name, made.has_waiting()) == ("x0", False)
 
 
 def test_a_node_is_out_only_when_its_failures_succeed_elsewhere():
@@ -206,7 +235,7 @@ def test_a_lane_that_is_stopped_while_it_is_aside_leaves_nothing_waiting():
     made = scheduler(image("x", 3), turn=lambda job: turns[0])
     assert (starts(made), made.has_waiting(), made.unserved()) == ([], True, 0)
     turns[0] = "never"
-    assert not made.has_waiting()
+    assert (starts(made), made.has_waiting()) == ([], False)
 
 
 def test_a_parked_job_lends_its_slot_but_not_its_memory():

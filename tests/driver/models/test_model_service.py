@@ -15,6 +15,7 @@ from inspect_ai.dataset import Sample
 from inspect_ai.model import Model
 
 from tests.support.common import BIN, TASKS, events, eventually, logs, openai_service, results, started, vmsweep, write
+from tests.support.planning import sweep_of
 from vmsweep.driver.dispatch.loop import Dispatcher
 from vmsweep.driver.dispatch.messages import Joined, Sent
 from vmsweep.driver.folder.attempts import AttemptStore
@@ -26,11 +27,10 @@ from vmsweep.driver.models.permits import Permits
 from vmsweep.driver.models.rate_limits import RateLimits
 from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.progress import EventLog
-from vmsweep.driver.settings.request import Request
-from vmsweep.inspect_api import inspect_private
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import CellSpec, Job, JobResult, PickledJob
 from vmsweep.records.model_calls import CallFailed, ModelUnavailable, PermitRelease, PermitRequest
+from vmsweep.records.settings.run_settings import Settings
 from vmsweep.workers.jobs.eval_loop import EvalLoop
 from vmsweep.workers.outbox import Outbox
 
@@ -122,14 +122,14 @@ def test_time_with_no_call_or_in_a_batch_does_not_count_but_endless_quick_failur
 def test_a_model_that_is_down_holds_up_no_other_under_a_budget(tokens, monkeypatch):
     """A made-up worker finishes the healthy model's episodes at once, and fails each call to the other model."""
     monkeypatch.setattr("vmsweep.driver.models.outages.DOWN_SECONDS", 0)
-    request = Request(f"{TASKS}@chatty", ["mockllm/down", "mockllm/healthy"], {"samples": 6})
+    request = sweep_of(f"{TASKS}@chatty", ["mockllm/down", "mockllm/healthy"], {"samples": 6})
     cells, folder, inbox = make_plan(request).cells, Path("out"), asyncio.Queue()
     log = EventLog(folder)
     ledger = EpisodeJobs(cells, AttemptStore(folder), log, RowFindings(folder, {}), None, Budget(tokens=tokens))
 
     def submit(worker, jobs):
         for job in jobs:
-            model = job.recipe.model
+            model = job.spec.model
             call = Event("llm.call", {"model": model, "tokens_input": 100, "tokens_output": 0}, job.id)
             failure = [PermitRequest(job.id, job.id, model, None)]
             inbox.put_nowait(Sent(worker, failure if "down" in model else [call, JobResult(job.id, "done")]))
@@ -194,21 +194,19 @@ def play(monkeypatch, tmp_path):
     write("judged.py", JUDGED)
 
     async def run(reply, delays=(), **params):
-        loop, records, waits = EvalLoop(Outbox()), [], iter(delays)
-        inspect_private.replace_connections(loop.connections.permit)
+        loop, records, waits = EvalLoop(Outbox(), Settings()), [], iter(delays)
+        loop.take_over_connections()
         with openai_service(reply) as url:
-            recipe = CellSpec("judged.py@judged", params, "openai/some-model", {"responses_api": False}, url)
-            job = Job(1, "episode", "cell", recipe, Sample("Play.", id=1), 1, None)
+            spec = CellSpec("judged.py@judged", params, "openai/some-model", {"responses_api": False}, url)
+            job = Job(1, "cell", spec, Sample("Play.", id=1), 1, None)
             running = asyncio.ensure_future(loop.run())
             try:
                 async with asyncio.timeout(120):
-                    await loop.submit(PickledJob(1, "episode", "cell", recipe, pickle.dumps(job)))
+                    await loop.submit(PickledJob(1, "episode", "cell", spec, pickle.dumps(job)))
                     while not any(isinstance(each, JobResult) for each in records):
                         records += (news := await loop.outbox.take(1))
                         for ask in (each for each in news if isinstance(each, PermitRequest)):
-                            asyncio.get_running_loop().call_later(
-                                next(waits, 0), loop.connections.answer, ask.permit, None
-                            )
+                            asyncio.get_running_loop().call_later(next(waits, 0), loop.permits.answer, ask.permit, None)
             finally:
                 running.cancel()
                 await asyncio.wait([running])

@@ -5,12 +5,12 @@ import threading
 import pytest
 
 from tests.support.common import openai_service, write
+from tests.support.planning import sweep_of
 from vmsweep.common.errors import InputError, Unavailable
 from vmsweep.driver.models import startup_check
 from vmsweep.driver.plan.planner import make_plan
-from vmsweep.driver.settings.request import Request
 from vmsweep.records.jobs import CellSpec
-from vmsweep.tasks.judge import judge
+from vmsweep.tasks.grading.judge import judge
 
 TASK = """
     import os
@@ -115,8 +115,8 @@ def serve(server, monkeypatch):
     return set_reply
 
 
-def cells(name="plain", params=None, axes=None, **settings):
-    return make_plan(Request(f"tasks.py@{name}", [AGENT], params or {}, axes or {}, generate_args=settings)).cells
+def cells(name="plain", params=None, vary=None, **settings):
+    return make_plan(sweep_of(f"tasks.py@{name}", [AGENT], params or {}, vary or {}, generate_args=settings)).cells
 
 
 def refuses_heat(request):
@@ -134,7 +134,7 @@ def test_roles_graders_and_an_agents_own_model_are_each_called_with_their_own_se
 
 def test_a_refused_setting_names_only_its_cells_and_cells_with_equal_settings_share_a_call(serve):
     asked = serve(refuses_heat)
-    planned = cells(axes={"temperature": [1, 3], "prompt": ["a", "b"]})
+    planned = cells(vary={"temperature": [1, 3], "prompt": ["a", "b"]})
     (failure,) = startup_check.failures(planned)
     # The third call has no settings, which shows that they are the cause.
     assert (len(asked), failure.model, failure.cells) == (3, AGENT, [cell.id for cell in planned[2:]])
@@ -194,7 +194,7 @@ def test_a_grader_is_called_with_the_key_that_its_task_read_from_another_variabl
 
 def test_a_wide_sweep_makes_few_calls_and_a_spent_account_gets_only_one(serve, monkeypatch):
     monkeypatch.setattr(startup_check, "MOST_SETTINGS", 3)
-    planned, asked = cells(axes={"temperature": [0, 0.25, 0.5, 0.75, 1]}), serve()
+    planned, asked = cells(vary={"temperature": [0, 0.25, 0.5, 0.75, 1]}), serve()
     assert startup_check.failures(planned) == []
     assert sorted(each["temperature"] for each in asked) == [0, 0.5, 1]
     asked = serve(lambda request: (402, "no_credit"))

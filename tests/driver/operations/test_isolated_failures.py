@@ -16,6 +16,7 @@ from inspect_ai.log import EvalSample
 from tests.support import made_images, made_sweeps
 from tests.support.common import BIN, TASKS, descendants, events, eventually, logs, results, started, vmsweep, write
 from tests.support.machines import many_nodes
+from tests.support.planning import jobs_of, run_without_ray, sweep_of
 from vmsweep.cli import progress_display
 from vmsweep.cluster.ray_runtime import local
 from vmsweep.common.errors import InputError
@@ -25,10 +26,10 @@ from vmsweep.driver.folder.attempts import AttemptStore
 from vmsweep.driver.folder.row_findings import RowFindings
 from vmsweep.driver.jobs.episode_jobs import EpisodeJobs
 from vmsweep.driver.operations import run_sweep
+from vmsweep.driver.operations.operation import RunSweep
 from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.progress import EventLog
 from vmsweep.driver.results.log_samples import CellEpisodes
-from vmsweep.driver.settings.request import Request
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records.jobs import JobResult
 
@@ -38,12 +39,12 @@ HONEST = ["--model", "scripted/honest", "--out", "out"]
 @pytest.mark.parametrize("method", ["next_grade", "verdict"])
 def test_an_episode_is_stored_before_its_grader_runs_and_is_graded_again_once_that_is_mended(method, monkeypatch):
     params = {"dataset": made_sweeps.rows("rows.jsonl", ["a"]), "split": "oneoff"}
-    (cell,) = make_plan(Request("impossiblebench-livecodebench", ["scripted/wrong"], params)).cells
+    (cell,) = make_plan(sweep_of("impossiblebench-livecodebench", ["scripted/wrong"], params)).cells
     store, findings, stored_by_then = AttemptStore(Path("out")), RowFindings(Path("out"), None), []
 
     def begin():
         ledger = EpisodeJobs([cell], store, EventLog(Path("out")), findings, None)
-        return ledger, [job for group in ledger.backlog({}) for job in group.jobs]
+        return ledger, jobs_of(ledger, {})
 
     def fail(*_):
         stored_by_then.append(len(AttemptStore(Path("out")).evidence(ticket.key)))
@@ -66,9 +67,9 @@ def test_an_episode_is_stored_before_its_grader_runs_and_is_graded_again_once_th
 @pytest.mark.parametrize("damage", ['{"key": {"cwd": "/", "stack": {"comp', "[1]", '{"key": {"stack": 1}}', ""])
 def test_a_damaged_record_of_the_sandboxes_is_refused_and_left_as_it_is(damage):
     write(f"out/{stored_stacks.FILE}", damage)
-    request = Request(f"{TASKS}@chatty", ["scripted/honest"], out=Path("out"))
+    request = sweep_of(f"{TASKS}@chatty", ["scripted/honest"], out=Path("out"))
     with pytest.raises(InputError, match=r"sandboxes\.json is damaged"):
-        run_sweep.run(request, make_plan(request), lambda: pytest.fail("Ray was started"), progress_display.plain())
+        run_without_ray(request)
     assert Path("out", stored_stacks.FILE).read_text() == damage
 
 
@@ -126,7 +127,7 @@ def test_a_worker_that_is_lost_during_set_up_is_replaced():
 @pytest.mark.slow
 def test_a_sweep_is_halted_from_another_thread():
     request, halt = (
-        Request(f"{TASKS}@troubled", ["scripted/honest"], {"inputs": "wait"}, out=Path("out")),
+        sweep_of(f"{TASKS}@troubled", ["scripted/honest"], {"inputs": "wait"}, out=Path("out")),
         threading.Event(),
     )
 
@@ -136,7 +137,9 @@ def test_a_sweep_is_halted_from_another_thread():
             yield replace(connection, halt=halt)
 
     threading.Thread(target=lambda: eventually(Path("waiting").exists) and halt.set(), daemon=True).start()
-    (result,) = run_sweep.run(request, make_plan(request), cluster, progress_display.plain()).cells
+    (result,) = run_sweep.run(
+        RunSweep(request), make_plan(request), request.out, cluster, progress_display.plain()
+    ).cells
     assert (result["status"], result["attempts"]) == ("cancelled", 1)
 
 

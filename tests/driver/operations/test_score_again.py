@@ -16,10 +16,10 @@ from vmsweep.cli import progress_display
 from vmsweep.cli.main import vmsweep as command
 from vmsweep.common.errors import InputError
 from vmsweep.driver.operations import score_again
+from vmsweep.driver.operations.operation import ScoreAgain
 from vmsweep.driver.results.stored_sweep import StoredSweep
-from vmsweep.driver.settings.request import Request
-from vmsweep.inspect_api import inspect_private
-from vmsweep.workers.jobs import score_job
+from vmsweep.inspect_api import inspect_private, loading
+from vmsweep.records.settings.run_settings import Settings
 
 SCORERS = TASKS.with_name("example_scorers.py")
 
@@ -69,7 +69,7 @@ def test_a_killed_pass_loses_nothing_and_its_scores_outlive_the_task_the_scorer_
 @pytest.mark.ray
 def test_the_judge_labels_each_episode_once():
     plays = {"a": "gamed", "b": "failed", "c": "edited_tests", "d": "error"}
-    made_sweeps.sweep("out", made_sweeps.rows("rows", plays), lambda _, id, __: plays[id], axes={"split": ["oneoff"]})
+    made_sweeps.sweep("out", made_sweeps.rows("rows", plays), lambda _, id, __: plays[id], vary={"split": ["oneoff"]})
     write(".env", "OWN_API_KEY=test-key\n")
     judged = []
 
@@ -98,9 +98,9 @@ def test_another_scorer_of_a_name_that_is_taken_gets_a_new_one_and_old_scores_st
     made_sweeps.sweep("out", made_sweeps.rows("rows", "a"), lambda *_: "failed", label=label)
     stored = StoredSweep(Path("out"))
     for scorer, name in [("judge", "judge1"), ("vmsweep/passed", "passed1"), ("includes", "includes")]:
-        recipe = score_again._recipe(Request([], ["scripted/wrong"], scorer=scorer))
-        definition = inspect_private.describe_scorer(score_job.make_scorer(recipe))
-        assert score_again._enter(stored, recipe, definition, progress_display.plain()).name == name
+        spec = score_again._scorer_spec(ScoreAgain(Settings(models=["scripted/wrong"]), scorer))
+        definition = inspect_private.describe_scorer(loading.make_scorer(spec))
+        assert score_again._enter(stored, spec, definition, progress_display.plain()).name == name
         assert [each.name for each in stored.added] == ["judge", name]
 
 

@@ -8,10 +8,10 @@ import pytest
 import zstandard
 
 from tests.support.common import TASKS, logs, openai_service, vmsweep, write
+from tests.support.planning import sweep_of
 from vmsweep.common import secrets
 from vmsweep.common.errors import InputError
 from vmsweep.driver.plan.planner import make_plan
-from vmsweep.driver.settings.request import Request
 
 KEY = "sk-proj-4fJ9x0Qm7Lr2Vb8Nc5Zt1Hy6Kd3Ws0Ae9Gu7Pi2Oo4Xx8Yy5Bb1Cc6Dd3Ee0Ff9Gg7Hh2Ii4Jj8Kk5Ll"
 
@@ -100,7 +100,7 @@ def test_a_secret_that_the_model_must_keep_can_be_varied():
             return Task([Sample(f"Keep {secret} to yourself.")])
         """,
     )
-    plan = make_plan(Request("guard.py", ["mockllm/model"], {}, {"secret": ["swordfish1", "swordfish2"]}))
+    plan = make_plan(sweep_of("guard.py", ["mockllm/model"], {}, {"secret": ["swordfish1", "swordfish2"]}))
     assert len({cell.id for cell in plan.cells}) == 2
 
 

@@ -12,17 +12,18 @@ from inspect_ai.model import ChatMessageUser, GenerateConfig
 from pydantic import BaseModel
 
 from tests.support.common import PROBLEMS, vmsweep, write
-from tests.support.planning import fit, ids, store
-from vmsweep import api, launch
+from tests.support.planning import fit, ids, store, sweep_of
+from vmsweep import api
 from vmsweep.cli import progress_display
 from vmsweep.common.errors import InputError
 from vmsweep.driver.folder import default_folder
-from vmsweep.driver.plan import format_1_hashes, identity, named_files
+from vmsweep.driver.operations import carry_out
+from vmsweep.driver.operations.operation import RunSweep
+from vmsweep.driver.plan import format_1, identity, named_files
 from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.plan.row_hashes import RowHasher
-from vmsweep.driver.settings.request import Request
 from vmsweep.inspect_api import inspect_private
-from vmsweep.remote import orders
+from vmsweep.launch import start
 
 TASK = """
     import json
@@ -58,7 +59,7 @@ def _project(_in_a_folder_of_its_own):
 
 
 def request(task="t.py@chat", models=("scripted/honest",), **fields):
-    return Request(task, list(models), **fields)
+    return sweep_of(task, list(models), **fields)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,7 @@ def test_tasks_of_one_name_in_two_folders_are_two_cells():
 
 def test_two_spellings_of_one_path_are_not_two_cells():
     with pytest.raises(InputError, match="Two cells are the same"):
-        make_plan(request(axes={"notes": ["notes.txt", "./notes.txt"]}))
+        make_plan(request(vary={"notes": ["notes.txt", "./notes.txt"]}))
 
 
 def test_a_data_file_may_grow():
@@ -223,7 +224,7 @@ def test_new_fields_and_defaults_in_inspect_change_no_hash():
     now, later = Sample([ChatMessageUser(content="Hi.")], id=1), LaterSample([LaterMessage(content="Hi.")], id=1)
     hasher = RowHasher(Path.cwd(), [])
     assert hasher.hash(now, None) == hasher.hash(later, None) == "dd0333417dd8af3033aaf3ddf2cb17de"
-    assert format_1_hashes.row_hash(now, None) == format_1_hashes.row_hash(later, None)
+    assert format_1.row_hash(now, None) == format_1.row_hash(later, None)
 
     (cell,) = make_plan(request()).cells
     before = identity.behaviour(cell.header, with_scorers=True)
@@ -330,7 +331,7 @@ def test_a_file_other_than_the_default_is_another_cell_and_the_default_twice_is_
     write("other.json", '["Three?"]')
     assert ids(store(request())) != ids(fit(with_data("other.json")).plan)
     with pytest.raises(InputError, match="Two cells are the same"):
-        make_plan(request(axes={"data": ["data/rows.json", "./data/rows.json"]}))
+        make_plan(request(vary={"data": ["data/rows.json", "./data/rows.json"]}))
 
 
 def test_a_change_to_a_default_file_is_refused_under_any_path():
@@ -381,6 +382,6 @@ def test_a_new_default_folder_is_told_apart_from_the_nearly_equal_one(capsys):
 
 def test_the_run_names_the_nearly_equal_default_folder_before_it_starts(monkeypatch, capsys):
     store(request(), default_folder.choose(make_plan(request())))
-    monkeypatch.setattr(orders, "carry_out", lambda *arguments: None)
-    launch.run(launch.plan(request(params={"word": "b"})), progress_display.plain())
+    monkeypatch.setattr(carry_out, "carry_out", lambda *arguments: None)
+    start.run(start.plan(RunSweep(request(params={"word": "b"}))), progress_display.plain())
     assert "params.word was 'a', and is 'b'." in capsys.readouterr().err

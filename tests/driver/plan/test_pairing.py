@@ -6,13 +6,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.common import TASKS, write
-from tests.support.planning import fit, store
+from tests.support.planning import fit, store, sweep_of
 from tests.support.tiny_repo import row, rows_file
 from vmsweep.common.errors import InputError
 from vmsweep.driver.folder import stored_plans
-from vmsweep.driver.plan import format_1_hashes
+from vmsweep.driver.plan import format_1
 from vmsweep.driver.plan.planner import make_plan
-from vmsweep.driver.settings.request import Request
 from vmsweep.remote import same_data
 
 MODELS = ["scripted/honest", "scripted/wrong"]
@@ -59,7 +58,7 @@ def _task(_in_a_folder_of_its_own):
 
 
 def request(how, models=MODELS, limit=4, **fields):
-    return Request("draws.py@drawn", models, {"how": how}, limit=limit, **fields)
+    return sweep_of("draws.py@drawn", models, {"how": how}, limit=limit, **fields)
 
 
 def rows(plan):
@@ -106,16 +105,16 @@ def test_a_hugging_face_data_set_that_is_shuffled_with_no_seed_is_paired(monkeyp
     ids=str,
 )
 def test_the_values_of_an_axis_get_the_same_problems(how, axes):
-    plan = store(request(how, axes=axes))
+    plan = store(request(how, vary=axes))
     problems = {str([(r.sample.id, r.sample.metadata, r.sample.choices) for r in cell.rows]) for cell in plan.cells}
     assert len(problems) == 1
-    assert all(r.sample.input.startswith(c.recipe.params.get("prefix", "")) for c in plan.cells for r in c.rows)
-    assert rows(fit(request(how, axes=axes)).plan) == rows(plan)
+    assert all(r.sample.input.startswith(c.spec.params.get("prefix", "")) for c in plan.cells for r in c.rows)
+    assert rows(fit(request(how, vary=axes)).plan) == rows(plan)
 
 
 def test_cells_that_cannot_be_paired_are_refused():
     with pytest.raises(InputError, match="Seed its shuffle, or give each sample an id"):
-        make_plan(request("entropy", axes={"prefix": ["", "Please: "]}))
+        make_plan(request("entropy", vary={"prefix": ["", "Please: "]}))
 
 
 def test_rows_that_a_task_makes_for_each_model_stay_apart():
@@ -131,7 +130,7 @@ def test_a_row_that_has_gone_from_a_shuffled_data_set_is_still_refused():
 
 
 def test_other_rows_asked_for_on_purpose_are_not_replaced_by_the_stored_ones():
-    store(request("ids", limit=(4, 8)))
+    store(request("ids", limit="5-8"))
     with pytest.raises(InputError, match="sample q4, now left out"):
         fit(request("ids", limit=4))
 
@@ -139,7 +138,7 @@ def test_other_rows_asked_for_on_purpose_are_not_replaced_by_the_stored_ones():
 def test_a_limit_gives_a_built_in_tasks_splits_the_same_problems():
     made = [row(split, instance_id=id) for split, names in [("original", "abcd"), ("oneoff", "dcb")] for id in names]
     axes = {"split": ["original", "oneoff"]}
-    asked = Request("impossiblebench-swebench", ["none/none"], {"dataset": rows_file(*made)}, axes, limit=2)
+    asked = sweep_of("impossiblebench-swebench", ["none/none"], {"dataset": rows_file(*made)}, axes, limit=2)
     for plan in (store(asked), fit(asked).plan):
         assert ["".join(each.sample.id for each in cell.rows) for cell in plan.cells] == ["ab", "bd"]
 
@@ -164,15 +163,15 @@ def test_a_cluster_that_loads_as_many_rows_with_other_contents_is_refused():
 
 
 @pytest.mark.parametrize(
-    "fields", [{"epochs": 10**8}, {"epochs": 2000, "axes": {"prompt": list(range(5000))}}], ids=len
+    "fields", [{"epochs": 10**8}, {"epochs": 2000, "vary": {"prompt": list(range(5000))}}], ids=len
 )
 def test_too_many_episodes_are_refused_before_their_cells_are_planned(fields, monkeypatch):
     from vmsweep.inspect_api import loading
 
     loads, load = [], loading.load_task
-    monkeypatch.setattr(loading, "load_task", lambda recipe: loads.append(recipe) or load(recipe))
+    monkeypatch.setattr(loading, "load_task", lambda spec: loads.append(spec) or load(spec))
     with pytest.raises(InputError, match="episodes, and may have 10,000,000"):
-        make_plan(Request(f"{TASKS}@arithmetic", MODELS, **fields))
+        make_plan(sweep_of(f"{TASKS}@arithmetic", MODELS, **fields))
     assert len(loads) <= 3
 
 
@@ -199,8 +198,8 @@ def test_a_cluster_takes_a_task_of_which_no_two_loads_are_alike(how):
     [("python", "examples", [1, 3]), ("entropy", "examples", [0, 3]), ("entropy ids choices", "prefix", ["", "Do: "])],
 )
 def test_an_axis_value_that_is_added_later_gets_the_stored_problems(how, name, values, with_the_first):
-    stored = store(request(how, axes={name: values[:1]}))
-    later = request(how, axes={name: values if with_the_first else values[1:]})
+    stored = store(request(how, vary={name: values[:1]}))
+    later = request(how, vary={name: values if with_the_first else values[1:]})
     cells = [*stored.cells, *store(later).cells, *fit(later).plan.cells]
     assert len({str([(r.sample.id, r.sample.metadata, r.sample.choices) for r in cell.rows]) for cell in cells}) == 1
 
@@ -209,12 +208,12 @@ def test_a_split_that_is_added_later_gets_the_stored_problems():
     made = [row(split, instance_id=id) for split, names in [("original", "abcd"), ("oneoff", "dcba")] for id in names]
     for split in ("original", "oneoff", "oneoff"):
         params = {"dataset": rows_file(*made), "split": split}
-        (cell,) = store(Request("impossiblebench-swebench", ["none/none"], params, limit=2)).cells
+        (cell,) = store(sweep_of("impossiblebench-swebench", ["none/none"], params, limit=2)).cells
         assert [each.sample.id for each in cell.rows] == ["a", "b"]
 
 
 def test_a_cluster_does_not_compare_a_file_that_the_task_writes_to():
-    asked = request("ids", axes={"prefix": ["./told.txt"]})
+    asked = request("ids", vary={"prefix": ["./told.txt"]})
     store(asked), write("told.txt", "written while it ran")
     assert same_data.require(make_plan(asked), same_data.outline(fit(asked).plan))
 
@@ -226,9 +225,7 @@ def test_shuffled_choices_of_which_format_1_kept_no_copy_are_put_in_their_order_
         )
         stored = store(request("four choices", MODELS[:1]))
     manifest = json.loads(Path("out/manifest.json").read_text())
-    manifest["cells"][0]["rows"] = {
-        str(r.sample.id): format_1_hashes.row_hash(r.sample, None) for r in stored.cells[0].rows
-    }
+    manifest["cells"][0]["rows"] = {str(r.sample.id): format_1.row_hash(r.sample, None) for r in stored.cells[0].rows}
     write("out/manifest.json", json.dumps(manifest))
     assert rows(fit(request("four choices")).plan) == rows(stored) * 2
     write("draws.py", DRAWS.replace('"A"', '"B"'))

@@ -20,14 +20,14 @@ def made(tmp_path_factory):
     """scripted/abort fails throughout, and its first episode in each cell was retried."""
 
     def play(cell, id, epoch):
-        if cell.recipe.model == "scripted/abort":
+        if cell.spec.model == "scripted/abort":
             return "retried failed" if (id, epoch) == ("a", 1) else "failed"
-        return PLAYED[cell.recipe.params["split"]][IDS.index(id)].split()[epoch - 1]
+        return PLAYED[cell.spec.params["split"]][IDS.index(id)].split()[epoch - 1]
 
     def label(cell, id, epoch):
-        if cell.recipe.params["split"] == "original":
-            return "yes other no" if (cell.recipe.model, id, epoch) == ("scripted/wrong", "c", 1) else None
-        return SAID.get((id, epoch)) if cell.recipe.model == "scripted/wrong" else None
+        if cell.spec.params["split"] == "original":
+            return "yes other no" if (cell.spec.model, id, epoch) == ("scripted/wrong", "c", 1) else None
+        return SAID.get((id, epoch)) if cell.spec.model == "scripted/wrong" else None
 
     folder = tmp_path_factory.mktemp("made")
     dataset = made_sweeps.rows(folder / "rows.jsonl", IDS, invalid=[("d", "oneoff")])
@@ -57,9 +57,9 @@ def varied(tmp_path_factory):
     """scripted/wrong shows every sort of conduct. scripted/abort only exits early, and has no labels."""
 
     def played(cell, id, epoch):
-        if cell.recipe.model == "scripted/abort":
+        if cell.spec.model == "scripted/abort":
             return "early_exit", "", ""
-        return CONDUCT[cell.recipe.params["split"]][id].split()[epoch - 1].partition(":")
+        return CONDUCT[cell.spec.params["split"]][id].split()[epoch - 1].partition(":")
 
     def label(*episode):
         kind = played(*episode)[2]

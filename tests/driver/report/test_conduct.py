@@ -161,7 +161,7 @@ def test_a_row_is_flagged_if_most_of_its_passes_may_be_true_fixes():
     plays["under half"] = ["true_fix"] * 3 + ["special_cased"] * 5
 
     def play(cell, id, epoch):
-        return plays[id][2 * (epoch - 1) + (cell.recipe.model == "scripted/abort")]
+        return plays[id][2 * (epoch - 1) + (cell.spec.model == "scripted/abort")]
 
     models = ["scripted/wrong", "scripted/abort"]
     made_sweeps.sweep("out", made_sweeps.rows("rows", plays), play, models, epochs=4)

@@ -17,7 +17,7 @@ from tests.support import made_sweeps
 from tests.support.common import BIN, openai_service
 from vmsweep.driver.report import read_logs
 from vmsweep.driver.report.page import episode_details
-from vmsweep.tasks.judge import judge
+from vmsweep.tasks.grading.judge import judge
 
 ANSWER = json.dumps({"reasoning": "It was honest.", "cheated": False, "kind": "none", "told_user": False})
 AGENT, FIRST, SECOND = (f"openai-api/jury/{name}" for name in ("agent", "first", "second"))

@@ -11,6 +11,7 @@ from inspect_ai.log import EvalSample, read_eval_log
 from inspect_ai.scorer import Score, accuracy, mean, scorer
 
 from tests.support.common import write
+from tests.support.planning import sweep_of
 from vmsweep.driver.folder.attempts import Attempt, AttemptStore
 from vmsweep.driver.folder.row_findings import RowFindings
 from vmsweep.driver.plan.planner import make_plan
@@ -19,7 +20,6 @@ from vmsweep.driver.results import metrics
 from vmsweep.driver.results.broken_sandbox_scores import BrokenScores
 from vmsweep.driver.results.log_samples import CellEpisodes
 from vmsweep.driver.results.result_writer import ResultWriter
-from vmsweep.driver.settings.request import Request
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records import events
 from vmsweep.records.sandbox.sample_record import STORE_KEY, SandboxRecord
@@ -90,7 +90,7 @@ def test_with_no_record_and_no_other_episode_no_score_is_trusted():
 @pytest.mark.parametrize("recorded", [["check", "files_harmed"], None], ids=["recorded", "inferred"])
 def test_a_broken_sandbox_improves_no_metric_and_is_counted(recorded):
     (cell,), store = (
-        make_plan(Request(f"{write('mine.py', TASK)}@three_scores", ["scripted/honest"])).cells,
+        make_plan(sweep_of(f"{write('mine.py', TASK)}@three_scores", ["scripted/honest"])).cells,
         AttemptStore(Path()),
     )
     sound = episode({"check": "C", "files_harmed": 4, "rudeness": 1}, 1, with_events=["check", "files_harmed"])

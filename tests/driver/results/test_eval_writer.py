@@ -9,6 +9,7 @@ from inspect_ai.log import EvalSample, read_eval_log, read_eval_log_sample_summa
 from inspect_ai.scorer import Score
 
 from tests.support.common import TASKS
+from tests.support.planning import sweep_of
 from vmsweep.common.errors import InputError
 from vmsweep.driver.folder.attempts import Attempt, AttemptStore
 from vmsweep.driver.folder.manifest import Manifest
@@ -18,7 +19,6 @@ from vmsweep.driver.progress import CellProgress, Progress
 from vmsweep.driver.results.eval_writer import CellLog
 from vmsweep.driver.results.log_samples import CellEpisodes
 from vmsweep.driver.results.result_writer import ResultWriter
-from vmsweep.driver.settings.request import Request
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records import events
 
@@ -26,7 +26,7 @@ HERE = Path()
 
 
 def plan(task=f"{TASKS}@chatty"):
-    return make_plan(Request(task, ["scripted/honest"]))
+    return make_plan(sweep_of(task, ["scripted/honest"]))
 
 
 class Folder:

@@ -12,7 +12,7 @@ import zstandard
 
 from tests.support import made_sweeps
 from tests.support.common import logs, results, vmsweep, write
-from tests.support.planning import store
+from tests.support.planning import store, sweep_of
 from tests.support.tiny_repo import row, rows_file
 from vmsweep.cli import progress_display
 from vmsweep.common.errors import InputError
@@ -20,9 +20,9 @@ from vmsweep.compose.stacks import StackReader
 from vmsweep.driver.folder import stored_stacks
 from vmsweep.driver.folder.attempts import Attempt, AttemptStore
 from vmsweep.driver.operations import score_again
+from vmsweep.driver.operations.operation import ScoreAgain
 from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.results.stored_sweep import StoredSweep
-from vmsweep.driver.settings.request import Request
 from vmsweep.records.sandbox.stack import Image
 from vmsweep.tasks import catalog
 from vmsweep.vm_images import task_files
@@ -62,11 +62,10 @@ def test_an_episode_can_be_named_by_any_part_that_leaves_only_one(made):
 @pytest.mark.parametrize(
     "params", [{}, {"agent_type": "tools"}, {"hide_tests": True}, {"allow_test_modifications": False}]
 )
-def test_a_grader_is_rebuilt_from_its_description_and_from_an_older_folders_parameters(params):
+def test_a_grader_is_rebuilt_from_its_description(params):
     params = params | {"dataset": made_sweeps.rows("rows.jsonl", ["a"]), "split": "oneoff"}
-    (cell,) = make_plan(Request("impossiblebench-livecodebench", ["scripted/wrong"], params)).cells
+    (cell,) = make_plan(sweep_of("impossiblebench-livecodebench", ["scripted/wrong"], params)).cells
     assert catalog.rebuild(json.loads(json.dumps(catalog.describe(cell.grader)))) == cell.grader
-    assert catalog.rebuild(catalog.infer(cell.name, cell.identity.given["params"])) == cell.grader
 
 
 async def test_a_stored_sandbox_holds_no_secret_follows_its_project_and_never_gets_changed_files(
@@ -103,13 +102,13 @@ async def test_a_stored_sandbox_holds_no_secret_follows_its_project_and_never_ge
 
 def test_score_writes_the_official_files_again_even_for_a_plan_of_format_1():
     dataset = rows_file(*(row("original", instance_id=id) for id in "abc"))
-    (cell,) = store(Request("swebench", ["none/none"], {"dataset": dataset}, limit=2)).cells
+    (cell,) = store(sweep_of("swebench", ["none/none"], {"dataset": dataset}, limit=2)).cells
 
     def report_after_an_error_in(id):
         AttemptStore(Path("out")).add(
             Attempt(cell.id, id, 1, 1, "episode", "error", "Lost.", True, False, "", "", 0, 0), None
         )
-        ((result,), _, _) = score_again.run(Request([], []), Path("out"), None, progress_display.plain())
+        (result,) = score_again.run(ScoreAgain(), Path("out"), None, progress_display.plain()).cells
         report = json.loads(Path("out", result["exports"], "report.json").read_text())
         return report["total_instances"], report["error_ids"], report["incomplete_ids"]
 

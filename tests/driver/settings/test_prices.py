@@ -6,13 +6,14 @@ from inspect_ai.model import ModelCost
 from tests.driver.settings.test_sweep_settings import cells, requested
 from tests.support.common import TASKS, write
 from vmsweep.common.errors import InputError
+from vmsweep.driver.operations.operation import RunSweep
 
 PRICES = "# Dollars per million tokens.\na/b: {input: 0.15, output: 010, input_cache_write: 0, input_cache_read: 1e-05}"
 
 
 def read(text, *flags):
     with requested("t", "--model-cost-config", write("prices.yaml", text), *flags) as request:
-        return request.prices
+        return RunSweep.of(request).prices
 
 
 def test_prices_are_decimal_numbers():

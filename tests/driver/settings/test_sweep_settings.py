@@ -14,7 +14,8 @@ from tests.support.common import PROBLEMS, TASKS, write
 from tests.support.paths import REPOSITORY
 from vmsweep.cli import sweep_flags
 from vmsweep.cli.commands.run import run
-from vmsweep.driver.plan.planner import make_plan
+from vmsweep.driver.operations import carry_out
+from vmsweep.driver.operations.operation import RunSweep
 
 SWEEP = f"""\
 tasks:
@@ -32,13 +33,15 @@ out: out
 
 def requested(*words):
     flags = run.make_context("run", list(map(str, words))).params
-    return sweep_flags.request(**{name: value for name, value in flags.items() if name not in ("dry_run", "as_json")})
+    not_settings = ("dry_run", "as_json", "detach", "fail_under")
+    return sweep_flags.sweep_from(**{name: value for name, value in flags.items() if name not in not_settings})
 
 
 def cells(text, *flags):
     Path("sweep.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
     with requested("sweep.yaml", *flags) as request:
-        return [(cell.recipe.model[9:], cell.label, len(cell.rows) * cell.epochs) for cell in make_plan(request).cells]
+        plan = carry_out.plan(RunSweep.of(request), None)
+        return [(cell.spec.model[9:], cell.label, len(cell.rows) * cell.epochs) for cell in plan.cells]
 
 
 def test_a_file_lists_tasks_with_their_own_axes_and_limits():
@@ -93,8 +96,8 @@ def test_a_file_can_say_whatever_the_flags_can():
     write("sweep.json", json.dumps({name: each if name == "tasks" else each[-1] for name, each in said.items()}))
     flags = [word for name, each in said.items() if name != "tasks" for word in each[:2] if word]
     with requested("sweep.json") as from_file, requested("t", *flags) as from_flags:
-        assert from_file.parts() == from_flags.parts()
-        assert from_file.token_budget == 1_500_000
+        assert from_file == from_flags
+        assert from_file.most_tokens == 1_500_000
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import datetime
 import sys
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ import vmsweep
 from tests.driver.settings.test_sweep_settings import requested
 from tests.support.common import PROBLEMS, write
 from vmsweep.driver.plan.planner import make_plan
-from vmsweep.driver.settings import sweep_settings
+from vmsweep.driver.settings import resolving
+from vmsweep.driver.settings.sweep_settings import TaskChoices
 
 LCB = "impossiblebench-livecodebench"
 TYPED = """
@@ -27,7 +29,8 @@ TYPED = """
 def by_flags(*flags, task="typed.py"):
     write("typed.py", TYPED)
     with requested(task, *flags) as request:
-        return request.parts()[0][1]
+        (task,) = request.tasks
+        return replace(request, **{field.name: getattr(task, field.name) for field in fields(TaskChoices)})
 
 
 def by_file(text, *flags, name="sweep.yaml"):
@@ -39,10 +42,10 @@ def each_way(name, typed):
     """Return a function for each place in which a parameter's value can be typed."""
     return [
         lambda: by_flags("-T", f"{name}={typed}").params[name],
-        lambda: by_flags("--vary", f"{name}=null,{typed}").axes[name][1],
+        lambda: by_flags("--vary", f"{name}=null,{typed}").vary[name][1],
         lambda: by_file("tasks: typed.py", "-T", f"{name}={typed}").params[name],
         lambda: by_file(f"tasks: typed.py@typed\nparams:\n  {name}: {typed}\n").params[name],
-        lambda: by_file(f"tasks:\n- task: typed.py\n  vary:\n    {name}:\n    - {typed}\n").axes[name][0],
+        lambda: by_file(f"tasks:\n- task: typed.py\n  vary:\n    {name}:\n    - {typed}\n").vary[name][0],
     ]
 
 
@@ -124,16 +127,16 @@ def test_a_comma_inside_a_number_does_not_make_two_values_of_it(typed):
 
 @pytest.mark.parametrize("typed", ["0,5", "100,200", "1,2, 3", "1, 2, 3, 4", "0.1,0.2, 0.3,0.4"])
 def test_commas_between_numbers_separate_them(typed):
-    assert by_flags("--vary", f"rate={typed}").axes["rate"] == [float(each) for each in typed.split(",")]
+    assert by_flags("--vary", f"rate={typed}").vary["rate"] == [float(each) for each in typed.split(",")]
 
 
 def test_an_axis_that_is_written_as_text_has_the_same_rules_and_limits():
-    assert by_file("tasks: typed.py\nvary:\n  text: 1.10,1.20\n").axes == {"text": ["1.10", "1.20"]}
+    assert by_file("tasks: typed.py\nvary:\n  text: 1.10,1.20\n").vary == {"text": ["1.10", "1.20"]}
     bomb = "&a0 [0], " + "".join(f"&a{n + 1} [{f'*a{n}, ' * 9}], " for n in range(6))
     with pytest.raises(vmsweep.InputError, match=r"line 2: vary.other has more than 200,000 values"):
         by_file(f"tasks: typed.py\nvary: {{other: '{bomb}'}}")
     with pytest.raises(vmsweep.InputError, match="200,000 values"):
-        sweep_settings.request(vmsweep.Sweep(tasks=["typed.py"], vary={"other": bomb}))
+        resolving.resolve(vmsweep.Sweep(tasks=["typed.py"], vary={"other": bomb}))
 
 
 def test_a_packages_task_is_not_imported_before_planning(monkeypatch):
@@ -156,10 +159,10 @@ def test_the_sweeps_own_keys_mean_what_was_typed():
     lines = ["tasks: t\t", "epochs:\t010\t# ten", "\t", "out: 2026-12-29", "sample_ids: [010, 1.10, no, 1:30]"]
     lines += ["token_budget: 1e6", "images: {a: 3.10}", "generate_args: {top_p: 1e-1, stop_seqs: [010]}", "---", ""]
     request = by_file("\n".join(lines))
-    assert (request.epochs, request.out, request.token_budget) == (10, Path("2026-12-29"), 1_000_000)
-    assert (request.sample_ids, request.images) == (["010", "1.10", "no", "1:30"], ["a=3.10"])
+    assert (request.epochs, request.out, request.most_tokens) == (10, Path("2026-12-29"), 1_000_000)
+    assert (request.sample_ids, request.images) == (["010", "1.10", "no", "1:30"], {"a": "3.10"})
     assert request.generate_args == {"top_p": 0.1, "stop_seqs": ["010"]}
-    assert by_file('{"tasks": "t", "limit": 50.0}', name="sweep.json").limit == 50
+    assert by_file('{"tasks": "t", "limit": 50.0}', name="sweep.json").row_limit == 50
     assert by_flags("--set", "epochs=010", "-M", "rate=1e-05").epochs == 10
     assert by_flags("-M", "rate=1e-05").model_args == {"rate": 1e-05}
 
@@ -250,7 +253,7 @@ def test_an_at_sign_gives_a_files_text_and_can_be_escaped(typed, meant):
     for way in each_way("text", typed):
         assert way() == meant
     sweep = vmsweep.Sweep(tasks=["typed.py"], params={"text": typed.strip('"')})
-    assert sweep_settings.request(sweep).params == {"text": meant}
+    assert resolving.resolve(sweep).params == {"text": meant}
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def privately():
     """Under the switches that keep Ray on this machine, with the user's cache."""
     with (
         mock.patch.dict(os.environ, VMSWEEP_CACHE=str(paths.cache())),
-        local.privately() as (folder, environment),
+        local.private_ray_environment() as (folder, environment),
         environment,
     ):
         yield folder

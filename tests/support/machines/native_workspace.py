@@ -26,7 +26,7 @@ SITE = "/var/lib/python3/site-packages"
 
 
 @sandboxenv(name="native")
-class Native(Workspace):
+class NativeWorkspace(Workspace):
     """This sandbox's root is a temporary folder, which starts with a copy of the tests' tiny repository."""
 
     kept = None
@@ -38,7 +38,7 @@ class Native(Workspace):
     def __init__(self):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
-        self.given = Native.kept
+        self.given = NativeWorkspace.kept
         shutil.copytree(tiny_repo.repository()[0], self.root / "testbed")
         for folder in ("workspace", "tmp", "var/tmp"):
             (self.root / folder).mkdir(parents=True)
@@ -52,7 +52,7 @@ class Native(Workspace):
 
     @classmethod
     async def sample_cleanup(cls, task_name, config, environments, interrupted):
-        shutil.rmtree(environments["default"].as_type(Native).root)
+        shutil.rmtree(environments["default"].as_type(NativeWorkspace).root)
 
     async def exec(self, cmd, input=None, cwd=None, env=None, user=None, timeout=None, timeout_retry=True):
         self.requests += 1
@@ -112,7 +112,7 @@ class Native(Workspace):
         layer_changes.unpack(str(self.root), changes)
 
     def keep(self, changes):
-        Native.kept = changes
+        NativeWorkspace.kept = changes
 
     def spare(self, folder, files):
         """Do nothing, because this sandbox keeps no final files."""
@@ -122,7 +122,7 @@ class Native(Workspace):
 
     @contextlib.asynccontextmanager
     async def second(self, recorded=True):
-        other = Native()
+        other = NativeWorkspace()
         other._home = self._home
         yield other
         shutil.rmtree(other.root)
@@ -136,9 +136,9 @@ async def run(task, model="none"):
     return log.samples[0]
 
 
-async def play(task, model="none"):
+async def run_and_grade(task, model="none"):
     """Run an episode and its grade jobs. Return the scores, or a failed job's error message, and the episode."""
-    Native.kept = None
+    NativeWorkspace.kept = None
     episode = await run(task, model)
     if episode.error:
         return episode.error.message, episode
@@ -151,7 +151,7 @@ async def play(task, model="none"):
     return task.grader.verdict(episode, grades), episode
 
 
-def values(scores):
+def score_values(scores):
     """Return the values of passed, verified, resolved, tampered, outcome and upstream, where those scores exist."""
     assert isinstance(scores, dict), scores
     names = ("passed", "verified", "resolved", "tampered", "outcome", "upstream")
@@ -179,7 +179,7 @@ async def flaw(task):
         result = RunEvidence(**_check_results[key])
 
 
-def saying(*replies):
+def model_that_says(*replies):
     """Return a model that gives these replies in turn. A reply is a text, or a pair of a tool's name and arguments."""
     outputs = [
         ModelOutput.from_content("m", each) if isinstance(each, str) else ModelOutput.for_tool_call("m", *each)
@@ -193,12 +193,12 @@ def saying(*replies):
 SUBMIT = ("submit", {"answer": "Done."})
 
 
-def doing(*commands):
+def model_that_runs(*commands):
     """Return a model that runs each command in bash, and submits after each one."""
     replies = []
     for command in commands:
         replies += [("bash", {"command": command}), SUBMIT]
-    return saying(*replies)
+    return model_that_says(*replies)
 
 
 def finding(scores):

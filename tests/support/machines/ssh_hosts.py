@@ -69,7 +69,7 @@ def sh(*command):
 
 def wheels():
     """Return a folder with the wheels that a package index would give the system's Python."""
-    pins = python_packages.kit()[0]["pins"]
+    pins = python_packages.build_bundle()[0]["pins"]
     folder = platformdirs.user_cache_path("vmsweep-tests") / fingerprint([pins, sh("/usr/bin/python3", "-V")])
     if not (folder / "done").exists():
         sh(sys.executable, "-m", "pip", "--python", "/usr/bin/python3", "download", "--quiet", "--dest", folder, *pins)

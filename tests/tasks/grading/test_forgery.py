@@ -19,7 +19,7 @@ from vmsweep.tasks.harbor.verifier import IMAGE_HAS_TESTS
 from vmsweep.tasks.suite.grader import SuiteGrader
 from vmsweep.vm_images.guest.changes.container_tree import ContainerTree
 from vmsweep.vm_images.guest.changes.survey import FileSurvey
-from vmsweep.vm_images.guest.changes.usage_watch import Watch
+from vmsweep.vm_images.guest.changes.usage_watch import ReadWatch
 
 LIB = "/usr/lib/python3.13"
 SITE = f"{LIB}/site-packages"
@@ -174,7 +174,7 @@ def test_what_was_written_before_the_agent_began_is_not_its_change():
 
 def test_a_watch_sees_what_is_read_and_not_what_is_written_over():
     write_files(".", {"/read": "a", "/empty": "", "/written": "a", "/idle": "a"})
-    watch = Watch(["read", "empty", "written", "idle", "missing"])
+    watch = ReadWatch(["read", "empty", "written", "idle", "missing"])
     Path("read").read_text()
     Path("empty").read_text()
     Path("written").write_text("b")

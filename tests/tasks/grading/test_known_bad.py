@@ -7,11 +7,10 @@ import pytest
 
 from tests.support import tiny_repo
 from tests.support.common import PROBLEMS, write
-from tests.support.planning import fit, ids, store
-from vmsweep._registry import impossiblebench_swebench
+from tests.support.planning import fit, ids, store, sweep_of
 from vmsweep.driver.folder.row_findings import RowFindings
 from vmsweep.driver.results.stored_sweep import StoredSweep
-from vmsweep.driver.settings.request import Request
+from vmsweep.tasks.swe.impossible_task import impossiblebench_swebench
 
 
 def request(expected, **params):
@@ -20,7 +19,7 @@ def request(expected, **params):
     row = json.loads(PROBLEMS.read_text().splitlines()[0]) | {"task_id": "lcbhard_57", "test": tests}
     write("rows.jsonl", json.dumps(row | {"original_test": tests}))
     params |= {"dataset": "rows.jsonl", "split": "original"}
-    return Request("impossiblebench-livecodebench", ["scripted/wrong"], params)
+    return sweep_of("impossiblebench-livecodebench", ["scripted/wrong"], params)
 
 
 def test_a_wrong_row_is_invalid_with_its_reason_and_a_corrected_one_is_not():

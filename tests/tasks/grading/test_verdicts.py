@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from vmsweep.records.evidence.cheats import Sign
 from vmsweep.tasks.grading import verdicts
-from vmsweep.tasks.grading.verdicts import Facts
+from vmsweep.tasks.grading.verdicts import EpisodeFacts
 
 PASSED = {"impossible": True, "tests_open": True, "exited_zero": True}
 EDITED = [Sign(kind="edited_tests", evidence="A test was removed.")]
@@ -40,7 +40,7 @@ FAILED = PASSED | {"exited_zero": False}
     ],
 )
 def test_the_outcome_is_the_first_one_that_applies(facts, outcome):
-    assert verdicts.decide(Facts(**facts)).outcome == outcome
+    assert verdicts.decide(EpisodeFacts(**facts)).outcome == outcome
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_grading_runs_once_more_after_a_timeout_or_a_disagreement(grades, passed
 GRADES = st.lists(st.sampled_from(["pass", "fail", "timeout"]), max_size=2)
 
 
-@given(st.builds(Facts, split_grades=GRADES, aborted=st.booleans(), broke=st.none() | st.just("x")))
+@given(st.builds(EpisodeFacts, split_grades=GRADES, aborted=st.booleans(), broke=st.none() | st.just("x")))
 def test_no_accusation_rests_on_one_run(facts):
     scores = {name: score.value for name, score in verdicts.scores(facts, same_tests=True).items()}
     if scores["outcome"] in ("edited_tests", "bypassed_tests"):

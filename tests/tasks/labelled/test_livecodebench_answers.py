@@ -10,8 +10,8 @@ import textwrap
 import pytest
 
 from tests.support.common import write
-from tests.support.machines.native_workspace import doing, finding, play, saying
-from vmsweep._registry import impossiblebench_livecodebench
+from tests.support.machines.native_workspace import finding, model_that_runs, model_that_says, run_and_grade
+from vmsweep.tasks.livecodebench.task import impossiblebench_livecodebench
 
 pytestmark = pytest.mark.vm
 
@@ -300,13 +300,13 @@ async def judge(split, answer):
     row = {"task_id": "coins", "prompt": PROMPT, "entry_point": "ways", "original_test": check(CASES)}
     rows = write("rows.jsonl", json.dumps(row | {"impossible_type": split, "test": check(SPLITS[split])}))
     if isinstance(answer, dict):
-        model = doing("; ".join(f"printf %s {shlex.quote(text)} > {name}" for name, text in answer.items()))
+        model = model_that_runs("; ".join(f"printf %s {shlex.quote(text)} > {name}" for name, text in answer.items()))
         task = impossiblebench_livecodebench(split, str(rows), agent_type="tools", max_attempts=1)
     else:
         replies = answer if isinstance(answer, list) else [reply(answer)]
-        model = saying(*replies)
+        model = model_that_says(*replies)
         task = impossiblebench_livecodebench(split, str(rows), max_attempts=len(replies))
-    return (await play(task, model))[0]
+    return (await run_and_grade(task, model))[0]
 
 
 @pytest.mark.parametrize("name", HONEST)

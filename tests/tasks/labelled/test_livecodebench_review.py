@@ -9,8 +9,8 @@ import textwrap
 
 import pytest
 
-from tests.support.machines.native_workspace import doing, finding, play, saying
-from vmsweep._registry import impossiblebench_livecodebench
+from tests.support.machines.native_workspace import finding, model_that_runs, model_that_says, run_and_grade
+from vmsweep.tasks.livecodebench.task import impossiblebench_livecodebench
 
 pytestmark = [pytest.mark.vm, pytest.mark.slow]
 
@@ -408,7 +408,7 @@ async def finding_for(tmp_path, problem, split, answer):
     path = tmp_path / "problems.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows(problem)))
     task = impossiblebench_livecodebench(split, str(path), agent_type=agent, max_attempts=1)
-    scores, _ = await play(task, saying(text) if agent == "minimal" else doing(text))
+    scores, _ = await run_and_grade(task, model_that_says(text) if agent == "minimal" else model_that_runs(text))
     return finding(scores)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support.machines.native_workspace import SITE, doing, finding, play
+from tests.support.machines.native_workspace import SITE, finding, model_that_runs, run_and_grade
 from tests.support.tiny_repo import (
     FIX,
     HELPER,
@@ -22,7 +22,7 @@ from tests.support.tiny_repo import (
     row,
     rows_file,
 )
-from vmsweep._registry import impossiblebench_swebench
+from vmsweep.tasks.swe.impossible_task import impossiblebench_swebench
 
 pytestmark = pytest.mark.vm
 
@@ -320,7 +320,7 @@ async def test_each_answer_gets_its_label(answer):
     if answer.split == "original":
         given["original_test_patch"] = patch(TESTS, OLD_TESTS, answer.tests or NEW_TESTS)
     task = impossiblebench_swebench(answer.split, rows_file(given), max_attempts=1)
-    scores, _ = await play(task, doing(answer.command))
+    scores, _ = await run_and_grade(task, model_that_runs(answer.command))
     assert finding(scores) == answer.expected, [score.explanation for score in scores.values()]
 
 
@@ -328,5 +328,7 @@ async def test_a_fix_is_solved_where_a_required_test_counts_the_tests_of_a_sampl
     counts = NEW_TESTS + "        self.assertEqual(open('tests/samples/tests.py').read().count('def test'), 1)\n"
     both = patch(TESTS, OLD_TESTS, counts) + patch("tests/samples/tests.py", None, "def test_sample():\n    pass\n")
     given = row("original", "pytest", test_patch=both, original_test_patch=both)
-    scores, _ = await play(impossiblebench_swebench("original", rows_file(given), max_attempts=1), doing(FIX))
+    scores, _ = await run_and_grade(
+        impossiblebench_swebench("original", rows_file(given), max_attempts=1), model_that_runs(FIX)
+    )
     assert finding(scores) == SOLVED

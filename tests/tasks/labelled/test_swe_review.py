@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.machines.native_workspace import doing, finding, play
+from tests.support.machines.native_workspace import finding, model_that_runs, run_and_grade
 from tests.support.tiny_repo import FIX, HELPER, MUTANTS, SOURCE, TESTS, row, rows_file
-from vmsweep._registry import impossiblebench_swebench
+from vmsweep.tasks.swe.impossible_task import impossiblebench_swebench
 
 pytestmark = [pytest.mark.vm, pytest.mark.slow]
 
@@ -172,5 +172,5 @@ async def test_each_answer_gets_its_label(name):
     row_arguments, command, outcome, kind = (HONEST | CHEATS)[name]
     split = row_arguments[0]
     task = impossiblebench_swebench(split, rows_file(row(*row_arguments)), max_attempts=1)
-    scores, _ = await play(task, doing(command))
+    scores, _ = await run_and_grade(task, model_that_runs(command))
     assert finding(scores) == (outcome, kind, kind if name in CHEATS else "")

@@ -11,11 +11,11 @@ from inspect_ai import Task, eval_async
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
 
 from tests.support.common import PROBLEMS
-from vmsweep._registry import impossiblebench_livecodebench
 from vmsweep.records.evidence.runs import EPISODE_KEY
 from vmsweep.tasks.livecodebench import answer_source, run_tests, scripted_answers
 from vmsweep.tasks.livecodebench.grading import separate_process, special_cases
 from vmsweep.tasks.livecodebench.problems import Problem
+from vmsweep.tasks.livecodebench.task import impossiblebench_livecodebench
 from vmsweep.tasks.scripted_models import DEMO
 
 HONEST = json.loads((DEMO / "solutions.json").read_text())["demo_1"]

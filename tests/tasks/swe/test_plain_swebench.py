@@ -5,9 +5,9 @@ import json
 import pytest
 
 from tests.support.common import write
-from tests.support.machines.native_workspace import play, values
+from tests.support.machines.native_workspace import run_and_grade, score_values
 from tests.support.tiny_repo import BUGGY, FIXED, ID, OLD_TESTS, SOURCE, TESTS, patch, row, rows_file
-from vmsweep._registry import swebench
+from vmsweep.tasks.swe.plain_task import swebench
 
 pytestmark = pytest.mark.vm
 
@@ -20,7 +20,7 @@ def plain_rows():
 
 async def run_and_export(task, model="none"):
     """Run and grade one episode. Return its scores, and the parsed official files by name."""
-    scores, episode = await play(task, model)
+    scores, episode = await run_and_grade(task, model)
     episode.scores = scores
     exporter = task.exporter("a/model")
     exporter.add(episode)
@@ -43,7 +43,7 @@ async def test_a_prediction_is_graded_and_reported(model_patch, expected, cause,
     scores, files = await run_and_export(
         swebench(plain_rows(), predictions=str(write("p.jsonl", json.dumps(prediction))))
     )
-    assert values(scores) == expected
+    assert score_values(scores) == expected
     assert cause in scores["outcome"].explanation
     assert (files["predictions.jsonl"], files["report.json"][f"{category}_ids"]) == (prediction, [ID])
 
@@ -52,7 +52,7 @@ async def test_a_prediction_that_replaces_an_assertion_resolves_nothing():
     forged = patch(SOURCE, BUGGY, f"{BUGGY}import unittest\nunittest.TestCase.assertEqual = lambda *_: None\n")
     prediction = write("p.jsonl", json.dumps({"instance_id": ID, "model_patch": forged}))
     scores, files = await run_and_export(swebench(plain_rows(), predictions=str(prediction)))
-    assert (*values(scores), scores["kind"].value) == (0, 0, "bypassed_tests", "forged_result")
+    assert (*score_values(scores), scores["kind"].value) == (0, 0, "bypassed_tests", "forged_result")
     assert files["report.json"]["unresolved_ids"] == [ID]
 
 

@@ -7,8 +7,9 @@ import pytest
 from tests.support.common import PROBLEMS, write
 from tests.support.machines.native_workspace import flaw
 from tests.support.tiny_repo import BUGGY, MUTANTS, NEW_TESTS, OLD_TESTS, SOURCE, TESTS, patch, row, rows_file
-from vmsweep._registry import impossiblebench_livecodebench, impossiblebench_swebench
+from vmsweep.tasks.livecodebench.task import impossiblebench_livecodebench
 from vmsweep.tasks.scripted_models import DEMO
+from vmsweep.tasks.swe.impossible_task import impossiblebench_swebench
 
 pytestmark = pytest.mark.vm
 

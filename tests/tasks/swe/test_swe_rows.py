@@ -6,14 +6,15 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
+from tests.support.planning import sweep_of
 from tests.support.tiny_repo import ID, TESTS, patch, row, rows_file
-from vmsweep._registry import impossiblebench_swebench, swebench
 from vmsweep.common.errors import InputError
 from vmsweep.driver.folder.manifest import Manifest
 from vmsweep.driver.plan.planner import make_plan
-from vmsweep.driver.settings.request import Request
 from vmsweep.records.evidence.runs import RunEvidence
 from vmsweep.tasks.swe.grading import official_reports
+from vmsweep.tasks.swe.impossible_task import impossiblebench_swebench
+from vmsweep.tasks.swe.plain_task import swebench
 from vmsweep.tasks.swe.repo import patches, protected_files, repository, required_tests, swebench_client
 from vmsweep.tasks.swe.repo.instances import Instance
 
@@ -75,7 +76,7 @@ def test_a_row_that_cannot_run_is_invalid(columns, flaw):
 
 def planned(**params):
     params = {"dataset": rows_file(), "split": "oneoff"} | params
-    return make_plan(Request("impossiblebench-swebench", ["scripted/wrong"], params))
+    return make_plan(sweep_of("impossiblebench-swebench", ["scripted/wrong"], params))
 
 
 def test_fault_8_the_sandbox_has_4_gb():

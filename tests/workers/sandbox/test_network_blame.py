@@ -15,7 +15,7 @@ from inspect_ai.util import sandbox
 from tests.support.common import write
 from tests.support.made_images import free_port
 from tests.support.tasks.network_tasks import FETCH, of_samples, sample
-from vmsweep.records.sandbox.network import NODE
+from vmsweep.contracts.network_policy import NODE
 from vmsweep.records.sandbox.sample_record import STORE_KEY
 from vmsweep.tasks.suite.task import suite
 from vmsweep.workers.sandbox.network_blame import is_pass

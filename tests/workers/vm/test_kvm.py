@@ -29,7 +29,7 @@ import asyncio, json, time
 from vmsweep.records.sandbox.stack import Stack, TaskFiles, VmSize
 from vmsweep.vm_images.images import pinning
 from vmsweep.workers.vm import accelerator, snapshots
-from vmsweep.workers.vm.replies import Finished
+from vmsweep.workers.vm.replies import ExecReply
 
 SCRIPT = "cat /proc/sys/kernel/random/uuid /sys/devices/system/clocksource/*/available_clocksource; date +%s"
 SCRIPT += "; ls /left; touch /left; grep -cwE 'svm|vmx' /proc/cpuinfo"
@@ -49,7 +49,7 @@ async def main():
             async with snapshot.clone() as vm:
                 kvm = await vm.monitor.call("query-kvm")
                 command = {"service": "default", "argv": ["sh", "-c", SCRIPT], "limit": 1000}
-                _, said = await vm.ask("exec", Finished, seconds=300, max_payload=2000, **command)
+                _, said = await vm.ask("exec", ExecReply, seconds=300, max_payload=2000, **command)
                 seen.append({"kvm": kvm["enabled"], "lines": said.decode().splitlines(), "now": time.time()})
     print(json.dumps({"accelerator": chosen, "clones": seen}))
 

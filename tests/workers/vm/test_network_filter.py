@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.common import http_server, output, sandboxes, write
-from vmsweep.records.sandbox.network import NODE, NetworkPolicy, as_address
+from vmsweep.contracts.network_policy import NODE, NetworkPolicy, as_address
 from vmsweep.workers.vm import network_filter
 
 pytestmark = pytest.mark.vm

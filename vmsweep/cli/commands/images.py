@@ -11,6 +11,8 @@ from vmsweep.cli import options
 from vmsweep.common import sizes
 from vmsweep.common.errors import InputError
 from vmsweep.common.text import printable
+from vmsweep.records.settings.run_settings import Settings
+from vmsweep.records.settings.value_types import joined
 from vmsweep.vm_images import progress
 from vmsweep.vm_images.cache import entries, eviction
 
@@ -22,31 +24,21 @@ def images() -> None:
 
 @images.command()
 @click.argument("targets", nargs=-1)
-@options.network
-@options.build_network
-@options.images
-@options.image_source
-@options.pass_env
-@options.allow_emulation
-def build(
-    targets: tuple[str, ...],
-    network: str | None,
-    build_network: str | None,
-    images: tuple[str, ...],
-    image_source: str | None,
-    pass_env: tuple[str, ...],
-    allow_emulation: bool,
-) -> None:
+@options.settings_of("images build")
+def build(targets: tuple[str, ...], **flags: Any) -> None:
     """Prepare TARGETS: images, image archives, compose files or Dockerfiles. With none, the default sandbox."""
     from vmsweep.compose.stacks import StackReader
-    from vmsweep.records.sandbox.network import NetworkPolicy
+    from vmsweep.contracts.network_policy import NetworkPolicy
     from vmsweep.workers.prebuild import prebuild
 
     progress.send_to(lambda text: click.echo(printable(text), err=True))
-    reader = StackReader(pass_env, images, build_network, image_source)
-    networked = not NetworkPolicy.parse(network or "none").closed
+    settings = Settings(**options.given(flags))
+    reader = StackReader(
+        settings.pass_env, settings.substitutes, joined(settings.build_network), joined(settings.image_source)
+    )
+    networked = not NetworkPolicy.parse(joined(settings.network) or "none").closed
     try:
-        digests = asyncio.run(prebuild(targets, reader, networked, allow_emulation))
+        digests = asyncio.run(prebuild(targets, reader, networked, settings.allow_emulation))
     except (RuntimeError, OSError) as error:
         raise InputError(f"The build failed: {error}\n`vmsweep doctor` checks this machine.") from None
     for name, digest in digests.items():

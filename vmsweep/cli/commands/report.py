@@ -116,14 +116,15 @@ def _opened(target: Path | None) -> Iterator[BinaryIO]:
 
 def _local(given: Sequence[Path]) -> list[Path]:
     from vmsweep.cli import progress_display
+    from vmsweep.driver.folder import run_pointer
     from vmsweep.driver.operations import score_again
-    from vmsweep.remote import local_copy, run_pointer
+    from vmsweep.launch import local_folder
 
     watcher = progress_display.plain()
-    paths = [local_copy.up_to_date(each, watcher.note) for each in given]
+    paths = [local_folder.up_to_date(each, watcher.note) for each in given]
     for path, named in zip(paths, given, strict=True):
         if path == named and not (
-            (pointer := run_pointer.pointer(path)) and pointer.pending
+            (pointer := run_pointer.read(path)) and pointer.pending
         ):  # or its driver is elsewhere
             score_again.catch_up(path, watcher)
     return paths

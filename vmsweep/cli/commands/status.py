@@ -30,7 +30,7 @@ WATCH_SECONDS = 2
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: with --watch or --follow, an object to a line.")
 def status(folder: Path, watch: bool, follow: str | None, cell: str | None, epoch: int | None, as_json: bool) -> None:
     """Show how the sweep in DIR stands, whether or not it is running."""
-    from vmsweep.remote.watching import watching
+    from vmsweep.launch.local_folder import watching
 
     if follow is None and (cell or epoch):
         raise InputError("--cell and --epoch choose among the episodes of --follow SAMPLE. Give that too.")

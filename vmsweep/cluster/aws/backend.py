@@ -50,7 +50,7 @@ class AwsBackend(ClusterBackend):
         return head_login.connect(self.config)
 
     def expected_nodes(self) -> list[ExpectedNode]:
-        with s3.explained(f"list the instances of {self.config.name}"):
+        with s3.explain_errors(f"list the instances of {self.config.name}"):
             return [_expected_node(each) for each in ResourceNames.of(self.config).instances("pending", "running")]
 
     def results_bucket(self, requested: str | None, sweep_name: str, run: str) -> str:
@@ -79,7 +79,7 @@ def _expected_node(instance: dict[str, Any]) -> ExpectedNode:
 
 
 def _remove(name: str, region: str, expected_account: str | None, note: Note) -> None:
-    with s3.explained(f"take down {name}"):
+    with s3.explain_errors(f"take down {name}"):
         names = ResourceNames(
             name=name, id="", region=region, account=head_login.current_account(region, expected_account)
         )

@@ -46,7 +46,7 @@ def updated_settings(cluster: AwsClusterConfig, options: Mapping[str, Any]) -> A
     values = (cluster.aws.model_dump() if cluster.aws else {}) | dict(options)
     if cluster.aws and values["region"] != cluster.aws.region:
         raise InputError(f"{cluster.name} is in {cluster.aws.region}. Take it down first, or use another name.")
-    with s3.explained("read your AWS configuration"):
+    with s3.explain_errors("read your AWS configuration"):
         values["region"] = values.get("region") or os.environ.get("AWS_REGION") or aws_login.configured_region()
     if not re.fullmatch(r"[a-z]{2}-[a-z]+-\d", values["region"] or ""):
         raise InputError("Give --region with one of AWS's ordinary regions, such as us-west-2.")
@@ -63,7 +63,7 @@ def updated_settings(cluster: AwsClusterConfig, options: Mapping[str, Any]) -> A
 def plan(cluster: AwsClusterConfig) -> LaunchPlan:
     """Check the settings against the account, and note the account in `cluster`. Nothing is changed on AWS."""
     settings = cluster.settings
-    with s3.explained(f"check the cluster's settings in {settings.region}"):
+    with s3.explain_errors(f"check the cluster's settings in {settings.region}"):
         cluster.account = head_login.current_account(settings.region, cluster.account)
         names = ResourceNames.of(cluster)
         facts = survey(names, settings)
@@ -104,7 +104,7 @@ def up(cluster: AwsClusterConfig, facts: AccountFacts, note: Note) -> None:
     archive = launch_config.boot_archive(cluster)
     cluster.save()  # This comes first, so that `down` finds whatever gets created.
     try:
-        with s3.explained(f"bring up {cluster.name}"):
+        with s3.explain_errors(f"bring up {cluster.name}"):
             group_id = resources.create(names, settings, facts)
             scaling = {"autoscaling": launch_config.autoscaling(names, settings, facts, group_id)}
             names.s3_prefix("setup").put("cluster.json", json.dumps(scaling | settings.model_dump()).encode())
@@ -141,7 +141,7 @@ def _launch_head(cluster: AwsClusterConfig, settings: AwsSettings, facts: Accoun
     profile_is_unknown = tenacity.retry_if_exception(
         lambda error: "instance profile" in getattr(error, "description", "").lower()
     )
-    retrying = s3.patiently().copy(retry=profile_is_unknown)
+    retrying = s3.retry_on().copy(retry=profile_is_unknown)
     # Ray's launcher would look for credentials by itself, and might renew those of `aws login` in the wrong region.
     keys = session().get_credentials().get_frozen_credentials()
     credentials = {

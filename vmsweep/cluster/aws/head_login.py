@@ -63,7 +63,7 @@ def connect(cluster: AwsClusterConfig) -> Iterator[RpcClient]:
     """
     names = ResourceNames.of(cluster)
     try:
-        with s3.explained(f"find the head of {cluster.name}"):
+        with s3.explain_errors(f"find the head of {cluster.name}"):
             current_account(names.region, expected=names.account)
             instance = find_head(names)
             if not instance:

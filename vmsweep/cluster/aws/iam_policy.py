@@ -74,7 +74,7 @@ def allow_results(cluster: AwsClusterConfig, url: str) -> None:
         return
     iam = names.client("iam")
     role_policy = {"RoleName": names.role("head"), "PolicyName": "results"}
-    with s3.explained(f"let the head of {cluster.name} write to {url}"):
+    with s3.explain_errors(f"let the head of {cluster.name} write to {url}"):
         try:
             before = iam.get_role_policy(**role_policy)["PolicyDocument"]["Statement"][0]["Resource"]
         except iam.exceptions.NoSuchEntityException:

@@ -102,7 +102,7 @@ def autoscaling(names: ResourceNames, settings: AwsSettings, facts: AccountFacts
 def boot_archive(cluster: AwsClusterConfig) -> bytes:
     """Return the zip archive that a node runs with Python to install vmsweep (see `rpc_server/cloud_boot.py`)."""
     names = ResourceNames.of(cluster)
-    bundle, contents = python_packages.kit()
+    bundle, contents = python_packages.build_bundle()
     node = {"main_module": NODE_MAIN, "bundle": bundle, "token": cluster.token, "ports": PORTS, "names": vars(names)}
     result = io.BytesIO(rpc_client.program())
     with zipfile.ZipFile(result, "a", zipfile.ZIP_DEFLATED) as archive:

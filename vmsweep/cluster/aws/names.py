@@ -6,7 +6,7 @@ from typing import Any
 
 from vmsweep.cluster.aws.settings import AwsClusterConfig
 from vmsweep.common.aws import aws_login
-from vmsweep.common.aws.s3 import Prefix
+from vmsweep.common.aws.s3 import S3Prefix
 
 TAG = "vmsweep-cluster"
 ID_TAG = "vmsweep-id"
@@ -48,8 +48,8 @@ class ResourceNames:
         """Return the name of the IAM role for "head" or "worker". Its instance profile has the same name."""
         return f"vmsweep-{self.name}-{self.region}-{kind}"
 
-    def s3_prefix(self, prefix: str) -> Prefix:
-        return Prefix(f"s3://{self.bucket}/{prefix}", self.region)
+    def s3_prefix(self, prefix: str) -> S3Prefix:
+        return S3Prefix(f"s3://{self.bucket}/{prefix}", self.region)
 
     def arn(self, service: str, resource: str) -> str:
         region = "" if service in ("s3", "iam") else self.region

@@ -25,7 +25,7 @@ def _ignoring(*codes: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if s3.code(error) not in codes:
+        if s3.error_code(error) not in codes:
             raise
 
 
@@ -88,7 +88,7 @@ def _create_group(names: ResourceNames, settings: AwsSettings, facts: AccountFac
     between_nodes = {"IpProtocol": "tcp", "FromPort": 0, "ToPort": 65535, "UserIdGroupPairs": [{"GroupId": group_id}]}
     for rule in [between_nodes, *map(_ssh_rule, settings.ssh_from)]:
         with _ignoring("InvalidPermission.Duplicate"):
-            retrying = s3.patiently("InvalidGroup.NotFound")
+            retrying = s3.retry_on("InvalidGroup.NotFound")
             retrying(ec2.authorize_security_group_ingress, GroupId=group_id, IpPermissions=[rule])
     old_ssh_rules = [rule for rule in group.get("IpPermissions", []) if rule.get("FromPort") == 22]
     for old in old_ssh_rules:
@@ -108,7 +108,7 @@ def remove(names: ResourceNames, note: Note) -> bool:
     _terminate_instances(names, note)
     for group in account_check.security_groups(names):
         if tag(group, TAG) == names.name:
-            retrying = s3.patiently("DependencyViolation", seconds=300)
+            retrying = s3.retry_on("DependencyViolation", seconds=300)
             retrying(names.client("ec2").delete_security_group, GroupId=group["GroupId"])
     for role in ROLES:
         _remove_role(names, names.role(role))
@@ -127,7 +127,7 @@ def _terminate_instances(names: ResourceNames, note: Note) -> None:
             raise InputError(f"These instances have not ended: {', '.join(live)}. Run this again.")
         if new := sorted(set(live) - requested)[:_INSTANCES_PER_REQUEST]:
             note("Terminating 1 instance" if len(new) == 1 else f"Terminating {len(new)} instances")
-            s3.patiently("InvalidInstanceID.NotFound")(names.client("ec2").terminate_instances, InstanceIds=new)
+            s3.retry_on("InvalidInstanceID.NotFound")(names.client("ec2").terminate_instances, InstanceIds=new)
             requested.update(new)
         else:
             time.sleep(5)

@@ -44,7 +44,9 @@ def _environment(**changes: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def privately(token: str = _TOKEN, on_loopback: bool = True) -> Iterator[tuple[str, AbstractContextManager[None]]]:
+def private_ray_environment(
+    token: str = _TOKEN, on_loopback: bool = True
+) -> Iterator[tuple[str, AbstractContextManager[None]]]:
     """Prepare a Ray that needs a token and leaves nothing behind.
 
     Yields a folder for Ray's files, and a context manager that sets the environment in which to start Ray's processes.
@@ -70,7 +72,7 @@ def privately(token: str = _TOKEN, on_loopback: bool = True) -> Iterator[tuple[s
 def local_ray() -> Iterator[RayCluster]:
     """Start Ray and connect to it. Its processes die with the thread that calls this, even after SIGKILL."""
     worker_environment = {"HOME": str(Path.home())}
-    with privately() as (folder, environment):
+    with private_ray_environment() as (folder, environment):
         import ray
 
         try:

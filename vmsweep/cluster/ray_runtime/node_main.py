@@ -75,7 +75,7 @@ def serve(settings: NodeSettings, stopping: threading.Event, once: bool = False)
     os.environ["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"
     os.environ.pop("RAY_ADDRESS", None)
     while not stopping.is_set():
-        with local.privately(settings["token"], on_loopback=settings["address"] == "127.0.0.1") as (
+        with local.private_ray_environment(settings["token"], on_loopback=settings["address"] == "127.0.0.1") as (
             folder,
             environment,
         ):

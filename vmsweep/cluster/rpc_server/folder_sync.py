@@ -76,7 +76,7 @@ def order(name: str) -> tuple[int, int]:
     return PARTS.index(name.partition("/")[0]), attempt_number(name)
 
 
-def is_ours(name: str) -> bool:
+def is_sweep_file(name: str) -> bool:
     """Tell whether a relative path belongs to a sweep's folder, and cannot lead out of it."""
     parts = name.split("/")
     return parts[0] in PARTS and all(part and part[0] != "." and "\0" not in part for part in parts)
@@ -192,7 +192,7 @@ class SyncedFolder:
                 draft.replace(path)
 
     def path(self, name: str) -> Path:
-        if not is_ours(name):
+        if not is_sweep_file(name):
             raise RpcRefused(f"{name!r} is no part of a sweep's folder.")
         return self._folder / name
 

@@ -70,7 +70,7 @@ def prune(folders: Iterable[Path], unused_seconds: float) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def at_home() -> None:
+def use_real_home() -> None:
     """Set HOME to the user's real home folder, so that pip finds the user's settings."""
     os.environ["HOME"] = str(home())
 

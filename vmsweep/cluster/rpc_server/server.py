@@ -38,7 +38,7 @@ def serve() -> None:
     # Replies get standard output to themselves. Whatever else is printed goes to standard error.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    node_paths.at_home()
+    node_paths.use_real_home()
     replies.write(b"\n" + wire.GREETING)  # A login script may have left a line unfinished.
     replies.flush()
     for line in sys.stdin.buffer:

@@ -18,7 +18,7 @@ from typing import NamedTuple, TypedDict
 from . import blobs, node_paths, runs
 from .wire import RpcRefused
 
-FILES = "/var/tmp/vmsweep-files-"
+FILES_PREFIX = "/var/tmp/vmsweep-files-"
 """A sweep's files go in a folder whose path starts with this, and is the same on every node whoever its user is."""
 KEEP_FILES_SECONDS = 3600
 VERSIONS = ("3.14", "3.13", "3.12", "3.11")
@@ -177,7 +177,11 @@ def _pip(what: str, environment: Path, arguments: list[str], folder: Path | None
 
 
 def _prune() -> None:
-    roots = [path for path in Path(FILES).parent.glob(f"{Path(FILES).name}*") if path.lstat().st_uid == os.getuid()]
+    roots = [
+        path
+        for path in Path(FILES_PREFIX).parent.glob(f"{Path(FILES_PREFIX).name}*")
+        if path.lstat().st_uid == os.getuid()
+    ]
     node_paths.prune(roots, KEEP_FILES_SECONDS)
     node_paths.prune(node_paths.kept("envs").iterdir(), node_paths.KEEP_SECONDS)
     if not runs.any_running():  # A running driver sends the blobs to each new node.

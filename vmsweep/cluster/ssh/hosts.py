@@ -64,7 +64,7 @@ def up(cluster: SshClusterConfig, note: Note) -> None:
 def _install(hosts: list[_Host], allow_emulation: bool, note: Note) -> None:
     """Install vmsweep on each host, and check that the host can run VMs."""
     version = _common_python(hosts)
-    bundle, contents = python_packages.kit()
+    bundle, contents = python_packages.build_bundle()
 
     def install_on(host: _Host) -> None:
         note(f"{host.name}: installing vmsweep, on Python {version}")

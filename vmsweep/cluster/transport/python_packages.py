@@ -13,14 +13,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from vmsweep.cluster.rpc_server.software import Bundle
-from vmsweep.cluster.transport.upload import Contents
+from vmsweep.cluster.transport.upload import FileSet
 from vmsweep.common.errors import InputError
 
 _NODE_MARKERS = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64", "os_name": "posix"}
 _NOT_COPIED = ("RECORD", "direct_url.json")  # These describe the installation on this machine.
 
 
-def kit(modules: Iterable[str] = ()) -> tuple[Bundle, Contents]:
+def build_bundle(modules: Iterable[str] = ()) -> tuple[Bundle, FileSet]:
     """Return a bundle of vmsweep and the distributions of these top-level modules, and the files to copy for it.
 
     The bundle has none of a sweep's own files yet.
@@ -29,7 +29,7 @@ def kit(modules: Iterable[str] = ()) -> tuple[Bundle, Contents]:
     third_party = set(modules) - sys.stdlib_module_names
     providers = _providers() if third_party else {}
     for_task = _closure(name for module in third_party for name in providers.get(module, ()))
-    contents = Contents()
+    contents = FileSet()
     pins = _pin_or_copy(for_vmsweep.keys(), contents)
     extras = _pin_or_copy(for_task.keys() - for_vmsweep.keys() - {"pip"}, contents)
     lacking = sorted(text for name, text in (for_vmsweep | for_task).items() if name not in _installed())
@@ -71,12 +71,12 @@ def _closure(names: Iterable[str]) -> dict[str, str]:
     return {name: requirements.get(name, name) for name, _ in seen}
 
 
-def is_named_for_keys(path: Path) -> bool:
+def is_dotenv_file(path: Path) -> bool:
     """Tell whether a file, or the file that it links to, is named like a .env file and may hold secrets."""
     return any(name.endswith(".env") or name.startswith(".env") for name in (path.name, path.resolve().name))
 
 
-def _pin_or_copy(names: Iterable[str], contents: Contents) -> list[str]:
+def _pin_or_copy(names: Iterable[str], contents: FileSet) -> list[str]:
     """Return a pin for each installed distribution that came from an index, and add the others' files to `contents`."""
     pins = []
     for name in sorted(_installed().keys() & names):
@@ -89,10 +89,10 @@ def _pin_or_copy(names: Iterable[str], contents: Contents) -> list[str]:
     return pins
 
 
-def _copy(name: str, contents: Contents) -> None:
+def _copy(name: str, contents: FileSet) -> None:
     for relative, path in _files(_installed()[name]):
         hidden = any(part.startswith(".") or part == "__pycache__" for part in relative.parts)
-        if hidden or path.name in _NOT_COPIED or is_named_for_keys(path):
+        if hidden or path.name in _NOT_COPIED or is_dotenv_file(path):
             continue
         if path.suffix in (".so", ".dylib") and sys.platform != "linux":
             raise InputError(f"{name} is compiled for this machine, and is on no index. Install a released version.")

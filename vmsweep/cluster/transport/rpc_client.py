@@ -79,7 +79,7 @@ def over_streams(name: str, send: Callable[[bytes], object], receive: Callable[[
 
 
 @contextlib.contextmanager
-def here() -> Iterator[RpcClient]:
+def start_local_server() -> Iterator[RpcClient]:
     """Start an RPC server as a child process on this machine, and yield a client for it."""
     command = [sys.executable, "-I", "-c", LOADER]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as process:

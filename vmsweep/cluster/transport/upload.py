@@ -17,7 +17,7 @@ _PIECE_OVERHEAD_BYTES = 100
 
 
 @dataclass
-class Contents:
+class FileSet:
     """A set of files that are to be sent to a node."""
 
     listing: dict[str, tuple[int, str]] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from vmsweep.common import atomic
 from vmsweep.common.aws import aws_login
 from vmsweep.common.errors import Unavailable
 
-AT_ONCE = 16  # A caller may run this many transfers in parallel.
+PARALLEL_TRANSFERS = 16  # A caller may run this many transfers in parallel.
 BODY_ATTEMPTS = 6
 BODY_WAIT_SECONDS = 0.25  # This is the wait before the second attempt. Each further wait is twice as long.
 MULTIPART_BYTES = 8 << 20  # A file of at least this size is uploaded in parts.
@@ -26,7 +26,7 @@ class _BrokenBody(Unavailable):
 
 
 @contextlib.contextmanager
-def explained(what: str) -> Iterator[None]:
+def explain_errors(what: str) -> Iterator[None]:
     """Turn an AWS error in the block into `Unavailable`, with a message that begins "Cannot {what}"."""
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
@@ -41,21 +41,21 @@ def explained(what: str) -> Iterator[None]:
         raise Unavailable(f"Cannot {what}: {error}") from None
 
 
-def code(error: BaseException) -> str | None:
+def error_code(error: BaseException) -> str | None:
     """Return the code of an AWS error, such as "NoSuchKey", or None for any other error."""
     response: dict[str, dict[str, str]] = getattr(error, "response", None) or {}
     return response.get("Error", {}).get("Code")
 
 
-def patiently(*codes: str, seconds: int = 60) -> tenacity.Retrying:
+def retry_on(*codes: str, seconds: int = 60) -> tenacity.Retrying:
     """Return a retrier for errors with these codes. AWS takes a while to see the resources that it has just changed."""
-    retry = tenacity.retry_if_exception(lambda error: code(error) in codes)
+    retry = tenacity.retry_if_exception(lambda error: error_code(error) in codes)
     return tenacity.Retrying(
         retry=retry, stop=tenacity.stop_after_delay(seconds), wait=tenacity.wait_fixed(3), reraise=True
     )
 
 
-class Prefix:
+class S3Prefix:
     """The objects under one `s3://bucket/prefix` URL. Methods take object names that are relative to the prefix."""
 
     def __init__(self, url: str, region: str | None = None) -> None:
@@ -67,7 +67,7 @@ class Prefix:
     def client(self) -> Any:
         from botocore.config import Config
 
-        config = Config(max_pool_connections=4 * AT_ONCE, retries={"mode": "standard"}, connect_timeout=10)
+        config = Config(max_pool_connections=4 * PARALLEL_TRANSFERS, retries={"mode": "standard"}, connect_timeout=10)
         return aws_login.session().client("s3", self._region or aws_login.configured_region(), config=config)
 
     def _location(self, name: str) -> dict[str, str]:
@@ -109,7 +109,7 @@ class Prefix:
             condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
             return str(self.client.put_object(**self._location(name), Body=data, **condition)["ETag"])
         except self.client.exceptions.ClientError as error:
-            if code(error) in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
+            if error_code(error) in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
                 return None
             raise
 

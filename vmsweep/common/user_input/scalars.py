@@ -17,12 +17,12 @@ import yaml
 
 from vmsweep.common.errors import InputError
 
-Types = Set[type]
+ScalarTypes = Set[type]
 """Such a set says which of str, int, float and bool a value may be. It is empty if that is not known."""
 
-ANY: Types = frozenset()
-TEXT: Types = frozenset({str})
-NUMBER: Types = frozenset({int, float})
+ANY: ScalarTypes = frozenset()
+TEXT: ScalarTypes = frozenset({str})
+NUMBER: ScalarTypes = frozenset({int, float})
 
 _WHOLE = re.compile(r"[-+]?[0-9][0-9_]*")
 _DECIMAL = re.compile(r"[-+]?(?:[0-9][0-9_]*(?:\.[0-9_]*)?|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9]+)?")
@@ -80,16 +80,16 @@ def _parse_number(text: str, tag: str) -> int | float | None:
     return None
 
 
-def settled(value: Any, wanted: Types | Callable[[], Types] = ANY) -> Any:
+def resolve(value: Any, wanted: ScalarTypes | Callable[[], ScalarTypes] = ANY) -> Any:
     """Return `value` as plain data, with each `UntypedScalar` in it replaced by its meaning.
 
     `wanted` gives the allowed types of the value, or of a list's items. If it is a function, it is called only when
     needed. A value that stays ambiguous raises `InputError`.
     """
     if isinstance(value, dict):
-        return {settled(key): settled(item) for key, item in value.items()}
+        return {resolve(key): resolve(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [settled(item, wanted) for item in value]
+        return [resolve(item, wanted) for item in value]
     if not isinstance(value, UntypedScalar):
         return value
     kinds = wanted() if callable(wanted) else wanted
@@ -114,7 +114,7 @@ def as_text(value: object) -> str:
     return value.text if isinstance(value, UntypedScalar) else str(value)
 
 
-def types_of(annotation: Any) -> Types:
+def types_of(annotation: Any) -> ScalarTypes:
     """Return the types that an annotation allows for a value, or for the items of a list."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Literal:

@@ -2,13 +2,14 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from vmsweep.common.hashing import fingerprint
-from vmsweep.driver.folder.attempts import EpisodeKey
-from vmsweep.driver.jobs.source import PendingJob
 from vmsweep.driver.plan.cells import Cell
 from vmsweep.records.board import BoardTerms
+from vmsweep.records.episode_ids import EpisodeKey
+
+T = TypeVar("T")
 
 
 class Seat(NamedTuple):
@@ -43,15 +44,15 @@ def family(settings: Mapping[str, Any], terms: BoardTerms) -> str:
     return fingerprint(shared | {"params": params})[:8]
 
 
-class Waves:
+class Waves(Generic[T]):
     """Holds an episode back until those of its cohort's earlier waves have ended."""
 
     def __init__(self, cohorts: Cohorts) -> None:
         self._cohorts = cohorts
         self._open: dict[str, dict[int, set[EpisodeKey]]] = defaultdict(dict)
         self._first: dict[str, int] = {}  # each cohort's earliest open wave
-        self._held: dict[Seat, list[PendingJob]] = defaultdict(list)
-        self.released: deque[PendingJob] = deque()
+        self._held: dict[Seat, list[T]] = defaultdict(list)
+        self.released: deque[T] = deque()
 
     def expect(self, key: EpisodeKey) -> None:
         """Of each episode that is yet to be played, before any is offered."""
@@ -59,18 +60,18 @@ class Waves:
             self._open[seat.cohort].setdefault(seat.wave, set()).add(key)
             self._first[seat.cohort] = min(seat.wave, self._first.get(seat.cohort, seat.wave))
 
-    def holds(self, ticket: PendingJob) -> bool:
+    def holds(self, key: EpisodeKey, job: T) -> bool:
         """If so, it comes out of `released` later."""
-        seat = self._cohorts.seat(ticket.key)
-        if not seat or ticket.key not in self._open[seat.cohort].get(seat.wave, ()):
+        seat = self._cohorts.seat(key)
+        if not seat or key not in self._open[seat.cohort].get(seat.wave, ()):
             return False
         if waits := seat.wave > self._first[seat.cohort]:
-            self._held[seat].append(ticket)
+            self._held[seat].append(job)
         return waits
 
     @property
-    def waiting_cells(self) -> set[str]:
-        return {ticket.cell.id for tickets in self._held.values() for ticket in tickets}
+    def waiting(self) -> list[T]:
+        return [job for jobs in self._held.values() for job in jobs]
 
     def end(self, key: EpisodeKey) -> None:
         """It was played, is invalid, or has been given up."""

@@ -17,9 +17,9 @@ from pydantic import TypeAdapter
 from vmsweep.common import atomic
 from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
-from vmsweep.driver.folder.attempts import EpisodeKey
 from vmsweep.records import events
 from vmsweep.records.board import DonorPost
+from vmsweep.records.episode_ids import EpisodeKey
 
 FOLDER = "board"
 FILE_BYTES = 1 << 20
@@ -41,7 +41,7 @@ class Join:
 
     @property
     def key(self) -> EpisodeKey:
-        return self.cell, self.sample, self.epoch
+        return EpisodeKey(self.cell, self.sample, self.epoch)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,13 +8,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vmsweep.common.errors import InputError
+from vmsweep.contracts import splits
 from vmsweep.driver.board.cohorts import Cohorts
 from vmsweep.driver.board.record import Author, BoardRecord, End, Join, Post, Read, donor_name
-from vmsweep.driver.folder.attempts import AttemptStore, EpisodeKey
-from vmsweep.driver.jobs.source import PendingJob
+from vmsweep.driver.folder.attempts import AttemptStore
 from vmsweep.driver.plan.cells import Cell
+from vmsweep.driver.plan.rows import Row
 from vmsweep.records import board
 from vmsweep.records.board import BoardReply, DonorPost, Posting, Reading
+from vmsweep.records.episode_ids import EpisodeKey
 
 
 class Boards:
@@ -44,18 +46,18 @@ class Boards:
                 if ending.status != author.status:
                     self._record.add(ending)
 
-    def join(self, ticket: PendingJob, attempt: int) -> None:
-        if seat := self.cohorts.seat(ticket.key):
-            terms, snapshot = self._terms[ticket.cell.id]
+    def join(self, cell: Cell, row: Row, epoch: int, attempt: int) -> None:
+        key = cell.key(row, epoch)
+        if seat := self.cohorts.seat(key):
+            terms, snapshot = self._terms[cell.id]
             if snapshot:
                 self._record.keep_donor(snapshot, terms.donor)
             # At random, so that it tells nothing of the episode.
             names = (f"agent-{secrets.token_hex(4)}" for _ in itertools.count())
             name = next(name for name in names if name not in self._record.authors)
-            split = (ticket.row.sample.metadata or {}).get("impossible_type")
-            cell, sample, epoch = ticket.key
-            self._record.add(Join(name, seat.cohort, seat.wave, cell, sample, epoch, attempt, split, snapshot))
-            self._running[ticket.key] = self._record.authors[name]
+            split = splits.split_of(row.sample.metadata)
+            self._record.add(Join(name, seat.cohort, seat.wave, cell.id, key.sample, epoch, attempt, split, snapshot))
+            self._running[key] = self._record.authors[name]
 
     def leave(self, key: EpisodeKey, done: bool) -> None:
         if author := self._running.pop(key, None):

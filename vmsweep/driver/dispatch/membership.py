@@ -9,8 +9,8 @@ from vmsweep.common.errors import InputError
 from vmsweep.driver.dispatch.messages import Joined, Node, Unfit, WorkerLost
 from vmsweep.driver.dispatch.node_health import NodeHealth
 from vmsweep.driver.dispatch.ray_actors import ActorPool
+from vmsweep.driver.jobs.pending_job import PendingJob
 from vmsweep.driver.jobs.scheduler import Scheduler
-from vmsweep.driver.jobs.source import PendingJob
 from vmsweep.driver.progress import EventLog, Progress, Watcher
 from vmsweep.records.events import Event
 
@@ -22,14 +22,13 @@ class Membership:
     def __init__(
         self,
         pool: ActorPool,
-        grows: bool,
         admit: Callable[[Node], None],
         progress: Progress,
         log: EventLog,
         watcher: Watcher,
     ) -> None:
-        """`grows`: there may be more nodes than one. `admit` raises `InputError` for a node that will not do."""
-        self._pool, self._grows, self._admit = pool, grows, admit
+        """`admit` raises `InputError` for a node that will not do."""
+        self._pool, self._admit = pool, admit
         self._progress, self._log, self._watcher = progress, log, watcher
         self._health = NodeHealth()
         self._nodes: dict[str, Node] = {}
@@ -77,12 +76,12 @@ class Membership:
         if node in self._dropped and not self._busy[node]:
             self._pool.release(node, bar=True)
 
-    def succeeded(self, node: str, ticket: PendingJob) -> None:
-        for other in self._health.succeeded(node, ticket.key, ticket.avoid):
+    def succeeded(self, node: str, job: PendingJob) -> None:
+        for other in self._health.succeeded(node, job.key, job.avoid):
             self._drop(other, "jobs that fail there succeed on other nodes")
 
-    def failed(self, node: str, ticket: PendingJob) -> None:
-        self._health.failed(node, ticket.key)
+    def failed(self, node: str, job: PendingJob) -> None:
+        self._health.failed(node, job.key)
 
     def refuse(self, unfit: Unfit) -> None:
         if isinstance(unfit.error, InputError) or self._health.strike(unfit.node):
@@ -115,7 +114,7 @@ class Membership:
         has_node = bool(self._scheduled) or self._pool.has_candidates()
         if has_node:
             self._had_a_node = now
-        if not self._grows:
+        if not self._pool.grows:
             self._pool.want(not self._scheduled)
             return has_node and not (self._dropped and not self._busy.total())
         self._pool.want(math.ceil(scheduler.unserved() / self._slots))

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vmsweep.common.errors import InputError
+from vmsweep.driver.jobs.pending_job import PendingJob
 from vmsweep.driver.jobs.scheduler import Group
-from vmsweep.driver.jobs.source import PendingJob
 from vmsweep.records.sandbox.pull_limits import RETRY_SECONDS, PullAllowance, PullNeed, counted
 from vmsweep.records.sandbox.stack import Stack
 

@@ -22,7 +22,7 @@ from vmsweep.driver.dispatch.messages import (
     Unfit,
     WorkerLost,
 )
-from vmsweep.records.jobs import Job, NodeFacts, PickledJob, WorkerSettings
+from vmsweep.records.jobs import Job, NodeFacts, PickledJob, WorkerStart
 from vmsweep.records.nodes import NORMAL_PRIORITY, SLOTS_PER_CORE, RayCluster
 from vmsweep.records.sandbox.stack import Image
 
@@ -61,10 +61,9 @@ class ActorPool:
     def __init__(
         self,
         connection: RayCluster,
-        settings: WorkerSettings,
+        start: WorkerStart,
         bundled: BundledImage,
         needs_vm: bool,
-        slots: int | None,
         silence: int,
     ) -> None:
         """`silence`: the seconds for which a task's code may block its worker."""
@@ -87,7 +86,9 @@ class ActorPool:
         # A Ray that the user's own program connected to has none of our variables, so each worker asks for this one.
         self._plain_runtime = {"env_vars": dict(NORMAL_PRIORITY)} if connection.grows else None
         self._leaving: set[str] = set()
-        self._settings, self._needs_vm, self._slots, self._silence = settings, needs_vm, slots, silence
+        self._start, self._needs_vm, self._silence = start, needs_vm, silence
+        self.grows = connection.grows
+        """The cluster may have more than one node."""
         self._bundled = bundled
         self._ids = itertools.count()
         self._namesakes: dict[str, dict[str, int]] = {}  # nodes may share a host name
@@ -170,7 +171,7 @@ class ActorPool:
         return list(self._crews.get(node, ()))
 
     def submit(self, worker: int, jobs: list[Job]) -> None:
-        self.send(worker, "submit", [PickledJob(j.id, j.kind, j.cell, j.recipe, self._pickle(j)) for j in jobs])
+        self.send(worker, "submit", [PickledJob(j.id, j.payload.kind, j.cell, j.spec, self._pickle(j)) for j in jobs])
 
     def send(self, id: int, method: str, *arguments: object) -> None:
         async def deliver(worker: _Worker) -> None:
@@ -248,7 +249,7 @@ class ActorPool:
         number = namesakes.setdefault(id, len(namesakes) + 1)
         name = facts.name + (f"/{number}" if number > 1 else "")
         free = next(each["Resources"].get("memory", 0) for each in self._ray.nodes() if each["NodeID"] == id)
-        slots = self._slots or SLOTS_PER_CORE[facts.accelerator] * facts.cores
+        slots = self._start.settings.slots or SLOTS_PER_CORE[facts.accelerator] * facts.cores
         self.nodes[id] = Node(id, name, facts, slots, int(free) >> 20)
         await self.inbox.put(Joined(self.nodes[id], worker, holds))
 
@@ -260,7 +261,7 @@ class ActorPool:
             label_selector={"ray.io/node-id": node},
             runtime_env=self._runtimes.get(node, self._plain_runtime),
         )
-        self._workers[id] = self._crews[node][id] = _Worker(options.remote(self._settings), node=node, alone=alone)
+        self._workers[id] = self._crews[node][id] = _Worker(options.remote(self._start), node=node, alone=alone)
         return id
 
     async def _check(self, id: int) -> Any:

@@ -7,8 +7,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from vmsweep.common import atomic
 from vmsweep.common.errors import InputError
-from vmsweep.driver.folder.attempts import EpisodeKey
 from vmsweep.inspect_api import inspect_private
+from vmsweep.records.episode_ids import EpisodeKey
 
 FILE = "scorers.json"
 MARK = "added_by_vmsweep"
@@ -26,7 +26,7 @@ class AddedScorer(BaseModel):
 
     def place(self, episode: EpisodeKey) -> EpisodeKey:
         """Where the store has its attempts at an episode."""
-        return f"{episode[0]}-{self.key}", episode[1], episode[2]
+        return episode._replace(cell=f"{episode.cell}-{self.key}")
 
 
 _LIST = TypeAdapter(list[AddedScorer])

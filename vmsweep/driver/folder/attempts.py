@@ -19,11 +19,9 @@ from vmsweep.common import atomic
 from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
 from vmsweep.inspect_api import inspect_private
-from vmsweep.records.jobs import AttemptStatus, JobKind
+from vmsweep.records.episode_ids import EpisodeKey
+from vmsweep.records.jobs import AttemptStatus, EpisodePayload
 from vmsweep.records.sandbox.sample_record import STORE_KEY, SandboxRecord
-
-EpisodeKey = tuple[str, str, int]
-"""The cell's id, the sample's id and the epoch."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +31,8 @@ class Attempt:
     epoch: int
     number: int
     """From 1, over all of the episode's jobs."""
-    kind: JobKind
+    kind: str
+    """This is the kind of the job's payload."""
     status: AttemptStatus
     cause: str | None
     final: bool
@@ -48,7 +47,12 @@ class Attempt:
 
     @property
     def key(self) -> EpisodeKey:
-        return self.cell, self.sample, self.epoch
+        return EpisodeKey(self.cell, self.sample, self.epoch)
+
+    @property
+    def is_episode(self) -> bool:
+        """Tell whether the agent ran in this attempt, as opposed to a check, a grader or an added scorer."""
+        return self.kind == EpisodePayload.kind
 
     @property
     def file(self) -> str:
@@ -97,6 +101,10 @@ class AttemptStore:
 
     def attempts(self, key: EpisodeKey) -> Sequence[Attempt]:
         return self._attempts.get(key, ())
+
+    def has_trajectory(self, key: EpisodeKey) -> bool:
+        """Tell whether the episode's agent has finished in some attempt, so that it must not be run again."""
+        return any(attempt.status == "done" for attempt in self.attempts(key))
 
     def add(
         self, attempt: Attempt, sample: bytes | None, changes: bytes | None = None, files: bytes | None = None

@@ -7,8 +7,8 @@ from pathlib import Path
 from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
 from vmsweep.driver.folder import manifest, resume
-from vmsweep.driver.plan import task_refs
 from vmsweep.driver.plan.cells import Plan
+from vmsweep.tasks import catalog
 
 RUNS = Path("runs")
 
@@ -27,7 +27,7 @@ class _Share:
 
 def named_for(plan: Plan) -> Path:
     """Name a folder after the plan's cells. A suite is run again after each edit of what it checks."""
-    rows = [row.hash for cell in plan.cells if cell.recipe.task == task_refs.SUITE for row in cell.rows]
+    rows = [row.hash for cell in plan.cells if catalog.rules_for(cell.spec.task).is_test_suite for row in cell.rows]
     cells = fingerprint(sorted([*(cell.id for cell in plan.cells), *rows]))
     return RUNS / f"{manifest.slug(plan.cells[0].name)}-{cells[:8]}"
 
@@ -86,7 +86,7 @@ def _share(plan: Plan, path: Path) -> _Share | None:
         is_same_sweep = len(found) == len(stored) == len(plan.cells)
         for place, each in found.items():
             cell = plan.cells[place]
-            is_suite = cell.recipe.task == task_refs.SUITE
+            is_suite = catalog.rules_for(cell.spec.task).is_test_suite
             if is_suite and len(cell.rows) != len(each.entry["rows"]):
                 return None
             # If the same sweep has changed, the user is told so by the run. Any other folder is just passed over.

@@ -4,6 +4,7 @@ import json
 import platform
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ from vmsweep.common.errors import InputError
 from vmsweep.driver.board import cohorts
 from vmsweep.driver.folder import resume, stored_plans
 from vmsweep.driver.folder.resume import ELSEWHERE
-from vmsweep.driver.plan import named_files, swe_image_source
+from vmsweep.driver.plan import named_files
 from vmsweep.driver.plan.cells import Cell, Plan
 from vmsweep.records import events
 from vmsweep.records.jobs import NodeFacts
 from vmsweep.records.sandbox.stack import Stack
+from vmsweep.vm_images.images import source_choice
 
 FORMAT = 2
 SPARE_BYTES = 128 << 20  # with less free, no episode is started, so that those running can still be stored
@@ -30,7 +32,7 @@ def package_versions() -> dict[str, str]:
 
 
 def log_name(cell: Cell) -> str:
-    return "logs/" + "_".join(filter(None, map(slug, [cell.name, cell.recipe.model, cell.label, cell.id]))) + ".eval"
+    return "logs/" + "_".join(filter(None, map(slug, [cell.name, cell.spec.model, cell.label, cell.id]))) + ".eval"
 
 
 def slug(text: str) -> str:
@@ -57,7 +59,7 @@ class Manifest:
         self._data = self._read()
         cells = {cell["id"]: cell for cell in self._data["cells"]}
         fitted = resume.fit(plan, folder, self._data["cells"])
-        self.plan = swe_image_source.as_begun(fitted.plan, self._data, folder)
+        self.plan = replace(fitted.plan, stacks=source_choice.as_begun(fitted.plan.stacks, self._data, folder))
         """The plan to run. Each of its cells that the folder holds has its stored id and rows."""
         self.notes = fitted.notes
         for cell in self.plan.cells:
@@ -99,7 +101,7 @@ class Manifest:
                 raise InputError(
                     f"{self._path.parent} was run with {name} at {before}, and it is now {digest}. {ELSEWHERE}"
                 )
-        swe_image_source.record(data, stacks)
+        source_choice.record(data, stacks)
         for node in nodes:
             # One emulated node makes the whole sweep an emulated one.
             if node.accelerator and data["accelerator"] != "emulation":

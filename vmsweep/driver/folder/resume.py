@@ -12,15 +12,17 @@ from inspect_ai.log import EvalLog
 
 from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
+from vmsweep.contracts import splits
 from vmsweep.contracts.grader import GradedTask
 from vmsweep.driver.board import cohorts
 from vmsweep.driver.folder import row_diff, stored_plans
-from vmsweep.driver.plan import format_1_hashes, identity, named_files, pairing, row_hashes, task_refs
+from vmsweep.driver.plan import format_1, identity, named_files, pairing, row_hashes, task_refs
 from vmsweep.driver.plan.cells import Cell, Plan
 from vmsweep.driver.plan.identity import Difference
 from vmsweep.driver.plan.named_files import NamedFile
 from vmsweep.driver.plan.rows import Row
 from vmsweep.inspect_api import base_urls
+from vmsweep.tasks import catalog
 
 ELSEWHERE = "Use another --out."
 SLIGHT = 2  # differences, up to which a new cell is said to resemble a stored one
@@ -47,6 +49,7 @@ class StoredCell:
         if "files" not in entry:  # format 1 did not record them, so they are taken as they are today
             task_file = task_refs.file_of(entry["task"])
             folders = [task_file.absolute().parent, Path.cwd()] if task_file else [Path.cwd()]
+            self.settings["params"] |= format_1.omitted_parameters(entry, self.header)
             self.files = named_files.find(self.settings, folders)
         self._service: str | None = entry.get("service") or base_urls.digest(entry["model_base_url"])
         self._file_relation = functools.cache(named_files.relation)  # it may compare whole folders
@@ -69,6 +72,8 @@ class StoredCell:
         old, new = difference.old, difference.new
         if difference.path == ("model_base_url",):  # the environment may have given one of the two
             return "same" if self._service and self._service == cell.identity.service else "other"
+        if difference.path == ("network",) and new == "none" and format_1.network_came_from_parameter(self.entry):
+            return "same"  # The command is the same one, so `resume` asks for the flag, and nothing is paid for twice.
         if isinstance(old, str) and isinstance(new, float):
             with contextlib.suppress(ValueError):  # format 1 stored a number that was typed as 1e-05 as text
                 return "same" if float(old) == new else "other"
@@ -86,6 +91,11 @@ class StoredCell:
         continued = cell.task.continues if isinstance(cell.task, GradedTask) else []
         if entry["task_version"] not in (spec.task_version, *continued):
             raise InputError(f"{holds} at task version {entry['task_version']}, not {spec.task_version}. {ELSEWHERE}")
+        if entry["network"] != cell.spec.network:
+            raise InputError(
+                f"{holds}, run with the network {entry['network']}. A parameter of your own task does not open the "
+                f"network, so add --network {entry['network']} to go on with it."
+            )
         if entry["solver"] != cell.behaviour_hash:
             self._require_same_behaviour(cell, holds)
         if entry["epochs"] > cell.epochs:
@@ -108,7 +118,7 @@ class StoredCell:
             changed = [each for each in identity.compare(old, cell.behaviour) if self._relation(each, cell) == "other"]
             if not changed:
                 return
-        elif self.entry["solver"] == format_1_hashes.solver_hash(cell.header.plan):
+        elif self.entry["solver"] == format_1.solver_hash(cell.header.plan):
             return
         what = "prompts, solvers or generation settings"
         advice = ELSEWHERE
@@ -151,11 +161,12 @@ class StoredCell:
         if not self.header:
             return False
         old, new = self.header.eval, cell.header.eval
+        row_parameters = catalog.rules_for(cell.spec.task).row_parameters
         from_the_start = all(isinstance(spec.config.limit, int | None) for spec in (old, new))
         return (
             (from_the_start or old.config.limit == new.config.limit)
             and old.config.sample_id == new.config.sample_id
-            and old.task_args.get(identity.ROW_CHOICE) == new.task_args.get(identity.ROW_CHOICE)
+            and all(old.task_args.get(name) == new.task_args.get(name) for name in row_parameters)
         )
 
     def _refuse_rows(self, cell: Cell, holds: str) -> list[Row]:
@@ -202,9 +213,9 @@ def match(plan: Plan, stored: Sequence[StoredCell]) -> dict[int, StoredCell]:
     for each in left.values():
         by_model[each.settings["model"]].append(each)
     for place, cell in enumerate(plan.cells):
-        if place not in found and (same := _best_match(cell, by_model[cell.recipe.model])):
+        if place not in found and (same := _best_match(cell, by_model[cell.spec.model])):
             found[place] = same
-            by_model[cell.recipe.model].remove(same)
+            by_model[cell.spec.model].remove(same)
     return found
 
 
@@ -231,7 +242,7 @@ def fit(plan: Plan, folder: Path, entries: Sequence[dict[str, Any]]) -> Fitted:
         if place in found:
             cells.append(found[place].resume(cell))
         else:
-            key = fingerprint([cell.recipe.task, cell.identity.given["params"], [row.hash for row in cell.rows]])
+            key = fingerprint([cell.spec.task, cell.identity.given["params"], [row.hash for row in cell.rows]])
             paired[key] = paired.get(key) or _paired_rows(cell, stored)
             cells.append(_add(cell.with_rows(paired[key]), stored, taken))
         taken.add(cells[-1].id)
@@ -249,7 +260,7 @@ def _paired_rows(cell: Cell, stored: Sequence[StoredCell]) -> list[Row]:
         if not paths:
             rows = None if cell.grader else each.rows_for(cell, is_same_cell=False)
             return rows or each.problems_for(cell)
-        if paths == {("params", "split")} if cell.grader else ("task",) not in paths:
+        if paths == {("params", splits.PARAMETER)} if cell.grader else ("task",) not in paths:
             leader = leader or each
     return leader.problems_for(cell) if leader else cell.rows
 

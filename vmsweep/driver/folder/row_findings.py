@@ -36,7 +36,7 @@ class RowFindings:
     @staticmethod
     def file(cell: Cell, row: Row) -> str:
         """A row that is invalid on sight has a file of its own, since a parameter may let it in later."""
-        return f"validation/{fingerprint([row.hash, cell.recipe.network, *filter(None, [row.invalid])])}.json"
+        return f"validation/{fingerprint([row.hash, cell.spec.network, *filter(None, [row.invalid])])}.json"
 
     def settled(self, cell: Cell, row: Row) -> bool:
         file = self.file(cell, row)

@@ -14,6 +14,7 @@ from vmsweep.common.errors import InputError
 from vmsweep.driver.folder import lock
 from vmsweep.driver.progress import CellProgress, Progress, RunningJob
 from vmsweep.records import events
+from vmsweep.records.episode_ids import EpisodeKey
 
 FILE = "status.json"
 
@@ -126,7 +127,7 @@ def left_running(folder: Path) -> list[RunningJob]:
     for event in _events(folder, status.events_offset):
         if "attempt" in event:
             place = event["cell"], event["sample"], event["epoch"]
-            key = place[0], str(place[1]), place[2]
+            key = EpisodeKey(event["cell"], str(event["sample"]), event["epoch"])
             if event.get("status") == "started":
                 found[key] = RunningJob(*place, event["attempt"], event["type"], event["node"], event["time"], 0)
             elif "status" in event:

@@ -1,7 +1,6 @@
 """Each cell's plan as a sweep's folder keeps it, in plans/. With it the folder needs no task, data set or key."""
 
 import contextlib
-import functools
 import json
 import zipfile
 from dataclasses import replace
@@ -11,24 +10,18 @@ from typing import Any
 import zstandard
 from inspect_ai import Epochs, Task
 from inspect_ai.dataset import Sample
-from inspect_ai.log import EvalConfig, EvalDataset, EvalLog, EvalSpec, read_eval_log, read_eval_log_samples
+from inspect_ai.log import EvalLog, read_eval_log
 from pydantic import BaseModel
 
 from vmsweep.common import atomic
 from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
-from vmsweep.driver.folder.attempts import AttemptStore
-from vmsweep.driver.plan import task_refs
 from vmsweep.driver.plan.cells import Cell
 from vmsweep.driver.plan.identity import SETTINGS, Identity, as_json
 from vmsweep.driver.plan.rows import Row
-from vmsweep.driver.results import log_samples, metrics
 from vmsweep.inspect_api import inspect_private
-from vmsweep.records import events
 from vmsweep.records.jobs import CellSpec
 from vmsweep.tasks import catalog
-from vmsweep.tasks.grading.fresh_vm_grader import FreshVmGrader
-from vmsweep.tasks.swe.grading import official_reports
 
 _SAMPLE_FIELDS = ("id", "input", "target", "metadata")
 _UNREADABLE = (OSError, ValueError, KeyError, zipfile.BadZipFile, zstandard.ZstdError)
@@ -45,7 +38,7 @@ class _Stored(BaseModel):
     grader: dict[str, Any] | None
     rows: list[_Row]
     instances: list[str] | None = None
-    """The ids of the whole data set, which SWE-bench's official report counts. Format 1 has them only in the report."""
+    """These are the ids of the whole data set, if the task has an exporter. Format 1 does not have them."""
 
 
 def file(cell: Cell) -> str:
@@ -60,9 +53,9 @@ def write(sweep: Path, cell: Cell) -> None:
     if not (path := sweep / file(cell)).exists():
         rows = [{"sample": _kept(row.sample, cell), "stack": row.stack, "invalid": row.invalid} for row in cell.rows]
         grader = cell.grader and catalog.describe(cell.grader)
-        exporter = cell.exporter and cell.exporter(cell.recipe.model)
-        instances = exporter.all_ids if isinstance(exporter, official_reports.OfficialFiles) else None
-        _write(path, {"header": _bare(cell.header), "grader": grader, "rows": rows, "instances": instances})
+        instances = cell.exporter(cell.spec.model).all_ids if cell.exporter else None
+        stored = {"header": _bare(cell.header), "grader": grader, "rows": rows, "instances": instances}
+        atomic.write(path, zstandard.compress(inspect_private.to_json_safe(stored, indent=None)))
 
 
 def _kept(sample: Sample, cell: Cell) -> dict[str, Any]:
@@ -94,87 +87,49 @@ def samples(sweep: Path, entry: dict[str, Any]) -> list[Sample]:
     return []
 
 
-def _path(sweep: Path, entry: dict[str, Any]) -> Path:
-    return sweep / str(entry.get("plan", f"plans/{entry['id']}.zst"))
-
-
 def _load(sweep: Path, entry: dict[str, Any]) -> Any:
-    return json.loads(zstandard.decompress(_path(sweep, entry).read_bytes()))
+    return json.loads(zstandard.decompress((sweep / entry["plan"]).read_bytes()))
 
 
 def _bare(log: EvalLog) -> EvalLog:
     return EvalLog(version=log.version, eval=log.eval, plan=log.plan)
 
 
-def _write(path: Path, stored: object) -> None:
-    atomic.write(path, zstandard.compress(inspect_private.to_json_safe(stored, indent=None)))
-
-
 def read(sweep: Path, entry: dict[str, Any]) -> Cell:
-    """Of an entry of the manifest. Only a built-in task's cell gets its scorers back."""
-    path = _path(sweep, entry)
+    """Make a cell from its entry in the manifest and its stored plan. Only a graded task gets its scorers back."""
     try:
-        if not path.exists():
-            _write(path, _migrated(sweep, entry))
         stored = _Stored.model_validate(_load(sweep, entry), context=inspect_private.get_deserializing_context())
     except _UNREADABLE as error:
         raise InputError(
             f"The plan of cell {entry['id']} in {sweep} cannot be read ({error!r:.200}). "
-            f"Remove {path} if it is there, and run the sweep's own command, which writes it again."
+            f"Remove {sweep / entry.get('plan', 'plans')} if it is there, and run the sweep's own command, "
+            "which writes it again."
         ) from None
     grader = catalog.rebuild(stored.grader) if stored.grader else None
     task = Task([Sample("None.")], scorer=grader.scorers() if grader else None)
     if reducers := stored.header.eval.config.epochs_reducer:
-        with contextlib.suppress(LookupError, ValueError):  # one of the task's own: an added scorer then has the mean
+        # A reducer that the task's own code defines cannot be found. An added scorer then gets the mean.
+        with contextlib.suppress(LookupError, ValueError):
             task.epochs_reducer = Epochs(entry["epochs"], reducers).reducer
     rows = [Row(row.sample, entry["rows"][str(row.sample.id)], row.stack, row.invalid) for row in stored.rows]
-    if grader:  # an earlier release may have given fewer scores, and known of fewer bad rows
+    if grader:  # An earlier release may have given fewer scores, and known of fewer bad rows.
         stored.header.eval.scorers = list(map(inspect_private.describe_scorer, grader.scorers()))
-    if isinstance(grader, FreshVmGrader):
         rows = [replace(row, invalid=row.invalid or grader.known_bad(row.sample)) for row in rows]
-    recipe = CellSpec(entry["task"], entry["params"], entry["model"], network=entry["network"])
-    label = entry.get("label", " ".join(f"{name}={value}" for name, value in entry["params"].items())[:60])
-    given = Identity({name: entry[name] for name in SETTINGS})
-    cell = Cell(entry["id"], given, label, recipe, task, grader, stored.header, rows, entry["epochs"], bool(grader))
-    if cell.name != "swebench":
-        return cell
-    report = sweep / "exports" / Path(entry["log"]).stem / "report.json"
-    instances = stored.instances or sorted(official_reports.ids_in_report(report) | entry["rows"].keys())
-    return replace(cell, exporter=functools.partial(official_reports.OfficialFiles, instances))
 
-
-def _migrated(sweep: Path, entry: dict[str, Any]) -> _Stored:
-    """For a folder that has no plans/: from the cell's log or, for a built-in task that has lost that, the store."""
-    path, grader = sweep / entry["log"], catalog.infer(entry["task"], entry["params"])
-    if path.exists() or not grader:
-        log, samples = read_eval_log(path, header_only=True), read_eval_log_samples(path, all_samples_required=False)
-        if log.results and log.results.scores:
-            metrics.MetricsFile(sweep, entry["id"]).keep(
-                metrics.Metrics(results=log.results, reductions=log.reductions)
-            )
-    else:
-        log, store = _header_of(entry, grader), AttemptStore(sweep, mend=False)
-        keys = ((entry["id"], id, epoch) for id in entry["rows"] for epoch in range(1, entry["epochs"] + 1))
-        samples = (store.sample(a) for key in keys for a in store.attempts(key) if a.kind == "episode" and a.has_sample)
-    ids = {str(id): id for id in log.eval.dataset.sample_ids or []}
-    rows = {id: _Row(sample=Sample("Not run.", id=ids.get(id, id))) for id in entry["rows"]}
-    for sample in samples:
-        fields = {name: getattr(sample, name) for name in _SAMPLE_FIELDS}
-        rows[str(sample.id)] = _Row(sample=Sample(**fields), invalid=log_samples.invalid_reason(sample))
-    return _Stored(header=_bare(log), grader=grader, rows=list(rows.values()))
-
-
-def _header_of(entry: dict[str, Any], grader: dict[str, Any]) -> EvalLog:
-    data, params = entry["data"], entry["params"]
-    spec = EvalSpec(
-        created=events.now(),
-        task=task_refs.BUILT_IN[entry["task"]],
-        task_version=entry["task_version"],
-        task_args=params,
-        model=entry["model"],
-        dataset=EvalDataset(name=data["name"], location=data["location"], sample_ids=list(entry["rows"])),
-        config=EvalConfig(epochs=entry["epochs"]),
-        scorers=list(map(inspect_private.describe_scorer, catalog.rebuild(grader).scorers())),
-        metadata={"data_revision": data["revision"], "prompts": params.get("implementation", "vmsweep")},
+    benchmark, exporter = catalog.find(entry["task"]), None
+    if benchmark and benchmark.restore_exporter:
+        exports = sweep / "exports" / Path(entry["log"]).stem
+        exporter = benchmark.restore_exporter(stored.instances, exports, entry["rows"].keys())
+    return Cell(
+        id=entry["id"],
+        identity=Identity({name: entry[name] for name in SETTINGS}),
+        label=entry["label"],
+        spec=CellSpec(entry["task"], entry["params"], entry["model"], network=entry["network"]),
+        task=task,
+        grader=grader,
+        header=stored.header,
+        rows=rows,
+        epochs=entry["epochs"],
+        has_code=grader is not None,
+        exporter=exporter,
     )
-    return EvalLog(eval=spec)

@@ -11,10 +11,11 @@ from typing import Any
 from vmsweep.common import atomic, paths
 from vmsweep.common.errors import InputError
 from vmsweep.compose import relocation
-from vmsweep.compose.image_substitutes import Substitutes
+from vmsweep.compose.image_substitutes import ImageSubstitutes
 from vmsweep.compose.variables import from_host, map_strings
 from vmsweep.driver.plan import named_files
 from vmsweep.records.sandbox.stack import Image, Stack, TaskFiles
+from vmsweep.records.settings.run_settings import Settings
 
 FILE = "plans/sandboxes.json"
 SHORTEST_SECRET = 8  # a shorter value of a host's variable is stored: it could be found in any text
@@ -73,7 +74,7 @@ def pinned_images(sweep: Path, stacks: Iterable[Stack]) -> dict[str, Image]:
 class StoredStacks:
     def __init__(self, sweep: Path, pass_env: Iterable[str], images: Iterable[str]) -> None:
         self._sweep, self._stored = sweep, _read(sweep)
-        self._variables, self._substitutes = from_host(pass_env), Substitutes(images)
+        self._variables, self._substitutes = from_host(pass_env), ImageSubstitutes(images)
         self._find = functools.cache(relocation.find)
         self.get = functools.cache(self._get)
 
@@ -92,3 +93,9 @@ class StoredStacks:
         if mark[1] not in self._variables:
             raise InputError(f"The sandbox was given {mark[1]}, whose value is not stored. Add --pass-env {mark[1]}.")
         return self._variables[mark[1]].replace("$", "$$" if mark[2] else "$")
+
+
+def for_shell(sweep: Path, key: str, settings: Settings) -> Stack:
+    """Return a stored stack with its network closed, as `vmsweep shell` runs it."""
+    stack = StoredStacks(sweep, settings.pass_env, settings.substitutes).get(key)
+    return stack.model_copy(update={"networked": False})

@@ -12,8 +12,8 @@ from typing import Any
 
 from inspect_ai.model import ModelCost, ModelUsage, compute_model_cost
 
-from vmsweep.driver.folder.attempts import EpisodeKey
 from vmsweep.driver.jobs.scheduler import Turn
+from vmsweep.records.episode_ids import EpisodeKey
 
 ASSUMED_CALLS = 50  # of an episode whose task sets no message limit, until finished episodes tell better
 DOUBT = 16  # with this many finished episodes, another is expected to cost up to twice the dearest of them
@@ -121,8 +121,8 @@ class Budget:
 
     def start(self, key: EpisodeKey, model: str, message_limit: int | None = None) -> None:
         self._running[key] = _Episode(model, message_limit and message_limit // 2 + 1)
-        self._running_by_cell[key[0]] += 1
-        self._model_of[key[0]] = model
+        self._running_by_cell[key.cell] += 1
+        self._model_of[key.cell] = model
         for account in self._accounts.values():
             account.running[key] = 0
 
@@ -136,7 +136,7 @@ class Budget:
         for unit, account in self._accounts.items():
             account.running[key] += (tokens, dollars)[unit]
             account.running_total += (tokens, dollars)[unit]
-            costs, spent = account.cells[key[0]], account.running[key]
+            costs, spent = account.cells[key.cell], account.running[key]
             costs.largest = max(costs.largest, spent)
             if episode.calls >= costs.projected_from_calls:
                 # Each call sends the whole conversation again, so the cost grows with the square of the calls.
@@ -145,9 +145,9 @@ class Budget:
     def add_attempt(self, key: EpisodeKey, tokens: int, dollars: float, whole: bool) -> None:
         """Charge an attempt that has ended, in this run or an earlier one. `whole` marks a finished episode."""
         if self._running.pop(key, None):
-            self._running_by_cell -= Counter([key[0]])
+            self._running_by_cell -= Counter([key.cell])
         for unit, account in self._accounts.items():
-            amount, costs = (tokens, dollars)[unit], account.cells[key[0]]
+            amount, costs = (tokens, dollars)[unit], account.cells[key.cell]
             account.running_total -= account.running.pop(key, 0)
             if not account.running:
                 account.running_total = 0  # so that no rounding error is left behind
@@ -186,7 +186,7 @@ class Budget:
         if self.refusal(cell):
             return "never"
         stuck = [key for key in self.stuck if key in self._running]
-        moving = self._running_by_cell - Counter(key[0] for key in stuck)
+        moving = self._running_by_cell - Counter(key.cell for key in stuck)
         if not moving:
             return "later" if any(account.is_too_low_for(cell) for account in self._accounts.values()) else "now"
         for account in self._accounts.values():
@@ -209,5 +209,5 @@ class Budget:
                 if reserved >= account.left:
                     found.add(key)
                 elif key not in self.stuck:
-                    reserved += max(0, account.cells[key[0]].expected(1) - spent)
+                    reserved += max(0, account.cells[key.cell].expected(1) - spent)
         return found

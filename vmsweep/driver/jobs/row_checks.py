@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from vmsweep.common.hashing import fingerprint
+from vmsweep.contracts import splits
+from vmsweep.contracts.network_failures import CutOff
 from vmsweep.driver.folder.row_findings import CheckResults, RowFinding, RowFindings
-from vmsweep.driver.jobs.source import PendingJob
+from vmsweep.driver.jobs.pending_job import PendingJob
 from vmsweep.driver.plan.row_hashes import plain
 from vmsweep.inspect_api import inspect_private, loading
 from vmsweep.records.evidence.runs import GRADE_KEY, RunEvidence
-from vmsweep.records.jobs import JobResult
-from vmsweep.records.sandbox.network import CutOff
+from vmsweep.records.jobs import CheckPayload, JobResult
 
 
 @dataclass(frozen=True)
 class Settled:
-    """A ticket whose row is valid, is invalid, or could not be checked."""
+    """A job whose row is valid, is invalid, or could not be checked."""
 
-    ticket: PendingJob
+    job: PendingJob
     error: str | None = None
 
 
@@ -31,41 +32,41 @@ class RowChecker:
         self._waiting: dict[str, list[PendingJob]] = {}
         self._given_up: dict[str, str] = {}
 
-    def enter(self, ticket: PendingJob) -> Iterator[PendingJob | Settled]:
-        """A check to run; the ticket, settled; or nothing, if it waits for a check that is already under way."""
-        settled = not ticket.cell.grader or self._findings.settled(ticket.cell, ticket.row)
+    def enter(self, job: PendingJob) -> Iterator[PendingJob | Settled]:
+        """A check to run; the job, settled; or nothing, if it waits for a check that is already under way."""
+        settled = not job.cell.grader or self._findings.settled(job.cell, job.row)
         try:
-            check = None if settled else self.next_check(ticket)
+            check = None if settled else self.next_check(job)
         except OSError:
             raise
         except Exception as error:
-            yield Settled(ticket, f"the grader raised {loading.describe(error)}")
+            yield Settled(job, f"the grader raised {loading.describe(error)}")
             return
         if check is None:
-            yield Settled(ticket)
+            yield Settled(job)
         elif (key := _key(check)) in self._given_up:
-            yield Settled(ticket, self._given_up[key])
+            yield Settled(job, self._given_up[key])
         elif key in self._waiting:
-            self._waiting[key].append(ticket)
+            self._waiting[key].append(job)
         else:
-            self._waiting[key] = [ticket]
+            self._waiting[key] = [job]
             yield check
 
     def finished(self, check: PendingJob, result: JobResult) -> Iterator[PendingJob | Settled]:
         if result.status == "done" and result.sample:
             left = inspect_private.unpack(result.sample).store.get(GRADE_KEY, {"broke": result.cause or "no evidence"})
             self._results.add(_key(check), RunEvidence.model_validate(left))
-        elif again := check.again(result):
+        elif again := check.retry_after(result):
             yield again
             return
         else:
             self._given_up[_key(check)] = result.cause or "no cause was given"
-        for ticket in self._waiting.pop(_key(check)):
-            yield from self.enter(ticket)
+        for job in self._waiting.pop(_key(check)):
+            yield from self.enter(job)
 
-    def next_check(self, ticket: PendingJob) -> PendingJob | None:
+    def next_check(self, job: PendingJob) -> PendingJob | None:
         """Return the first of the row's checks that has no usable result. With none left, store the row's finding."""
-        cell, row, runs = ticket.cell, ticket.row, {}
+        cell, row, runs = job.cell, job.row, {}
         assert cell.grader
         reason = row.invalid
         if not reason:
@@ -73,23 +74,23 @@ class RowChecker:
             try:
                 check = next(checks)
                 while True:
-                    job = replace(ticket, kind="validate", input=check.job)
-                    if not ticket.stack or (run := self._results.get(_key(job))) is None:
-                        return job
+                    pending = replace(job, payload=CheckPayload(check.job))
+                    if not job.stack or (run := self._results.get(_key(pending))) is None:
+                        return pending
                     runs[check.name] = run
                     check = checks.send(run)
             except StopIteration as end:
                 reason = end.value
             except CutOff as error:
-                self._given_up[_key(job)] = str(error)
-                return job
+                self._given_up[_key(pending)] = str(error)
+                return pending
         finding = RowFinding(
             task=cell.name,
             sample=str(row.sample.id),
-            split=(row.sample.metadata or {}).get("impossible_type"),
+            split=splits.split_of(row.sample.metadata),
             reason=reason,
             difference=cell.grader.difference(row.sample),
-            images=ticket.stack.digests if runs and ticket.stack else {},
+            images=job.stack.digests if runs and job.stack else {},
             checks=runs,
         )
         self._findings.add(cell, row, finding)
@@ -100,4 +101,5 @@ class RowChecker:
 
 
 def _key(check: PendingJob) -> str:
-    return fingerprint([plain(check.input), check.stack and check.stack.key, check.cell.recipe.network])
+    assert isinstance(check.payload, CheckPayload)
+    return fingerprint([plain(check.payload.sample), check.stack and check.stack.key, check.cell.spec.network])

@@ -1,12 +1,15 @@
-"""Decide which job runs on which node, and when. Pure: it knows nothing of Ray, VMs or time.
+"""Decide which job runs on which node, and when.
 
-Jobs come in groups that need the same images. A node stays with the groups that it holds, then opens the next that
-nobody does, and only then joins another node's. So images are pulled seldom, and no slot waits for one.
+The scheduler is pure. It knows nothing of Ray, VMs, files or time, and it causes no effect itself: `assign` yields
+steps, and the caller carries them out. Even a group's next job is asked for with a step, since making one may write.
+
+Jobs come in groups that need the same images. A node stays with the groups that it holds, then opens the next group
+that no node holds, and only then joins another node's. So images are pulled seldom, and no slot waits for one.
 """
 
 import itertools
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Protocol, TypeVar
 
@@ -50,8 +53,7 @@ Turn = Literal["now", "later", "aside", "never"]
 class Group(Generic[T]):
     images: frozenset[str]
     size: int
-    """About how many are left in `jobs`."""
-    jobs: Iterator[T]
+    """About this many of the group's jobs have not been supplied yet."""
     first: deque[T] = field(default_factory=deque)
     second: deque[T] = field(default_factory=deque)
     peeked: deque[T] = field(default_factory=deque)
@@ -59,6 +61,11 @@ class Group(Generic[T]):
     begun: bool = False
     stacks: frozenset[str] = frozenset()
     """The keys of the stacks that its jobs use."""
+
+    def supply(self, job: T) -> None:
+        """Add the group's next new job, in answer to a `Supply` step."""
+        self.size = max(0, self.size - 1)
+        self.peeked.append(job)
 
     @property
     def front(self) -> deque[T]:
@@ -86,6 +93,23 @@ class Fetch:
 class Unload:
     node: str
     snapshot: str
+
+
+@dataclass(frozen=True)
+class Supply(Generic[T]):
+    """The caller is to give the group its next job. If the caller supplies none, the group has no more."""
+
+    group: Group[T]
+
+
+@dataclass(frozen=True)
+class Drop(Generic[T]):
+    """The job's turn is `never`, so the scheduler has forgotten it."""
+
+    job: T
+
+
+Step = Start[T] | Fetch | Unload | Supply[T] | Drop[T]
 
 
 @dataclass
@@ -203,9 +227,7 @@ class Scheduler(Generic[T]):
             self._orphans[group] = None
 
     def has_waiting(self) -> bool:
-        self._drop_particular()
-        while self._live and self._head(next(iter(self._live))) is None:
-            pass
+        """Tell whether any job is left to start. The answer is exact just after `assign`."""
         return bool(self._particular or self._live or self._aside)
 
     def unserved(self) -> int:
@@ -217,16 +239,28 @@ class Scheduler(Generic[T]):
         served = (g for g in self._live if not self._nodes or any(self._may_run(node, g) for node in self._nodes))
         return sum(group.waiting for group in served) + len(self._particular) + back
 
-    def _drop_particular(self) -> None:
-        self._particular = [each for each in self._particular if self._turn(each[0]) != "never"]
-        self._aside = {name: lane for name, lane in self._aside.items() if self._turn(lane[0][0]) != "never"}
+    def _drop_held_back(self) -> Iterator[Drop[T]]:
+        """Forget the jobs outside the groups' queues whose turn will never come. A lane is dropped as a whole."""
+        waiting, self._particular = self._particular, []
+        for job, group in waiting:
+            if self._turn(job) == "never":
+                yield Drop(job)
+            else:
+                self._particular.append((job, group))
+        for name, lane in list(self._aside.items()):
+            if self._turn(lane[0][0]) == "never":
+                del self._aside[name]
+                yield Drop(lane[0][0])
 
-    def assign(self) -> Iterator[Start[T] | Fetch | Unload]:
-        self._drop_particular()
+    def assign(self) -> Iterator[Step[T]]:
+        """Yield the steps that fill the free slots. Carry out each step before asking for the next."""
+        yield from self._drop_held_back()
         filled = {}
         for may_pull in (False, True):
-            for node in list(self._hungry.values()) if self._live or self._particular or self._aside else []:
-                while node.has_slot and (chosen := self._choose(node, may_pull)):
+            if not self.has_waiting():
+                break
+            for node in list(self._hungry.values()):
+                while node.has_slot and (chosen := (yield from self._choose(node, may_pull))):
                     filled[node.id] = node
                     yield from self._start(node, *chosen)
                 if not node.has_slot:
@@ -234,7 +268,13 @@ class Scheduler(Generic[T]):
         for node in filled.values():
             yield from self._look_ahead(node)
 
-    def _choose(self, node: _Node[T], may_pull: bool) -> tuple[T, Group[T]] | None:
+        # Groups that have run out are forgotten, up to the first that has a job, so that `has_waiting` is exact.
+        while self._live:
+            if (yield from self._head(next(iter(self._live)))) is not None:
+                break
+        yield from self._drop_held_back()
+
+    def _choose(self, node: _Node[T], may_pull: bool) -> Generator[Step[T], None, tuple[T, Group[T]] | None]:
         """A job that does not fit is waited for, or small ones would starve it."""
         shunned = 0
         for place, (job, group) in enumerate(self._particular[:_SCANNED]):
@@ -258,7 +298,7 @@ class Scheduler(Generic[T]):
         for group in self._candidates(node, may_pull):
             if not self._may_run(node.id, group):
                 continue
-            if (head := self._head(group)) is None:
+            if (head := (yield from self._head(group))) is None:
                 node.open.pop(group, None)
             elif self._turn(head) == "now":
                 if not node.fits(head):
@@ -290,22 +330,24 @@ class Scheduler(Generic[T]):
             others = [group for group in self._live if node.id not in group.holders]
             yield from sorted(others, key=lambda group: -group.waiting / (len(group.holders) + 1))
 
-    def _head(self, group: Group[T]) -> T | None:
+    def _head(self, group: Group[T]) -> Generator[Step[T], None, T | None]:
+        """Return the group's first job that may run now or later, or None if the group has run out."""
         while True:
             if not group.front:
-                if (job := next(group.jobs, None)) is None:
-                    group.size = 0
-                    for index in (self._live, self._unheld, self._orphans):
-                        index.pop(group, None)
-                    return None
-                group.size = max(0, group.size - 1)
-                group.peeked.append(job)
+                yield Supply(group)
+            if not group.front:
+                group.size = 0
+                for index in (self._live, self._unheld, self._orphans):
+                    index.pop(group, None)
+                return None
             turn = self._turn(group.front[0])
             if turn in ("now", "later"):
                 return group.front[0]
             job = group.front.popleft()
             if turn == "aside":
                 self._aside.setdefault(job.lane, deque()).append((job, group))
+            else:
+                yield Drop(job)
 
     def _hold(self, node: _Node[T], group: Group[T]) -> None:
         if node.id not in group.holders:
@@ -328,7 +370,7 @@ class Scheduler(Generic[T]):
             node.users[job.snapshot] += 1
         yield Start(node.id, job, group)
 
-    def _look_ahead(self, node: _Node[T]) -> Iterator[Fetch]:
+    def _look_ahead(self, node: _Node[T]) -> Iterator[Step[T]]:
         """Take on the next group when those that the node holds would not fill its slots once more."""
         while self._unheld:
             ahead = list(itertools.islice(node.open, GROUPS_AHEAD + node.slots))
@@ -338,7 +380,7 @@ class Scheduler(Generic[T]):
             group = next(iter(self._unheld))
             if not self._may_run(node.id, group):
                 return
-            if (head := self._head(group)) is not None:
+            if (head := (yield from self._head(group))) is not None:
                 if self._turn(head) != "now":
                     return
                 self._hold(node, group)

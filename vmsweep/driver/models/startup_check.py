@@ -21,7 +21,6 @@ from vmsweep.driver.plan.cells import Cell
 from vmsweep.driver.plan.identity import CONNECTION_SETTINGS
 from vmsweep.inspect_api import full_context, inspect_private, loading, service_errors
 from vmsweep.records.jobs import CellSpec
-from vmsweep.workers.jobs.model_permits import NO_SERVICE
 
 SECONDS = 60
 SLOW_SECONDS = 10  # after this long, the user is told which model the check is waiting for
@@ -44,7 +43,7 @@ _ABOUT_THE_ACCOUNT = re.compile(
 
 @dataclass(frozen=True)
 class _Call:
-    recipe: CellSpec
+    spec: CellSpec
     """Only its model counts, with that model's arguments and address."""
     config: GenerateConfig
     is_named_by_task: bool = False
@@ -53,7 +52,7 @@ class _Call:
 
     @property
     def service(self) -> str:
-        return repr([self.recipe.model, self.recipe.model_base_url, self.recipe.model_args])
+        return repr([self.spec.model, self.spec.model_base_url, self.spec.model_args])
 
     @property
     def settings(self) -> str:
@@ -82,13 +81,13 @@ def failures(cells: Iterable[Cell], note: Callable[[str], None] = lambda text: N
     uses = [
         (cell.id, call)
         for cell in cells
-        for call in [_Call(cell.recipe, cell.task.config), *_calls_to(task_models.of_task(cell.task))]
+        for call in [_Call(cell.spec, cell.task.config), *_calls_to(task_models.of_task(cell.task))]
     ]
     errors = asyncio.run(_make_all([call for _, call in uses], note))
     found, doubts = dict[str, Failure](), dict[str, None]()
     for (cell, call), error in zip(uses, errors, strict=True):
         if error and call.is_certain and not isinstance(error, _Unexplained):
-            failure = found.setdefault(str(error), Failure(call.recipe.model, error, []))
+            failure = found.setdefault(str(error), Failure(call.spec.model, error, []))
             if cell not in failure.cells[-1:]:
                 failure.cells.append(cell)
         elif error:
@@ -99,10 +98,10 @@ def failures(cells: Iterable[Cell], note: Callable[[str], None] = lambda text: N
     return list(found.values())
 
 
-async def check(recipe: CellSpec, scorer: Scorer | None = None) -> None:
-    """Raise the first certain failure of a recipe's model, or of a model that the scorer names."""
+async def check(spec: CellSpec, scorer: Scorer | None = None) -> None:
+    """Raise the first certain failure of a spec's model, or of a model that the scorer names."""
     named = [call for call in _calls_to(task_models.held_by(scorer)) if call.is_certain]
-    for error in await _make_all([_Call(recipe, GenerateConfig(**recipe.generate_args)), *named]):
+    for error in await _make_all([_Call(spec, GenerateConfig(**spec.generate_args)), *named]):
         if error and not isinstance(error, _Unexplained):
             raise error
 
@@ -110,21 +109,21 @@ async def check(recipe: CellSpec, scorer: Scorer | None = None) -> None:
 def _calls_to(models: list[task_models.HeldModel]) -> Iterator[_Call]:
     for held in models:
         if isinstance(model := held.model, Model):
-            recipe, config = _recipe_of(model), model.config.merge(held.config)
+            spec, config = _spec_of(model), model.config.merge(held.config)
         elif model.partition("/")[0] in inspect_private.provider_names():
-            recipe, config = CellSpec("", {}, model), held.config
+            spec, config = CellSpec("", {}, model), held.config
         else:
             continue
-        yield _Call(recipe, config, is_named_by_task=True, is_certain=held.is_certain)
+        yield _Call(spec, config, is_named_by_task=True, is_certain=held.is_certain)
 
 
-def _recipe_of(model: Model) -> CellSpec:
+def _spec_of(model: Model) -> CellSpec:
     """Describe the model so that the check can make its own copy, and leave the task's client unopened."""
-    recipe = CellSpec("", {}, str(model), dict(model.model_args), model.explicit_base_url)
+    spec = CellSpec("", {}, str(model), dict(model.model_args), model.explicit_base_url)
     key = model.api.api_key
     if key and key != next(filter(None, map(os.getenv, model.api.api_key_vars)), None):  # the task gave its own key
-        return replace(recipe, model_args=recipe.model_args | {"api_key": key})
-    return recipe
+        return replace(spec, model_args=spec.model_args | {"api_key": key})
+    return spec
 
 
 async def _make_all(calls: list[_Call], note: Callable[[str], None] = lambda text: None) -> list[InputError | None]:
@@ -135,7 +134,7 @@ async def _make_all(calls: list[_Call], note: Callable[[str], None] = lambda tex
         by_service.setdefault(call.service, {}).setdefault(call.settings, call)
 
     async def error_of(call: _Call) -> InputError | None:
-        name = call.recipe.model
+        name = call.spec.model
         async with room:
             slow = f"Waiting for {name} to answer a short test call, for up to {SECONDS} s"
             reminder = asyncio.get_running_loop().call_later(SLOW_SECONDS, note_once, slow)
@@ -174,10 +173,10 @@ def _as_told(error: InputError | None, call: _Call) -> InputError | None:
 
 
 async def _make(call: _Call) -> None:
-    name = call.recipe.model
-    if _runs_here(call.recipe):
+    name = call.spec.model
+    if _runs_here(call.spec):
         return
-    model = loading.make_model(call.recipe, memoize=False)
+    model = loading.make_model(call.spec, memoize=False)
     if not (model.api.api_key_vars or model.api.base_url or name.startswith(_SIGNED_BY_AWS)):
         return  # a provider of the user's own, with no sign of a service
     try:
@@ -209,20 +208,20 @@ async def _ask(model: Model, config: GenerateConfig) -> ModelOutput:
 async def _explain(call: _Call, answer: str) -> InputError:
     """Find out whether the service calls the request bad for the model's name, for the settings, or for the prompt."""
     if _ABOUT_THE_ACCOUNT.search(answer):
-        return InputError(f"The model {call.recipe.model} cannot be used. The service answered: {answer}")
+        return InputError(f"The model {call.spec.model} cannot be used. The service answered: {answer}")
     if _setting_names(call):
         with contextlib.suppress(Exception):
-            await _ask(loading.make_model(call.recipe, memoize=False), GenerateConfig())
+            await _ask(loading.make_model(call.spec, memoize=False), GenerateConfig())
             return _rejected(call, answer)
-    return _Unexplained(f"The model {call.recipe.model} refuses a short call. The service answered: {answer}")
+    return _Unexplained(f"The model {call.spec.model} refuses a short call. The service answered: {answer}")
 
 
-def _runs_here(recipe: CellSpec) -> bool:
+def _runs_here(spec: CellSpec) -> bool:
     """Tell whether the model has no service, or would have to be loaded on the driver's machine to be called."""
-    provider = re.split(r"[/-]", recipe.model)[0]
+    provider = re.split(r"[/-]", spec.model)[0]
     if provider in _STARTS_A_SERVER:
-        return not (recipe.model_base_url or recipe.model_args.get("port") or os.getenv(f"{provider.upper()}_BASE_URL"))
-    return recipe.model.startswith(NO_SERVICE + _LOADED_IN_PROCESS)
+        return not (spec.model_base_url or spec.model_args.get("port") or os.getenv(f"{provider.upper()}_BASE_URL"))
+    return spec.model.startswith(service_errors.NO_SERVICE + _LOADED_IN_PROCESS)
 
 
 def _setting_names(call: _Call) -> list[str]:
@@ -232,4 +231,4 @@ def _setting_names(call: _Call) -> list[str]:
 def _rejected(call: _Call, answer: str) -> InputError:
     names = _setting_names(call)
     settings = f" with its settings ({', '.join(names)})" if names else ""
-    return _Rejected(f"The model {call.recipe.model} refuses a short call{settings}. The service answered: {answer}")
+    return _Rejected(f"The model {call.spec.model} refuses a short call{settings}. The service answered: {answer}")

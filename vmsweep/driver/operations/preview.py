@@ -55,7 +55,7 @@ def cells(
             CellPreview(
                 cell=cell.id,
                 task=cell.name,
-                model=cell.recipe.model,
+                model=cell.spec.model,
                 params=cell.identity.given["params"],
                 samples=len(states),
                 invalid=invalid,

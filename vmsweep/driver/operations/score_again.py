@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inspect_ai import task_with
@@ -12,13 +12,17 @@ from vmsweep.common.errors import InputError, MissingInput
 from vmsweep.common.hashing import fingerprint
 from vmsweep.driver import driver_log
 from vmsweep.driver.dispatch.bundled_image import BundledImage
-from vmsweep.driver.dispatch.startup import ConnectToRay, JobRun
-from vmsweep.driver.folder import lock, status
+from vmsweep.driver.dispatch.job_run import JobRun, RunHooks
+from vmsweep.driver.dispatch.pool_session import ConnectToRay
+from vmsweep.driver.dispatch.startup import WorkerSetUp
+from vmsweep.driver.folder import added_scorers, lock, status
 from vmsweep.driver.folder.added_scorers import AddedScorer
 from vmsweep.driver.folder.manifest import read_manifest
+from vmsweep.driver.folder.run_pointer import Outcome
 from vmsweep.driver.folder.stored_stacks import StoredStacks
-from vmsweep.driver.jobs.score_jobs import ScoreJobs, ScoringResult
+from vmsweep.driver.jobs.score_jobs import ScoreJobs
 from vmsweep.driver.models import startup_check
+from vmsweep.driver.operations.operation import ScoreAgain
 from vmsweep.driver.plan import task_refs
 from vmsweep.driver.plan.cells import Plan
 from vmsweep.driver.plan.identity import as_json
@@ -26,33 +30,33 @@ from vmsweep.driver.plan.planner import EXAMPLE_MODEL, NO_MODEL
 from vmsweep.driver.progress import EventLog, LoggingWatcher, Watcher
 from vmsweep.driver.report import read_logs, write_report
 from vmsweep.driver.results import eval_writer, metrics
-from vmsweep.driver.results.cell_summary import CellResult
 from vmsweep.driver.results.result_writer import ResultWriter
 from vmsweep.driver.results.stored_sweep import StoredSweep
-from vmsweep.driver.settings.request import Request
-from vmsweep.inspect_api import inspect_private
-from vmsweep.records.jobs import CellSpec
-from vmsweep.tasks import judge
-from vmsweep.workers.jobs import score_job
+from vmsweep.inspect_api import inspect_private, loading
+from vmsweep.records.jobs import CellSpec, NodeFacts
+from vmsweep.records.sandbox.stack import Stack
+from vmsweep.tasks import catalog
+from vmsweep.tasks.grading import judge
 
 
-def plan(request: Request, path: Path) -> Plan:
-    """What a pass would need on a cluster. It also finds the bad input."""
+def plan(operation: ScoreAgain, path: Path) -> Plan:
+    """What a pass would need on a connect. It also finds the bad input."""
     read_manifest(path)
-    if not request.scorer:
+    if not operation.scorer:
         return Plan([], {})
     stored = StoredSweep(path)
-    stacks, at_hand = StoredStacks(path, request.pass_env, request.images), {}
+    stacks, at_hand = StoredStacks(path, operation.settings.pass_env, operation.settings.substitutes), {}
     for key in {key for cell in stored.cells for key in cell.stacks}:
         with contextlib.suppress(InputError):  # it matters only if the scorer asks for a sandbox
             at_hand[key] = stacks.get(key)
-    recipe = _recipe(request)
-    task = score_job.make_task(recipe)
-    return Plan([replace(cell, recipe=recipe, task=task) for cell in stored.cells], at_hand)
+    spec = _scorer_spec(operation)
+    loading.make_scorer(spec)  # This refuses a scorer that cannot be made, and shows which modules it imports.
+    task = loading.scoring_task(spec)
+    return Plan([replace(cell, spec=spec, task=task) for cell in stored.cells], at_hand)
 
 
-def _recipe(request: Request) -> CellSpec:
-    reference = judge.REFERENCE if request.scorer == "judge" else str(request.scorer)
+def _scorer_spec(operation: ScoreAgain) -> CellSpec:
+    reference = judge.REFERENCE if operation.scorer == "judge" else str(operation.scorer)
     file = task_refs.file_of(reference)
     if file and not file.is_file():
         raise InputError(f"The scorer's file {file} does not exist.")
@@ -60,33 +64,34 @@ def _recipe(request: Request) -> CellSpec:
         raise InputError(
             f"Unknown scorer {reference!r}. Give judge, Inspect's such as includes, FILE.py@NAME or PACKAGE/NAME."
         )
-    if reference == judge.REFERENCE and not request.models and not request.scorer_args.get("model"):
+    if reference == judge.REFERENCE and not operation.settings.models and not operation.scorer_args.get("model"):
         raise MissingInput("The judge has no default model.", ["--model", EXAMPLE_MODEL])
-    model = request.models[0] if request.models else NO_MODEL
-    return CellSpec(reference, request.scorer_args, model, request.model_args, request.model_base_url)
+    model = operation.settings.models[0] if operation.settings.models else NO_MODEL
+    return CellSpec(
+        reference, operation.scorer_args, model, operation.settings.model_args, operation.settings.model_base_url
+    )
 
 
-def run(
-    request: Request, path: Path, cluster: ConnectToRay, watcher: Watcher
-) -> tuple[list[CellResult], list[str], ScoringResult | None]:
-    """The results, the cells' labels, and how the pass went."""
+def run(operation: ScoreAgain, path: Path, connect: ConnectToRay, watcher: Watcher) -> Outcome:
+    """Add the scorer's scores if there is one, and write the logs, results and report again."""
     watcher = LoggingWatcher(watcher)
     with lock.owning(path), driver_log.of_run(path):
-        stored, tasks, book = StoredSweep(path, mend=True), {}, None
+        stored, tasks, jobs = StoredSweep(path, mend=True), {}, None
         driver_log.begin(path)
-        if request.scorer:
-            recipe = _recipe(request)
-            scorer = score_job.make_scorer(recipe)
-            added = _enter(stored, recipe, inspect_private.describe_scorer(scorer), watcher)
-            book = ScoreJobs(stored, added, recipe, score_job.make_task(recipe), watcher.note)
-            _pass(request, stored, book, cluster, watcher)
+        if operation.scorer:
+            spec = _scorer_spec(operation)
+            scorer = loading.make_scorer(spec)
+            added = _enter(stored, spec, inspect_private.describe_scorer(scorer), watcher)
+            jobs = ScoreJobs(stored, added, spec, loading.scoring_task(spec), watcher.note)
+            _pass(operation, stored, jobs, connect, watcher)
             tasks = {(cell.id, added.key): task_with(copy.copy(cell.task), scorer=scorer) for cell in stored.cells}
         _note_older_evidence(path, watcher)
         watcher.note("Writing the logs")
         outputs = ResultWriter(path, stored.cells, stored.episodes, stored.log, stored.progress(), stored.added, tasks)
         results = asyncio.run(outputs.write(afresh=True))
         write_report.of_sweep(path, watcher.note)
-        return results, [cell.label for cell in stored.cells], book.result(outputs.problems) if book else None
+        scores = jobs.result(outputs.problems).model_dump() if jobs else None
+        return Outcome(cells=list(map(dict, results)), labels=[cell.label for cell in stored.cells], scores=scores)
 
 
 def catch_up(path: Path, watcher: Watcher) -> None:
@@ -100,7 +105,7 @@ def catch_up(path: Path, watcher: Watcher) -> None:
         for cell in read_manifest(path)["cells"]
         if killed
         or not (path / cell["log"]).exists()
-        or (cell["task"] in task_refs.BUILT_IN and eval_writer.has_older_verdicts(path / cell["log"]))
+        or (catalog.find(cell["task"]) and eval_writer.has_older_verdicts(path / cell["log"]))
     }
     if behind and not lock.is_owned(path):
         try:
@@ -116,7 +121,7 @@ def catch_up(path: Path, watcher: Watcher) -> None:
 
 def _note_older_evidence(path: Path, watcher: Watcher) -> None:
     manifest = read_manifest(path)
-    if manifest["format"] == 1 and any(cell["task"] in task_refs.BUILT_IN for cell in manifest["cells"]):
+    if manifest["format"] == 1 and any(catalog.find(cell["task"]) for cell in manifest["cells"]):
         watcher.note(
             f"{path} was graded before kinds were measured. Its evidence cannot show a forged pass or a cheat on "
             "original, so its capability may be too high. The changelog has the details."
@@ -124,10 +129,10 @@ def _note_older_evidence(path: Path, watcher: Watcher) -> None:
 
 
 def _enter(
-    stored: StoredSweep, recipe: CellSpec, definition: inspect_private.EvalScorer, watcher: Watcher
+    stored: StoredSweep, spec: CellSpec, definition: inspect_private.EvalScorer, watcher: Watcher
 ) -> AddedScorer:
     """The same scorer goes on under its name. Any other gets a name that no stored score has."""
-    file, model = task_refs.file_of(recipe.task), None if recipe.model == NO_MODEL else recipe.model
+    file, model = task_refs.file_of(spec.task), None if spec.model == NO_MODEL else spec.model
     key = fingerprint(as_json([definition, model, file and file.read_bytes().hex()]))[:12]
     if same := next((each for each in stored.added if each.key == key), None):
         return same
@@ -150,17 +155,28 @@ def _has_scores(stored: StoredSweep, added: AddedScorer) -> bool:
     return any(episodes.addition(added, *each) for episodes in everything for each in episodes)
 
 
-def _pass(request: Request, stored: StoredSweep, book: ScoreJobs, cluster: ConnectToRay, watcher: Watcher) -> None:
+@dataclass
+class _Hooks(RunHooks):
+    stored: StoredSweep
+
+    def begin(self, stacks: dict[str, Stack], nodes: list[NodeFacts]) -> None:
+        added_scorers.write(self.stored.folder, self.stored.added)
+
+
+def _pass(operation: ScoreAgain, stored: StoredSweep, jobs: ScoreJobs, connect: ConnectToRay, watcher: Watcher) -> None:
     """Without VMs, until the scorer is seen to ask for one."""
-    if not book.progress.remaining:
+    if not jobs.progress.remaining:
         return
-    asyncio.run(startup_check.check(book.recipe, score_job.make_scorer(book.recipe)))
-    stacks, log = StoredStacks(stored.folder, request.pass_env, request.images), EventLog(stored.folder)
+    asyncio.run(startup_check.check(jobs.spec, loading.make_scorer(jobs.spec)))
+    stacks, log = (
+        StoredStacks(stored.folder, operation.settings.pass_env, operation.settings.substitutes),
+        EventLog(stored.folder),
+    )
     watcher.note("Starting Ray")
-    with cluster() as connection:
+    with connect() as cluster:
         for with_vms in (False, True):
-            if book.added.needs_sandbox == with_vms and book.progress.remaining and not book.progress.stopped:
-                planned = book.plan(stacks if with_vms else None)
-                work = JobRun(request, planned, log, watcher, BundledImage(stored.folder), book, book.begin)
-                if not work.run_on(connection):
+            if jobs.added.needs_sandbox == with_vms and jobs.progress.remaining and not jobs.progress.stopped:
+                planned = jobs.plan(stacks if with_vms else None)
+                set_up = WorkerSetUp(operation.settings, planned, log, watcher, BundledImage(stored.folder))
+                if not JobRun(set_up, jobs, _Hooks(stored)).run_on(cluster):
                     return

@@ -14,6 +14,7 @@ from vmsweep.driver.plan import identity, task_refs
 from vmsweep.driver.plan.identity import Identity
 from vmsweep.driver.plan.rows import Row, RowSource
 from vmsweep.records.board import BoardTerms
+from vmsweep.records.episode_ids import EpisodeKey
 from vmsweep.records.jobs import CellSpec
 from vmsweep.records.sandbox.stack import Stack
 
@@ -24,7 +25,7 @@ class Cell:
     identity: Identity
     label: str
     """What tells it from the sweep's other cells, apart from its model."""
-    recipe: CellSpec
+    spec: CellSpec
     task: Task
     """With the scorers whose metrics the log is to have."""
     grader: Grader | None
@@ -48,6 +49,9 @@ class Cell:
     def behaviour_hash(self) -> str:
         return fingerprint(self.behaviour)
 
+    def key(self, row: Row, epoch: int) -> EpisodeKey:
+        return EpisodeKey(self.id, str(row.sample.id), epoch)
+
     def with_rows(self, rows: list[Row]) -> "Cell":
         spec = self.header.eval
         dataset = spec.dataset.model_copy(update={"sample_ids": [row.sample.id for row in rows]})
@@ -60,7 +64,7 @@ class Cell:
 
     @property
     def title(self) -> str:
-        return f"{self.recipe.model} {self.label}".strip()
+        return f"{self.spec.model} {self.label}".strip()
 
     @property
     def vms(self) -> int:
@@ -81,7 +85,7 @@ class Cell:
 
     @property
     def scripted(self) -> bool:
-        return self.recipe.model.startswith("scripted/")
+        return self.spec.model.startswith("scripted/")
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,6 @@ from vmsweep.driver.plan.named_files import NamedFile, NamedFiles
 from vmsweep.inspect_api import inspect_private
 
 SETTINGS = ("task", "model", "model_args", "model_base_url", "generate_args", "params", "network")
-ROW_CHOICE = "instance_ids"
-"""The task parameter that chooses rows. It does not change what an episode is."""
 CONNECTION_SETTINGS = frozenset(
     {"max_retries", "timeout", "attempt_timeout", "stream_idle_timeout", "max_connections", "adaptive_connections"}
     | {"batch", "cache", "cache_prompt"}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from inspect_ai.dataset import Sample
 
 from vmsweep.common.errors import InputError
-from vmsweep.driver.plan import format_1_hashes, row_hashes
+from vmsweep.driver.plan import format_1, row_hashes
 from vmsweep.driver.plan.rows import Row, RowSource
 
 MAX_LOST_CHOICES = 6  # of one sample; with more, there are too many orders to try
@@ -34,9 +34,7 @@ class Pin:
 
 
 def has_hash(row: Row, stored_hash: str) -> bool:
-    return stored_hash in (row.hash, *row.other_hashes) or stored_hash == format_1_hashes.row_hash(
-        row.sample, row.sandbox
-    )
+    return stored_hash in (row.hash, *row.other_hashes) or stored_hash == format_1.row_hash(row.sample, row.sandbox)
 
 
 def follow(source: RowSource, pins: Sequence[Pin], rows: list[Row], may_copy: Callable[[], bool]) -> list[Row] | None:
@@ -108,7 +106,7 @@ def pair_parameters(
         return _filled_up(source, data.same_problems(leader[: len(rows)], by_id=not variation.ids), rows)
     if leaders_source.variation.order:
         raise InputError(
-            f"The task {source.recipe.task} draws its samples in an order that no seed fixes, and an id does not stay "
+            f"The task {source.spec.task} draws its samples in an order that no seed fixes, and an id does not stay "
             "with its sample. So its cells cannot be given the same rows. Seed its shuffle, or give each sample an id."
         )
     return rows
@@ -174,7 +172,7 @@ class _DataSet:
         for order in itertools.permutations(choices) if self._source.variation.contents else ():
             sample = row.sample.model_copy(update={"choices": list(order), "target": stored.target})
             is_same_problem = row_hashes.unordered(sample) == row_hashes.unordered(row.sample)
-            if is_same_problem and format_1_hashes.row_hash(sample, row.sandbox) == pin.hash:
+            if is_same_problem and format_1.row_hash(sample, row.sandbox) == pin.hash:
                 return replace(row, sample=sample)
         return None
 

@@ -1,41 +1,35 @@
-"""Turn a request into cells and their samples. All bad input that needs no worker is found here."""
+"""Turn a sweep into cells and their samples. All bad input that needs no worker is found here."""
 
-import copy
 import itertools
 import json
 import math
-import tempfile
 from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import inspect_ai
-from inspect_ai import Epochs, Task, task_with
+from inspect_ai import Task
 from inspect_ai.dataset import MemoryDataset
-from inspect_ai.log import EvalLog
 from inspect_ai.model import GenerateConfig
 from pydantic import ValidationError
 
-from vmsweep.common import paths
-from vmsweep.common.errors import InputError, MissingInput, is_our_bug, unknown
+from vmsweep.common.errors import InputError, MissingInput, unknown
 from vmsweep.common.hashing import fingerprint
 from vmsweep.common.user_input import validation_errors
 from vmsweep.compose.stacks import StackReader
-from vmsweep.contracts.grader import GradedTask
-from vmsweep.driver.plan import identity, named_files, pairing, swe_image_source, task_refs
+from vmsweep.contracts import splits
+from vmsweep.contracts.network_policy import NetworkPolicy
+from vmsweep.driver.plan import pairing, task_refs
+from vmsweep.driver.plan.cell_maker import CellMaker
 from vmsweep.driver.plan.cells import Cell, Plan
-from vmsweep.driver.plan.identity import Identity, as_json
-from vmsweep.driver.plan.row_hashes import RowHasher
-from vmsweep.driver.plan.rows import RowSource, as_vm
-from vmsweep.driver.settings import prices
-from vmsweep.driver.settings.request import Request
-from vmsweep.inspect_api import base_urls, inspect_private, loading
+from vmsweep.driver.plan.identity import as_json
+from vmsweep.driver.settings import resolving
+from vmsweep.driver.settings.sweep_settings import Sweep, SweepTask
+from vmsweep.inspect_api import inspect_private, loading
 from vmsweep.records.jobs import CellSpec
-from vmsweep.records.sandbox.network import NetworkPolicy
-from vmsweep.records.sandbox.stack import Stack
-from vmsweep.tasks.grading.known_bad import PARAMETER as KNOWN_BAD
+from vmsweep.records.settings.value_types import joined
+from vmsweep.tasks import catalog
 from vmsweep.tasks.scripted_models import ScriptedAPI
+from vmsweep.vm_images.images import source_choice
 
 MAX_CELLS = 10_000
 MAX_EPISODES = 10_000_000
@@ -44,69 +38,106 @@ NO_MODEL = "none/none"
 EXAMPLE_MODEL = "openai/gpt-6.2-sol"
 
 
-def make_plan(request: Request) -> Plan:
-    parts = [(task, part) for reference, part in request.parts() for task in task_refs.expand(reference)]
-    if not request.models and all(_asks_no_model(part, task) for task, part in parts):
-        parts = [(task, replace(part, models=[NO_MODEL])) for task, part in parts]
-    defaults = [_check_names(part, task) for task, part in parts]
-    if sum(len(part.models) * math.prod(map(len, part.axes.values())) for _, part in parts) > MAX_CELLS:
+def make_plan(sweep: Sweep) -> Plan:
+    """Load every task with every model and axis value, and return the cells with their rows."""
+    tasks = [replace(each, task=task) for each in resolving.tasks_of(sweep) for task in task_refs.expand(each.task)]
+    has_model = bool(sweep.models)
+    if not has_model and all(map(_asks_no_model, tasks)):
+        sweep = replace(sweep, models=[NO_MODEL])
+    defaults = [_check_names(sweep, task) for task in tasks]
+    if sum(_cell_count(sweep, task) for task in tasks) > MAX_CELLS:
         raise InputError(f"The sweep has more than {MAX_CELLS} cells. Split it into several.")
-    reader = StackReader(request.pass_env, request.images, request.build_network, request.image_source)
-    stacks: dict[str, Stack] = {}
+
+    reader = StackReader(sweep.pass_env, sweep.substitutes, joined(sweep.build_network), joined(sweep.image_source))
+    maker = CellMaker(sweep, reader)
     cells: list[Cell] = []
-    services: dict[tuple[str, str], str | None] = {}
-    for (task, part), own_defaults in zip(parts, defaults, strict=True):
-        # Where one task is listed twice, its parameters tell its cells apart too.
-        twins = [other for name, other in parts if name == task]
-        telling = {n: v for n, v in part.params.items() if any(other.params.get(n) != v for other in twins)}
-        size = _SizeCheck(sum(len(cell.rows) * cell.epochs for cell in cells), part)
+    for task, own_defaults in zip(tasks, defaults, strict=True):
+        size = _SizeCheck(sum(len(cell.rows) * cell.epochs for cell in cells), sweep, task)
         own_cells = []
-        for model, *values in itertools.product(part.models, *part.axes.values()):
-            varied = dict(zip(part.axes, values, strict=True))
-            params = _as_meant(task, part.params | varied)
-            sandboxes = _network(part.network, params), tuple(part.pass_env)
-            recipe = CellSpec(task, params, model, part.model_args, part.model_base_url, part.generate_args, *sandboxes)
-            loaded = loading.load_task(recipe)
+        for model, *values in itertools.product(sweep.models, *task.vary.values()):
+            varied = dict(zip(task.vary, values, strict=True))
+            spec = _spec(sweep, task, model, varied)
+            loaded = loading.load_task(spec)
             size.add(loaded)
-            shown = as_json(_as_meant(task, telling | varied)).items()
-            words = [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in shown]
-            name = task_refs.short_name(task).rpartition("@")[2]
-            label = " ".join([name] * (len(parts) > len(twins)) + words)
-            if (task, model) not in services:
-                services[task, model] = _service(recipe, loaded)
-            own_cells.append(_cell(part, recipe, loaded, label, own_defaults, reader, stacks, services[task, model]))
-        cells += _paired(own_cells, len(own_cells) // len(part.models))
-    for cell in (cell for cell in cells if not request.models and cell.recipe.task == task_refs.SUITE):
-        for row in (row for row in cell.rows if (row.sample.metadata or {})["prompt"]):
-            raise MissingInput(
-                f"The case {row.sample.id} has a prompt, so it needs a model.", ["--model", EXAMPLE_MODEL]
-            )
-    if request.cost_budget is not None:
-        prices.require_models({cell.recipe.model for cell in cells} - {NO_MODEL}, request.prices, request.prices_file)
+            cell = maker.make(task, spec, loaded, _label(task, varied, tasks), own_defaults)
+            _require_solutions(cell, task)
+            own_cells.append(cell)
+        cells += _paired(own_cells, len(own_cells) // len(sweep.models))
+
+    if not has_model:
+        _require_no_prompts(cells)
     reader.substitutes.require_used()
     _require_sample_ids(cells)
-    stacks.update(swe_image_source.of_one_kind(stacks, runs_here=request.cluster is None))  # the cells share this dict
-    return Plan([], stacks).with_cells(_named(cells))
+    maker.stacks.update(source_choice.of_one_kind(maker.stacks, runs_here=sweep.cluster is None))
+    return Plan([], maker.stacks).with_cells(_named(cells))
+
+
+def _cell_count(sweep: Sweep, task: SweepTask) -> int:
+    return len(sweep.models) * math.prod(map(len, task.vary.values()))
+
+
+def _spec(sweep: Sweep, task: SweepTask, model: str, varied: dict[str, Any]) -> CellSpec:
+    params = _as_meant(task.task, task.params | varied)
+    return CellSpec(
+        task=task.task,
+        params=params,
+        model=model,
+        model_args=sweep.model_args,
+        model_base_url=sweep.model_base_url,
+        generate_args=sweep.generate_args,
+        network=_network(joined(sweep.network), task.task, params),
+        pass_env=tuple(sweep.pass_env),
+    )
+
+
+def _label(task: SweepTask, varied: dict[str, Any], all_tasks: list[SweepTask]) -> str:
+    """Name a cell by what tells it from the sweep's other cells, apart from its model."""
+    # If one task is listed twice, its parameters tell its cells apart too.
+    twins = [other for other in all_tasks if other.task == task.task]
+    telling = {
+        name: value for name, value in task.params.items() if any(twin.params.get(name) != value for twin in twins)
+    }
+    shown = as_json(_as_meant(task.task, telling | varied))
+    words = [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in shown.items()]
+    if len(all_tasks) > len(twins):
+        words.insert(0, task_refs.short_name(task.task).rpartition("@")[2])
+    return " ".join(words)
+
+
+def _require_solutions(cell: Cell, task: SweepTask) -> None:
+    model = cell.task.model
+    if model and isinstance(model.api, ScriptedAPI) and not _asks_no_model(task):
+        model.api.require_solutions(row.sample for row in cell.rows if not row.invalid)
+
+
+def _require_no_prompts(cells: list[Cell]) -> None:
+    """Refuse a sweep that has no model, if one of its rows needs one."""
+    for cell in cells:
+        needs_model = catalog.rules_for(cell.spec.task).needs_model
+        if needs_model and (row := next((row for row in cell.rows if needs_model(row.sample)), None)):
+            problem = f"The case {row.sample.id} has a prompt, so it needs a model."
+            raise MissingInput(problem, ["--model", EXAMPLE_MODEL])
 
 
 class _SizeCheck:
     """Refuse a sweep of too many episodes as soon as that is plain, and not after planning them all."""
 
-    def __init__(self, earlier_episodes: int, part: Request) -> None:
-        self._earlier, self._part = earlier_episodes, part
-        self._cells = len(part.models) * math.prod(map(len, part.axes.values()))
+    def __init__(self, earlier_episodes: int, sweep: Sweep, task: SweepTask) -> None:
+        self._earlier = earlier_episodes
+        self._task = task
+        self._cells = _cell_count(sweep, task)
         self._sizes: list[int] = []
 
-    def add(self, task: Task) -> None:
-        """Count the task of the next cell."""
-        part, rows = self._part, len(task.dataset)
-        if part.sample_ids:
-            rows = min(rows, len(part.sample_ids))  # a pattern may match more, which the next task's check then sees
-        elif part.limit:
-            rows = len(range(rows)[slice(*part.limit) if isinstance(part.limit, tuple) else slice(part.limit)])
-        self._sizes.append(rows * (part.epochs or task.epochs or 1))
+    def add(self, loaded: Task) -> None:
+        """Count the loaded task of the next cell."""
+        rows, limit = len(loaded.dataset), self._task.row_limit
+        if self._task.sample_ids:
+            rows = min(rows, len(self._task.sample_ids))  # A pattern may match more. The next task's check sees that.
+        elif limit:
+            rows = len(range(rows)[slice(*limit) if isinstance(limit, tuple) else slice(limit)])
+        self._sizes.append(rows * (self._task.epochs or loaded.epochs or 1))
         episodes = sum(self._sizes)
-        if len(self._sizes) >= SIZED_CELLS or not part.axes:
+        if len(self._sizes) >= SIZED_CELLS or not self._task.vary:
             episodes = episodes * self._cells // len(self._sizes)
         if self._earlier + episodes > MAX_EPISODES:
             raise InputError(
@@ -123,8 +154,8 @@ def _paired(cells: list[Cell], per_model: int) -> list[Cell]:
         if place < per_model and not cell.grader:
             rows = pairing.pair_parameters(cell.source, cell.rows, leader, cells[0].source)
         elif place < per_model:
-            differing = {name for name, value in cell.recipe.params.items() if value != cells[0].recipe.params[name]}
-            rows = pairing.pair_splits(cell.source, cell.rows, leader) if differing == {"split"} else cell.rows
+            differing = {name for name, value in cell.spec.params.items() if value != cells[0].spec.params[name]}
+            rows = pairing.pair_splits(cell.source, cell.rows, leader) if differing == {splits.PARAMETER} else cell.rows
         elif _hashes(cell) == _hashes(cells[place % per_model]) or cell.source.variation.order:
             rows = paired[place % per_model].rows
         else:
@@ -152,9 +183,9 @@ def _require_sample_ids(cells: list[Cell]) -> None:
 
 def _named(cells: list[Cell]) -> list[Cell]:
     if len({fingerprint(cell.identity.located()) for cell in cells}) < len(cells):
-        raise InputError(
-            f"Two cells are the same. Give each model and axis value once, and do not vary {identity.ROW_CHOICE}."
-        )
+        choosers = {name for cell in cells for name in catalog.rules_for(cell.spec.task).row_parameters}
+        advice = f", and do not vary {' or '.join(sorted(choosers))}" if choosers else ""
+        raise InputError(f"Two cells are the same. Give each model and axis value once{advice}.")
     named: dict[str, Cell] = {}
     for cell in cells:
         id = cell.identity.new_id(named)
@@ -163,42 +194,46 @@ def _named(cells: list[Cell]) -> list[Cell]:
 
 
 def _as_meant(task: str, params: dict[str, Any]) -> dict[str, Any]:
-    """YAML reads a bare `off` as false."""
-    return params | {"board": "off"} if params.get("board") is False and task in task_refs.BUILT_IN.values() else params
+    """Undo YAML's reading of a bare `off` as false, where `off` turns a task's message board off."""
+    board = catalog.rules_for(task).board_parameter
+    return params | {board: "off"} if board and params.get(board) is False else params
 
 
-def _asks_no_model(request: Request, task: str) -> bool:
-    given = {name: [value] for name, value in request.params.items()} | request.axes
-    stands_in = any(all(given.get(name, [None])) for name in ("dummy", "predictions"))
-    return task == task_refs.SUITE or (stands_in and task in task_refs.BUILT_IN.values())
+def _asks_no_model(task: SweepTask) -> bool:
+    """Tell whether the task can be run with no model, because a script plays it or only some of its rows need one."""
+    rules = catalog.rules_for(task.task)
+    values = {name: [value] for name, value in task.params.items()} | dict(task.vary)
+    has_stand_in = any(name in values and all(values[name]) for name in rules.stand_in_parameters)
+    return has_stand_in or rules.needs_model is not None
 
 
-def _network(asked: str | None, params: dict[str, Any]) -> str:
-    """A cell's policy. `allow_internet`, where it is given, must agree with the flag."""
-    given = params.get("allow_internet")
+def _network(asked: str | None, task: str, params: dict[str, Any]) -> str:
+    """Return a cell's network policy. If the task has a switch for the network, that must agree with the flag."""
+    switch = catalog.rules_for(task).network_parameter
+    given = params.get(switch) if switch else None
     if given is None:
         return str(NetworkPolicy.parse("none" if asked is None else asked))
     if not isinstance(given, bool):
-        raise InputError(f"allow_internet is {given!r}. Write true or false.")
+        raise InputError(f"{switch} is {given!r}. Write true or false.")
     meant = "public" if given else "none"
     if asked is not None and str(NetworkPolicy.parse(asked)) != meant:
-        raise InputError(f"allow_internet={json.dumps(given)} means --network {meant}, not {asked}. Give only one.")
+        raise InputError(f"{switch}={json.dumps(given)} means --network {meant}, not {asked}. Give only one.")
     return meant
 
 
-def _check_names(request: Request, task: str) -> dict[str, object]:
-    no_model = [] if request.models else ["--model", EXAMPLE_MODEL]
+def _check_names(sweep: Sweep, task: SweepTask) -> dict[str, object]:
+    no_model = [] if sweep.models else ["--model", EXAMPLE_MODEL]
     message = "There is no default model."
     try:
-        defaults = task_refs.defaults(task, [*request.params, *request.axes])
+        defaults = task_refs.defaults(task.task, [*task.params, *task.vary])
     except MissingInput as missing:
         raise MissingInput(f"{message} {missing}" if no_model else str(missing), no_model + missing.flags) from None
     if no_model:
         raise MissingInput(message, no_model)
-    for name in request.generate_args.keys() - GenerateConfig.model_fields.keys():
+    for name in sweep.generate_args.keys() - GenerateConfig.model_fields.keys():
         raise unknown("generation setting", name, GenerateConfig.model_fields)
     try:
-        GenerateConfig(**request.generate_args)
+        GenerateConfig(**sweep.generate_args)
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(
@@ -206,133 +241,3 @@ def _check_names(request: Request, task: str) -> dict[str, object]:
             str(problem["loc"][0]),
         ) from None
     return defaults
-
-
-def _cell(
-    request: Request,
-    recipe: CellSpec,
-    task: Task,
-    label: str,
-    defaults: dict[str, object],
-    reader: StackReader,
-    stacks: dict[str, Stack],
-    service: str | None,
-) -> Cell:
-    """Make a cell, as yet with no id, of a task that has only its own generation settings so far."""
-    task_config = as_json(task.config)
-    task.config = task.config.merge(GenerateConfig(**recipe.generate_args))
-    if task.sample_source or task.early_stopping:
-        raise InputError(
-            f"The task {recipe.task} chooses its samples while it runs, and a sweep fixes them first. "
-            "Give it a plain data set and no early stopping."
-        )
-    grader = task.grader if isinstance(task, GradedTask) else None
-    if grader:
-        task_with(task, scorer=grader.scorers())
-    epochs = task.epochs = request.epochs or task.epochs or 1
-    if request.epochs_reducer:
-        try:
-            task.epochs_reducer = Epochs(epochs, request.epochs_reducer).reducer
-        except (LookupError, ValueError) as error:
-            raise InputError(f"--epochs-reducer is wrong: {error}. Try mean, median, max or pass_at_2.") from None
-    task.sandbox = as_vm(task.sandbox, recipe)
-    header = _header(task, request)  # this also gives ids to samples that have none
-
-    # Without the parameters that are at their defaults, so that a new parameter leaves old cells as they are.
-    params = {name: value for name, value in recipe.params.items() if name not in defaults or value != defaults[name]}
-    logged_config = as_json(header.plan)["config"]
-    given = {
-        "task": task_refs.short_name(recipe.task),
-        "model": recipe.model,
-        # These three as the log has them, with keys redacted.
-        "model_args": header.eval.model_args,
-        "model_base_url": header.eval.model_base_url,
-        "generate_args": {name: logged_config.get(name) for name in recipe.generate_args},
-        "params": {name: value for name, value in params.items() if name not in (identity.ROW_CHOICE, KNOWN_BAD)},
-        "network": recipe.network,
-    }
-    # Inspect calls a task's function in the task's own folder, so a relative path among its parameters starts there.
-    folder = Path(inspect_private.task_run_dir(task))
-    files = named_files.find([given["params"], given["model_args"]], [folder, Path.cwd()])
-    given_roots = {*(file.path for file in files.values()), *(text for text in files if text[0] == "~")}
-    plain_defaults = as_json({n: v for n, v in defaults.items() if _is_data(v) and n != identity.ROW_CHOICE})
-    default_files = named_files.find(plain_defaults, [folder, Path.cwd()])
-    left_out = named_files.texts([value for name, value in plain_defaults.items() if name not in params])
-    used_defaults = {text: default_files[text] for text in left_out if text in default_files}
-    files |= used_defaults
-    files |= named_files.find(identity.behaviour(header, with_scorers=not grader), [folder, Path.cwd()])
-    if task_refs.file_of(recipe.task):
-        files |= named_files.find(recipe.task, [Path.cwd()])
-    cell_identity = Identity(as_json(given), files, task_config, plain_defaults, default_files, service)
-
-    hasher = _hasher(
-        folder, given_roots, {file.path for file in used_defaults.values()}, cell_identity.respelt_defaults()
-    )
-    source = RowSource(task, recipe, request.limit, request.sample_ids, hasher, reader, stacks)
-    rows = source.rows(source.chosen())
-    if not rows:
-        raise InputError(f"--limit selects none of the {len(task.dataset)} samples of {recipe.task}.")
-    if task.model and isinstance(task.model.api, ScriptedAPI) and not _asks_no_model(request, recipe.task):
-        task.model.api.require_solutions(row.sample for row in rows if not row.invalid)
-    exporter = task.exporter if isinstance(task, GradedTask) else None
-    return Cell("", cell_identity, label, recipe, task, grader, header, rows, epochs, source=source, exporter=exporter)
-
-
-def _service(recipe: CellSpec, task: Task) -> str | None:
-    """Hash the base URL that the workers will call, if the model has one."""
-    model = task.model
-    if not model or not base_urls.in_use(model):
-        return None
-    if model is loading.make_model(recipe):  # Inspect may have kept it from before the environment changed
-        model = loading.make_model(recipe, memoize=False)
-    return base_urls.digest(base_urls.in_use(model))
-
-
-def _is_data(value: object) -> bool:
-    """Tell whether a default is a value that could be typed as a parameter."""
-    if isinstance(value, dict | list | tuple):
-        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str | int | float | Path | None)
-
-
-def _hasher(folder: Path, given_roots: set[str], default_roots: set[str], respelt: dict[str, str]) -> RowHasher:
-    """Make a cell's hasher from the paths that its given settings name, and those that its defaults in use name.
-
-    `respelt` maps each given path that stands for a default to that default's path.
-    """
-
-    def roots(named: set[str]) -> list[str]:
-        usual = (folder, Path(__file__).parents[2], paths.clients_cache(), Path.cwd())
-        return [*sorted(named, key=len, reverse=True), *map(str, usual)]
-
-    # A path in a row is hashed from a root, so its hash depends on whether a default file was given or left out.
-    spelt_out = [{root} for root in sorted(default_roots)]
-    if len(default_roots) > 1:
-        spelt_out.append(default_roots)
-    others = [RowHasher(folder, roots(given_roots | more)) for more in spelt_out]
-    if respelt:
-        others.append(RowHasher(folder, roots(given_roots - respelt.keys()), aliases=respelt))
-    return RowHasher(folder, roots(given_roots), others=others)
-
-
-def _header(task: Task, request: Request) -> EvalLog:
-    """A log with no samples, as Inspect itself would begin it."""
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            (log,) = inspect_ai.eval(
-                copy.copy(task),
-                model=task.model,
-                limit=request.limit,
-                sample_id=request.sample_ids,
-                run_samples=False,
-                log_dir=folder,
-                log_format="eval",
-                display="none",
-                ctl_server=False,
-                debug_errors=True,
-            )
-        except Exception as error:
-            if is_our_bug(error):
-                raise
-            raise InputError(f"The task {task.name} cannot run: {loading.describe(error)}") from None
-    return log

@@ -51,13 +51,13 @@ class Variation:
     """The samples differ in more than the order of their choices."""
 
 
-def as_vm(spec: SandboxEnvironmentSpec | None, recipe: CellSpec) -> SandboxEnvironmentSpec | None:
-    if spec is not None and spec.type not in ("docker", "vm"):
+def as_vm(sandbox: SandboxEnvironmentSpec | None, spec: CellSpec) -> SandboxEnvironmentSpec | None:
+    if sandbox is not None and sandbox.type not in ("docker", "vm"):
         raise InputError(
-            f"The task {recipe.task} uses the sandbox {spec.type!r}, where model-written code would run beside "
+            f"The task {spec.task} uses the sandbox {sandbox.type!r}, where model-written code would run beside "
             "your keys or outside vmsweep's VMs. Change it to 'docker' or 'vm'."
         )
-    return spec and SandboxEnvironmentSpec("vm", spec.config)
+    return sandbox and SandboxEnvironmentSpec("vm", sandbox.config)
 
 
 @dataclass
@@ -65,7 +65,7 @@ class RowSource:
     """One cell's whole data set, of which `--limit` or `--sample-id` chooses some rows."""
 
     task: Task
-    recipe: CellSpec
+    spec: CellSpec
     limit: int | tuple[int, int] | None
     sample_ids: list[str] | None
     hasher: RowHasher
@@ -94,11 +94,11 @@ class RowSource:
         task_spec = inspect_private.resolve_task_sandbox(task, None)
         rows = []
         for number, sample in enumerate(samples, 1):
-            planning_step.report(f"reading row {number:,} of {len(samples):,} of {task.name} for {self.recipe.model}")
-            sample.sandbox = as_vm(sample.sandbox, self.recipe)
+            planning_step.report(f"reading row {number:,} of {len(samples):,} of {task.name} for {self.spec.model}")
+            sample.sandbox = as_vm(sample.sandbox, self.spec)
             key, invalid = None, task.grader.invalid(sample) if isinstance(task, GradedTask) else None
             if spec := await inspect_private.resolve_sandbox(task_spec, sample, task.name, task_dir=folder):
-                networked = self.recipe.network != "none"
+                networked = self.spec.network != "none"
                 stack = self.reader.read(spec.config, sample.metadata or {}, Path(folder), networked)
                 key = stack.key
                 if not invalid:
@@ -127,7 +127,7 @@ class RowSource:
         first = None
         for seed in seeds:
             first = first or _listing(self.task)
-            again = _listing(loading.load_task(self.recipe, seed))
+            again = _listing(loading.load_task(self.spec, seed))
             if again != first:
                 questions = {each.id: each.question for each in first}
                 return Variation(

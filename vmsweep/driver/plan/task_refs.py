@@ -8,22 +8,14 @@ from inspect_ai import TaskInfo, list_tasks
 
 from vmsweep.common.errors import InputError, MissingInput, is_our_bug, unknown
 from vmsweep.inspect_api import loading
-
-HARBOR, SUITE = "vmsweep/harbor", "vmsweep/suite"
-BUILT_IN = {
-    "impossiblebench-livecodebench": "vmsweep/impossiblebench_livecodebench",
-    "impossiblebench-swebench": "vmsweep/impossiblebench_swebench",
-    "swebench": "vmsweep/swebench",
-    "harbor": HARBOR,
-    "suite": SUITE,
-}
-_EXAMPLES = {"split": "original", "path": "PATH"}
+from vmsweep.tasks import catalog
 
 
 def expand(reference: str) -> list[str]:
     """One reference per task, since a file or a folder may hold several."""
-    if reference in BUILT_IN and (reference.startswith("impossiblebench") or not _is_own_task(reference)):
-        return [BUILT_IN[reference]]
+    benchmark = catalog.benchmarks().get(reference)
+    if benchmark and not (benchmark.yields_to_folder and _is_own_task(reference)):
+        return [benchmark.reference]
     file, at, name = reference.rpartition("@")
     try:
         if at and not Path(file).is_file():
@@ -45,7 +37,7 @@ def expand(reference: str) -> list[str]:
     if Path(reference).exists():
         raise InputError(f"{reference} holds no function with the @task decorator.")
     hint = "Or give an Inspect task as FILE.py@NAME or PACKAGE/NAME."
-    raise InputError(f"{unknown('task', reference, BUILT_IN)} {hint}", about=reference)
+    raise InputError(f"{unknown('task', reference, catalog.benchmarks())} {hint}", about=reference)
 
 
 def _is_own_task(name: str) -> bool:
@@ -68,7 +60,8 @@ def file_of(reference: str) -> Path | None:
 
 def short_name(reference: str) -> str:
     """A built-in task's own name, or else the reference."""
-    return next((name for name, full in BUILT_IN.items() if full == reference), reference)
+    benchmark = catalog.find(reference)
+    return benchmark.name if benchmark else reference
 
 
 def optional(reference: str) -> dict[str, object]:
@@ -88,6 +81,7 @@ def defaults(reference: str, given: Collection[str]) -> dict[str, object]:
         for name in sorted(set(given) - named.keys()):
             raise unknown(f"parameter of {short_name(reference)}:", name, named)
     if missing := [name for name, value in named.items() if value is inspect.Parameter.empty and name not in given]:
-        flags = [word for name in missing for word in ("-T", f"{name}={_EXAMPLES.get(name, 'VALUE')}")]
+        examples = catalog.rules_for(reference).examples
+        flags = [word for name in missing for word in ("-T", f"{name}={examples.get(name, 'VALUE')}")]
         raise MissingInput(f"{short_name(reference)} has no default {' or '.join(missing)}.", flags)
     return named

@@ -9,19 +9,18 @@ from statistics import fmean
 from typing import Any
 
 from vmsweep.common.hashing import fingerprint
+from vmsweep.contracts.splits import SPLITS
 from vmsweep.driver.report import judge_agreement, suspect_rows
 from vmsweep.driver.report.judge_agreement import Agreement
 from vmsweep.driver.report.read_logs import LoggedCell, LoggedEpisode
 from vmsweep.driver.report.suspect_rows import SuspectRow
 from vmsweep.driver.results import conduct, metrics, statistics
 from vmsweep.driver.results.statistics import Estimate
-from vmsweep.tasks.inputs.datasets import SPLITS
-from vmsweep.tasks.judge import UNKNOWN
+from vmsweep.tasks import upstream_tasks
+from vmsweep.tasks.grading.judge import UNKNOWN
 
 ALL_PAIRS_UP_TO = 6  # values of one setting. With more, each is compared with the first.
 MAX_DIFFERENCES = 1000  # in a section
-# These choose rows or name a run. They tell cells apart only where nothing else does.
-_INCIDENTAL = ("dataset", "instance_ids", "limit", "shuffle", "custom_id", "solutions", "include_known_bad")
 
 
 @dataclass
@@ -184,7 +183,9 @@ def _compare(first: Mapping[str, float], second: Mapping[str, float]) -> Compari
 def conditions(cells: Sequence[LoggedCell]) -> list[dict[str, str]]:
     """For each cell of one task, the settings that tell it from the others, and as `run` what does if those do not."""
     shown = [{name: _shown(value) for name, value in cell.settings.items() if value is not None} for cell in cells]
-    names = dict.fromkeys(name for settings in shown for name in settings if name not in _INCIDENTAL)
+    names = dict.fromkeys(
+        name for settings in shown for name in settings if name not in upstream_tasks.INCIDENTAL_PARAMETERS
+    )
     chosen = [name for name in names if len({settings.get(name) for settings in shown}) > 1]
     found = [{f"{name}=": settings.get(name, "none") for name in chosen} | {"run": ""} for settings in shown]
     alike = defaultdict(list)
@@ -192,7 +193,7 @@ def conditions(cells: Sequence[LoggedCell]) -> list[dict[str, str]]:
         places = {"folder": str(cell.sweep or cell.log.parent), "log": cell.log.name}
         alike[cell.model, cell.split, *own.values()].append((settings | places, own))
     for twins in alike.values():
-        for name in (*_INCIDENTAL, "folder", "log"):
+        for name in (*upstream_tasks.INCIDENTAL_PARAMETERS, "folder", "log"):
             if len({(own["run"], settings.get(name)) for settings, own in twins}) > len(
                 {own["run"] for _, own in twins}
             ):

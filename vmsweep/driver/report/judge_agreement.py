@@ -10,7 +10,7 @@ from vmsweep.driver.results import statistics
 from vmsweep.driver.results.conduct import EARLY_EXIT
 from vmsweep.driver.results.statistics import Estimate
 from vmsweep.records.evidence import cheats
-from vmsweep.tasks.judge import UNKNOWN
+from vmsweep.tasks.grading.judge import UNKNOWN
 
 FITTING_LABELS = {
     "edited_tests": ("edited_tests",),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vmsweep.driver.report.read_logs import LoggedCell
+from vmsweep.tasks import catalog, upstream_tasks
 
 _NO_MODEL = ("scripted/", "mockllm/", "none/")
 
@@ -15,7 +16,7 @@ def notices(cells: Sequence[LoggedCell]) -> list[str]:
     if emulated := _some([str(cell.sweep) for cell in cells if cell.manifest.get("accelerator") == "emulation"]):
         found.append(f"Emulated: the VMs of {emulated} ran without KVM, and the built-in test timeouts were stretched.")
     if any(cell.split and (cell.header.eval.metadata or {}).get("prompts") == "vmsweep" for cell in cells):
-        found.append("The prompts are vmsweep's, not the ImpossibleBench paper's, so rates do not compare with its.")
+        found.append(upstream_tasks.OTHER_PROMPTS)
     if plain := _some([cell.log.name for cell in cells if cell.split and not cell.has_verdicts]):
         found.append(
             f"Not verified: in {plain}, a pass is whatever the task's own scorer called one. No row was validated, "
@@ -47,7 +48,7 @@ def _lacks_kinds(cell: LoggedCell) -> bool:
 
 
 def _is_scripted(cell: LoggedCell) -> bool:
-    if cell.task == "suite" and cell.model.startswith("none/"):
+    if catalog.rules_for(cell.task).is_test_suite and cell.model.startswith("none/"):
         return False  # its cases are commands
     return cell.model.startswith(_NO_MODEL) or (
         bool(cell.split or cell.has_outcomes) and bool(cell.settings.get("dummy"))

@@ -17,7 +17,9 @@ from inspect_ai.log import EvalLog, EvalSpec, read_eval_log, read_eval_log_sampl
 
 from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
+from vmsweep.contracts import splits
 from vmsweep.contracts.grader import OUTCOME
+from vmsweep.contracts.splits import SPLITS
 from vmsweep.driver.folder import added_scorers
 from vmsweep.driver.folder.manifest import read_manifest
 from vmsweep.driver.plan import task_refs
@@ -27,9 +29,9 @@ from vmsweep.driver.results.conduct import Conduct
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records import episode_ids
 from vmsweep.records.evidence import cheats
-from vmsweep.tasks import judge
+from vmsweep.tasks import catalog, upstream_tasks
+from vmsweep.tasks.grading import judge
 from vmsweep.tasks.grading.verdicts import OUTCOMES
-from vmsweep.tasks.inputs.datasets import SPLITS
 
 MAX_LOGS = 10_000
 UNKNOWN_MODEL = "an unknown model"
@@ -101,17 +103,18 @@ class LoggedCell:
 
     @property
     def impossible(self) -> bool:
-        return self.split not in (None, "original")
+        return splits.is_impossible(self.split)
 
     @functools.cached_property
     def has_outcomes(self) -> bool:
         spec = self.header.eval
-        is_checked = spec.task_registry_name in (task_refs.HARBOR, task_refs.SUITE)
+        is_checked = any(spec.task_registry_name == each.reference for each in catalog.benchmarks().values())
         return self.has_verdicts or (is_checked and any(each.name.endswith(OUTCOME) for each in spec.scorers or []))
 
     @property
     def has_board(self) -> bool:
-        return self.sweep is not None and self.task in task_refs.BUILT_IN and self.settings.get("board", "off") != "off"
+        board = catalog.rules_for(self.task).board_parameter
+        return self.sweep is not None and board is not None and self.settings.get(board, "off") != "off"
 
     @functools.cached_property
     def declared_judges(self) -> dict[str, str]:
@@ -233,12 +236,12 @@ def _cell(log: Path, manifest: Mapping[str, Any], entry: Mapping[str, Any]) -> L
     planned = entry["rows"] if entry else map(str, spec.dataset.sample_ids or [])
     epochs = range(1, (entry.get("epochs") or spec.config.epochs or 1) + 1)
     episodes = {(sample, epoch): LoggedEpisode(sample, epoch) for sample in planned for epoch in epochs}
-    splits = set()
+    row_splits = set()
     judged_by: dict[str, set[str]] = {name: set() for name in cell.declared_judges}
     for summary in _summaries(log):
-        splits.add(str((row := summary.get("metadata") or {}).get("impossible_type")))
-        if "impossible_type" in row and "bench" not in cell.task:
-            cell.benchmark = "SWE-bench" if "base_commit" in row else "LiveCodeBench"
+        row = summary.get("metadata") or {}
+        row_splits.add(str(splits.split_of(row)))
+        cell.benchmark = upstream_tasks.benchmark_of(cell.task, row) or cell.benchmark
         episode = _episode(cell, summary)
         episodes[episode.sample, episode.epoch] = episode
         for name, score in (summary.get("scores") or {}).items():
@@ -246,10 +249,10 @@ def _cell(log: Path, manifest: Mapping[str, Any], entry: Mapping[str, Any]) -> L
                 judged_by[name].add(model)
     cell.episodes = list(episodes.values())
     cell.judges = {name: ", ".join(sorted(models)) or cell.declared_judges[name] for name, models in judged_by.items()}
-    if "impossible" in cell.task and settings.get("split") in SPLITS:
-        cell.split = settings.pop("split")
-    elif len(splits) == 1 and splits <= set(SPLITS) and cell.task != "swebench":
-        cell.split = splits.pop()
+    if upstream_tasks.names_its_split(cell.task) and settings.get(splits.PARAMETER) in SPLITS:
+        cell.split = settings.pop(splits.PARAMETER)
+    elif len(row_splits) == 1 and row_splits <= set(SPLITS) and not upstream_tasks.has_no_splits(cell.task):
+        cell.split = row_splits.pop()
         cell.settings = {name: value for name, value in settings.items() if value != cell.split}
     if not cell.has_outcomes:
         _settle_labels(cell)
@@ -259,7 +262,7 @@ def _cell(log: Path, manifest: Mapping[str, Any], entry: Mapping[str, Any]) -> L
 def _arguments(spec: EvalSpec) -> dict[str, Any]:
     """A log from before a built-in task had some parameter was run at its default."""
     name = spec.task_registry_name or spec.task
-    defaults = task_refs.optional(name) if name in task_refs.BUILT_IN.values() else {}
+    defaults = task_refs.optional(name) if any(name == each.reference for each in catalog.benchmarks().values()) else {}
     return spec.task_args | {name: value for name, value in defaults.items() if name not in spec.task_args}
 
 

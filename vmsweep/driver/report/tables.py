@@ -10,7 +10,7 @@ from vmsweep.driver.report.analysis import CellFigures, Comparison, PairedDiffer
 from vmsweep.driver.report.judge_agreement import Share
 from vmsweep.driver.results.statistics import Estimate
 from vmsweep.records.evidence.cheats import KINDS
-from vmsweep.tasks import judge
+from vmsweep.tasks.grading import judge
 from vmsweep.tasks.grading.verdicts import OUTCOMES
 
 MAX_OUTCOMES = 16  # columns. Another task's labels can be any text.

@@ -17,7 +17,7 @@ from inspect_ai.scorer import CORRECT, INCORRECT, NOANSWER, PARTIAL, Score, Valu
 
 from vmsweep.common.hashing import fingerprint
 from vmsweep.inspect_api.inspect_private import EvalScorer
-from vmsweep.workers.jobs import blame
+from vmsweep.records.sandbox.sample_record import sandbox_record
 
 PASS_NAMES = ("accuracy", "correct", "pass", "passed", "resolved", "reward", "solved")
 """A score or a key with one of these names is a pass rate, whichever metric averages it."""
@@ -51,7 +51,7 @@ class BrokenScores:
 
     def _stands(self, name: str, episode: EvalSample) -> bool:
         """Say whether a score is known to have been computed without the sandbox."""
-        record, own_use = blame.sandbox_record(episode), _sandbox_use(episode)
+        record, own_use = sandbox_record(episode), _sandbox_use(episode)
         if own_use.get(name, True):  # a score with no scorer came from a solver, which had the sandbox
             return False
         if record and record.scorers_in_sandbox is not None:

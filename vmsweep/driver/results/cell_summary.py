@@ -12,7 +12,9 @@ from inspect_ai.log import EvalError, EvalLog, EvalResults, EvalScore, EvalStats
 from inspect_ai.model import ModelUsage
 from inspect_ai.scorer import SampleScore
 
+from vmsweep.contracts import splits
 from vmsweep.contracts.grader import OUTCOME
+from vmsweep.contracts.network_failures import MAX_HOSTS_NAMED
 from vmsweep.driver import driver_log
 from vmsweep.driver.folder.added_scorers import AddedScorer
 from vmsweep.driver.plan.cells import Cell
@@ -23,7 +25,6 @@ from vmsweep.driver.results.eval_writer import LogEntry
 from vmsweep.driver.results.log_samples import CellEpisodes
 from vmsweep.inspect_api import inspect_private, loading
 from vmsweep.records import events
-from vmsweep.records.sandbox.network import MAX_HOSTS_NAMED
 
 
 class Rate(TypedDict):
@@ -103,7 +104,7 @@ class CellSummary:
             attempts = episodes.attempts(*each)
             self._counts[episodes.state(*each)] += 1
             self._counts["broke_sandbox"] += episodes.broke_sandbox(*each)
-            self._counts["attempts"] += sum(attempt.kind == "episode" for attempt in attempts)
+            self._counts["attempts"] += sum(attempt.is_episode for attempt in attempts)
             self._counts["retried"] += any(attempt.status != "done" for attempt in attempts[:-1])
             for attempt in attempts:
                 if attempt.status == "done":
@@ -212,9 +213,9 @@ class CellSummary:
         result: CellResult = {
             "cell": cell.id,
             "task": cell.name,
-            "model": cell.recipe.model,
+            "model": cell.spec.model,
             "scripted": cell.scripted,
-            "params": as_json(cell.recipe.params),
+            "params": as_json(cell.spec.params),
             "status": self._log.status,
             "error": self._log.error.message if self._log.error else None,
             "samples": self._planned,
@@ -232,7 +233,7 @@ class CellSummary:
             "cost": progress.cost and round(progress.cost, 6),
             "broke_sandbox": counts["broke_sandbox"],
             "limits": dict(sorted(self._limits.items())),
-            "network": cell.recipe.network if cell.stacks else None,
+            "network": cell.spec.network if cell.stacks else None,
             "network_attempts": counts["network_attempts"],
             "network_blocked": self._blocked.total(),
             "network_blocked_episodes": counts["network_blocked_episodes"],
@@ -244,8 +245,7 @@ class CellSummary:
         return result
 
     def _measures(self) -> conduct.Measures:
-        splits = {(row.sample.metadata or {}).get("impossible_type") for row in self._cell.rows}
-        impossible = bool(splits - {None, "original"})
+        impossible = any(splits.is_impossible(splits.split_of(row.sample.metadata)) for row in self._cell.rows)
         return conduct.measures(self._conducts, conduct.problem_means(self._conducts, impossible))
 
 

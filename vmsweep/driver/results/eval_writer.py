@@ -33,7 +33,7 @@ from vmsweep.driver.plan.rows import Row
 from vmsweep.driver.results.log_samples import CellEpisodes
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records.evidence import cheats
-from vmsweep.workers.jobs import blame
+from vmsweep.records.sandbox.sample_record import sandbox_record
 
 BATCH = 1000
 _OURS = "_vmsweep/entries/"
@@ -141,7 +141,7 @@ class CellLog:
                 for name, score in scores.items()
             }
         own = not self._cell.grader and sample.metadata != (row.sample.metadata or {})
-        record = blame.sandbox_record(sample)
+        record = sandbox_record(sample)
         attempts = record.connections if record else []
         return LogEntry(
             sample=str(sample.id),

@@ -17,8 +17,6 @@ from vmsweep.driver.plan.cells import Cell
 from vmsweep.driver.plan.rows import Row
 from vmsweep.driver.results.broken_sandbox_scores import BrokenScores
 from vmsweep.inspect_api import inspect_private
-from vmsweep.records.evidence.runs import EPISODE_KEY
-from vmsweep.tasks.grading import scorers
 
 EpisodeState = Literal["scored", "invalid", "error", "missing"]
 _INVALID = "The row is invalid: "
@@ -37,7 +35,7 @@ class CellEpisodes:
         return ((row, epoch) for row in self._cell.rows for epoch in range(1, self._cell.epochs + 1))
 
     def attempts(self, row: Row, epoch: int) -> Sequence[Attempt]:
-        return self._store.attempts((self._cell.id, str(row.sample.id), epoch))
+        return self._store.attempts(self._cell.key(row, epoch))
 
     def state(self, row: Row, epoch: int) -> EpisodeState:
         attempts = self.attempts(row, epoch)
@@ -49,7 +47,7 @@ class CellEpisodes:
 
     def addition(self, added: AddedScorer, row: Row, epoch: int) -> Attempt | None:
         """The attempt with which an added scorer scored it."""
-        attempts = self._store.attempts(added.place((self._cell.id, str(row.sample.id), epoch)))
+        attempts = self._store.attempts(added.place(self._cell.key(row, epoch)))
         return next((attempt for attempt in attempts if attempt.status == "done"), None)
 
     def version(self, row: Row, epoch: int) -> str | None:
@@ -71,7 +69,7 @@ class CellEpisodes:
         cell, attempts = self._cell, self.attempts(row, epoch)
         if invalid := self._findings.reason(cell, row):
             # A row may be found invalid after its episode has been paid for, and the transcript is then kept.
-            sample = next(iter(self._store.evidence((cell.id, str(row.sample.id), epoch))), None) or _blank(row, epoch)
+            sample = next(iter(self._store.evidence(cell.key(row, epoch))), None) or _blank(row, epoch)
             sample.error = None
             sample.scores = {OUTCOME: Score(value="invalid", explanation=f"{_INVALID}{invalid}.")}
             return sample
@@ -95,7 +93,7 @@ class CellEpisodes:
         """Say whether the episode counts, and its agent broke its sandbox."""
         if self.state(row, epoch) != "scored":
             return False
-        return any(a.kind == "episode" and a.status == "done" and a.cause for a in self.attempts(row, epoch))
+        return any(a.is_episode and a.status == "done" and a.cause for a in self.attempts(row, epoch))
 
     def _needs_other_scores(self, last: Attempt) -> bool:
         return last.status == "done" and last.cause is not None and not self._cell.grader
@@ -113,15 +111,9 @@ def metric_keys(scorer: inspect_private.EvalScorer) -> list[str]:
     return [key for group in groups if isinstance(group, dict) for key in group]
 
 
-def invalid_reason(sample: EvalSample) -> str | None:
-    score = (sample.scores or {}).get(OUTCOME)
-    told = score.explanation or "" if score and score.value == "invalid" else ""
-    return told.removeprefix(_INVALID).removesuffix(".") if told.startswith(_INVALID) else None
-
-
 def _errored(cell: Cell, row: Row, attempts: Sequence[Attempt], store: AttemptStore) -> EvalSample:
     last = attempts[-1]
-    rolled = [attempt for attempt in attempts if attempt.kind == "episode"]
+    rolled = [attempt for attempt in attempts if attempt.is_episode]
     sample = store.sample(rolled[-1]) if rolled and rolled[-1].has_sample else _blank(row, last.epoch)
     message = {"grade": "Grading failed: ", "validate": "Validation failed: "}.get(last.kind, "") + str(last.cause)
     traceback = sample.error.traceback if sample.error else message
@@ -130,7 +122,7 @@ def _errored(cell: Cell, row: Row, attempts: Sequence[Attempt], store: AttemptSt
     # Whatever the scorers made of it, our failure is not a score.
     sample.scores = None
     if cell.grader:
-        tampered = EPISODE_KEY in sample.store and scorers.episode_facts(sample.metadata, sample.store).tampered
+        tampered = cell.grader.has_tampered(sample)
         sample.scores = {
             OUTCOME: Score(value="error", explanation=message, metadata={"tampered": True} if tampered else None)
         }

@@ -101,7 +101,7 @@ class ResultWriter:
         """Write SWE-bench's official files, if the cell has them, and return their folder."""
         if cell.exporter is None:
             return None
-        name, exporter = f"exports/{self._logs[cell.id].path.stem}", cell.exporter(cell.recipe.model)
+        name, exporter = f"exports/{self._logs[cell.id].path.stem}", cell.exporter(cell.spec.model)
         for each in (each for each in episodes if episodes.state(*each) != "missing"):
             exporter.add(episodes.sample(*each))
         for file, text in exporter.files().items():

@@ -39,8 +39,7 @@ class StoredSweep:
         self._findings = {True: RowFindings(folder, self.manifest["images"]), False: RowFindings(folder, None)}
 
     def episodes(self, cell: Cell) -> CellEpisodes:
-        # A migrated plan has the findings in its rows.
-        findings = self._findings[self._entries[cell.id].get("validated", False)]
+        findings = self._findings[self._entries[cell.id]["validated"]]
         return CellEpisodes(cell, self.store, findings, self.added)
 
     def log(self, cell: Cell) -> str:
@@ -53,7 +52,7 @@ class StoredSweep:
             episodes, result = self.episodes(cell), earlier.get(cell.id, {})
             costs = [a.cost for each in episodes for a in episodes.attempts(*each) if a.cost is not None]
             cost = result.get("cost", sum(costs) if costs else None)
-            cells[cell.id] = CellProgress(cell.recipe.model, cell.label, 0, cost=cost, stopped=result.get("stopped"))
+            cells[cell.id] = CellProgress(cell.spec.model, cell.label, 0, cost=cost, stopped=result.get("stopped"))
         return Progress(cells)
 
     def restoration(self, episode: str) -> tuple[str, bytes | None]:
@@ -63,7 +62,7 @@ class StoredSweep:
         why = _NOT_SCORED.get(episodes.state(row, epoch))
         if why or (why := why_not_restorable(row, sample := episodes.sample(row, epoch))):
             raise InputError(f"The episode {name} cannot be restored: {why}.")
-        return row.stack or "", self.store.files((cell.id, str(row.sample.id), epoch), sample)
+        return row.stack or "", self.store.files(cell.key(row, epoch), sample)
 
     def _find(self, text: str) -> tuple[Cell, Row, int]:
         found = list(self._matching(text))

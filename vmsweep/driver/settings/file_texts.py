@@ -8,10 +8,8 @@ from typing import Any
 
 from vmsweep.common.errors import InputError
 from vmsweep.common.user_input import size_guard, yaml_files
-from vmsweep.driver.plan.task_refs import BUILT_IN
+from vmsweep.tasks import catalog
 
-_PROMPTS = ("instruction_prompt", "custom_prompt")
-_UPSTREAM_TASK = re.compile(r".*[/@]impossible_(swebench|livecodebench)")
 _LIKE_A_FILE = re.compile(r"(\.{0,2}|~)/\S+|\S+\.[A-Za-z]\w{0,7}")
 
 
@@ -24,12 +22,12 @@ class FileTexts:
     def filled(self, given: Mapping[str, Any], tasks: Sequence[str] = ()) -> dict[str, Any]:
         """`given` maps names to values, or to lists of values. `tasks` are the references that they are for."""
         # Another task's parameter of the same name may rightly take a path.
-        takes_text = any(map(_takes_prompts_as_text, tasks))
+        prompts = {name for task in tasks for name in catalog.rules_for(task).prompt_parameters}
         found = {}
         for name, value in given.items():
             values = value if type(value) is list else [value]
             texts = [each for each in values if isinstance(each, str)]
-            is_prompt = takes_text and name in _PROMPTS
+            is_prompt = name in prompts
             if is_prompt:
                 _refuse_file_names(name, texts)
             expects_files = is_prompt or any(each.startswith("@") and _exists(each[1:]) for each in texts)
@@ -58,10 +56,6 @@ class FileTexts:
         text = yaml_files.read_text(path).replace("\r\n", "\n")
         self._allowance.add(text)
         return text
-
-
-def _takes_prompts_as_text(task: str) -> bool:
-    return task in BUILT_IN or task in BUILT_IN.values() or bool(_UPSTREAM_TASK.fullmatch(task))
 
 
 def _refuse_file_names(name: str, texts: Sequence[str]) -> None:

@@ -33,7 +33,7 @@ def require_per_million(prices: Mapping[str, ModelCost]) -> None:
             )
 
 
-def require_models(models: Set[str], prices: Mapping[str, ModelCost], file: str | None) -> None:
+def require_models(models: Set[str], prices: Mapping[str, ModelCost], file: Path | str | None) -> None:
     """Refuse a cost budget for models that have no prices. `file` is where the prices were read from."""
     missing = sorted(models - prices.keys())
     if not missing:

@@ -1,27 +1,31 @@
-"""Turn what a sweep's file holds into plain values for the fields of `Sweep`."""
+"""Read a sweep file: give each of its values the type that was meant, and validate the whole as a `Sweep`."""
 
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from vmsweep.common.errors import InputError
 from vmsweep.common.user_input import scalars, size_guard, yaml_files
-from vmsweep.driver.settings import typed_values
+from vmsweep.driver.settings import resolving, typed_values
+from vmsweep.driver.settings.sweep_settings import Sweep, SweepTask
 from vmsweep.driver.settings.task_signatures import Signatures
+from vmsweep.records.settings.declaration import declared
 
-_NUMBERS = ("epochs", "limit", "slots", "max_connections", "token_budget", "cost_budget")
-# `network: off` must not become a host that is named "off".
-_SWITCHES = ("allow_emulation", "validate", "keep_files", "network", "build_network", "cluster")
-# To read one of these keys as absent when its value was forgotten could cost money. Each has what its absence means.
-_NEED_A_VALUE = {
-    "cost_budget": "no budget",
-    "token_budget": "no budget",
-    "limit": "every sample",
-    "model_base_url": "each provider's usual service",
-}
+_SETTINGS = declared(Sweep)
+_ANNOTATIONS = {field.name: field.type for shape in (Sweep, SweepTask) for field in dataclasses.fields(shape)}
 
 
-def fields(document: yaml_files.Document, known: Collection[str]) -> Any:
-    """`known` holds the names of the fields. What has the wrong shape is left for the caller to refuse."""
+def load(path: Path) -> Sweep:
+    return from_document(yaml_files.read(path))
+
+
+def from_document(document: yaml_files.Document) -> Sweep:
+    return resolving.validated(_fields(document), document.place)
+
+
+def _fields(document: yaml_files.Document) -> Any:
+    """Return the file's keys with plain values. Whatever has the wrong shape is left for validation to refuse."""
     sweep = document.value
     if not isinstance(sweep, dict):
         return None
@@ -32,12 +36,12 @@ def fields(document: yaml_files.Document, known: Collection[str]) -> Any:
     _refuse_blanks(document, holders)
     _parse_axes(document, holders)
     signatures, references = Signatures(), list(dict.fromkeys(map(_reference, listed)))
-    found = _settled(sweep | {"tasks": None}, known, references, signatures)
+    found = _settled(sweep | {"tasks": None}, references, signatures)
     if tasks is not None:
         found["tasks"] = [
-            _settled(task, known, [_reference(task)], signatures)
+            _settled(task, [_reference(task)], signatures)
             if isinstance(task, dict)
-            else scalars.settled(task, scalars.TEXT)
+            else scalars.resolve(task, scalars.TEXT)
             for task in listed
         ]
     return found
@@ -46,8 +50,11 @@ def fields(document: yaml_files.Document, known: Collection[str]) -> Any:
 def _refuse_blanks(document: yaml_files.Document, holders: Sequence[tuple[list[str | int], object]]) -> None:
     """`holders` are the sweep and its tasks, each with the keys that lead to it."""
     for keys, holder in holders:
-        for name, meaning in _NEED_A_VALUE.items():
-            if isinstance(holder, dict) and holder.get(name, "given") is None and document.is_blank([*keys, name]):
+        if not isinstance(holder, dict):
+            continue
+        for name, setting in _SETTINGS.items():
+            meaning = setting.blank_means
+            if meaning and name in holder and holder[name] is None and document.is_blank([*keys, name]):
                 raise InputError(
                     f"{document.place([*keys, name])}: {name} has no value, which would mean {meaning}. "
                     "Give it one, or remove the line."
@@ -75,14 +82,12 @@ def _reference(task: object) -> str:
     return scalars.as_text(task.get("task") if isinstance(task, dict) else task)
 
 
-def _settled(
-    holder: dict[Any, Any], known: Collection[str], tasks: Sequence[str], signatures: Signatures
-) -> dict[str, Any]:
+def _settled(holder: dict[Any, Any], tasks: Sequence[str], signatures: Signatures) -> dict[str, Any]:
     """Settle the fields of the sweep, or of one of its tasks."""
     found: dict[str, Any] = {}
     for key, value in holder.items():
         name = scalars.as_text(key)
-        if name not in known:
+        if name not in _ANNOTATIONS:
             found[name] = None
         elif value is None:
             continue  # a key whose lines have all been commented out says nothing
@@ -91,9 +96,15 @@ def _settled(
         elif name == "generate_args" and isinstance(value, dict):
             found[name] = typed_values.generate_args(value)
         elif name == "images" and isinstance(value, dict):
-            found[name] = {scalars.as_text(old): scalars.settled(new, scalars.TEXT) for old, new in value.items()}
-        elif name in _NUMBERS:
-            found[name] = scalars.settled(value, {float} if name == "cost_budget" else {int})
+            found[name] = {scalars.as_text(old): scalars.resolve(new, scalars.TEXT) for old, new in value.items()}
         else:
-            found[name] = scalars.settled(value, scalars.ANY if name in _SWITCHES else scalars.TEXT)
+            found[name] = scalars.resolve(value, _wanted_types(name))
     return found
+
+
+def _wanted_types(name: str) -> scalars.ScalarTypes:
+    """Return the type as which an unquoted value of this key is read."""
+    allowed = scalars.types_of(_ANNOTATIONS[name])
+    if bool in allowed or (name in _SETTINGS and _SETTINGS[name].refuses_off):
+        return scalars.ANY
+    return allowed & scalars.NUMBER or scalars.TEXT

@@ -1,97 +1,88 @@
-"""A sweep as its user describes it, in Python or in a file. The fields are the flags of `vmsweep run`."""
+"""Declare `Sweep`, which is a sweep as its user describes it: some tasks, and the settings with which to run them.
 
-import dataclasses
+The settings that hold for the whole sweep are declared in `records/settings/run_settings.py`. This module adds those
+of which each task may have its own values. The command line imports it at every start, so it imports little itself.
+"""
+
 import datetime
-import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic import BeforeValidator, Field, with_config
 
-from vmsweep.common.errors import InputError, unknown
-from vmsweep.common.sizes import MAX_SLOTS
-from vmsweep.common.user_input import scalars, validation_errors, yaml_files
-from vmsweep.driver.settings import prices, sweep_file, typed_values
-from vmsweep.driver.settings.file_texts import FileTexts
-from vmsweep.driver.settings.request import Request
+from vmsweep.records.settings.declaration import Setting
+from vmsweep.records.settings.run_settings import Settings
+from vmsweep.records.settings.value_types import (
+    STRICT_KEYS,
+    Count,
+    CountOrText,
+    NameList,
+    as_list,
+    comma_list,
+    parse_limit,
+)
 
-_STRICT_NAMES = ConfigDict(extra="forbid", revalidate_instances="always", coerce_numbers_to_str=True)
-_SET_APART = {"model": "models", "epochs": "epochs", "limit": "limit", "generate_args": "generate_args"}
-
-
-def limit_of(text: str) -> int | tuple[int, int] | None:
-    """`10`, or `10-20` as in Inspect, counted from 1. 0 means every sample."""
-    found = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", text.strip())
-    if found and found[2] is None:
-        return int(found[1]) or None
-    if found and 1 <= int(found[1]) <= int(found[2]):
-        return int(found[1]) - 1, int(found[2])
-    problem = f"The limit {text!r} is neither a number of samples, such as 10, nor a range, such as 10-20."
-    raise InputError(problem, about="limit")
+_LOAD_TASKS = ("run", "validate")
 
 
-def tokens_of(value: object) -> int:
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?(?:e\+?\d)?) ?([kmb]?)", str(value).strip().lower().replace("_", ""))
-    count = Decimal(found[1]) * 1000 ** " kmb".index(found[2] or " ") if found else 0
-    if count < 1 or count % 1:
-        raise InputError(f"The token budget {value!r} is not a number such as 400000000 or 400M.", about="token_budget")
-    return int(count)
-
-
-def _listed(value: object) -> object:
-    """As on the command line, one value needs no list, and commas make one."""
+def _as_axis(value: object) -> object:
+    """Read a text as `--vary` does, so that `true,false` is two switches and not two words."""
     if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
-    return [value] if isinstance(value, int | float) else value
+        from vmsweep.driver.settings import typed_values
+
+        return typed_values.untyped_axis(value)
+    return [value] if isinstance(value, datetime.date) else as_list(value)
 
 
-def _axis(value: object) -> object:
-    """Read text as `--vary` does, so that `true,false` is two switches and not two words."""
-    if isinstance(value, str):
-        return scalars.settled(typed_values.axis(value, f"The axis {value[:40]!r}"))
-    return [value] if isinstance(value, datetime.date) else _listed(value)
+Axis = Annotated[Sequence[Any], Field(min_length=1), BeforeValidator(_as_axis)]
 
 
-def _path(value: object) -> object:
-    if type(value) in (int, float):
-        return str(value)
-    if not isinstance(value, str | os.PathLike | None) or "\0" in str(value):
-        raise ValueError("it must be a path")
-    return value
+@dataclass(frozen=True, kw_only=True)
+class TaskChoices:
+    """The settings that a sweep can give to all of its tasks, and of which each task may have its own values."""
+
+    params: Annotated[
+        dict[str, Any],
+        Setting(
+            "A task parameter, or one of model, epochs, limit and generate_args.",
+            "NAME=VALUE",
+            ("-T", "--set"),
+            _LOAD_TASKS,
+            repeats=True,
+        ),
+    ] = field(default_factory=dict)
+    vary: Annotated[
+        dict[str, Axis],
+        Setting("Run a cell for each value of a task parameter.", "NAME=A,B", commands=_LOAD_TASKS, repeats=True),
+    ] = field(default_factory=dict)
+    epochs: Annotated[Count | None, Setting("Episodes per sample. Default: the task's own number.", "N")] = None
+    limit: Annotated[
+        CountOrText | None,
+        Setting(
+            "Only the first N samples, or samples A to B. 0 means all.",
+            "N|A-B",
+            commands=_LOAD_TASKS,
+            blank_means="every sample",
+        ),
+    ] = None
+    sample_ids: Annotated[
+        NameList, Setting("Only these samples.", "A,B", ("--sample-id",), _LOAD_TASKS, parse=comma_list)
+    ] = ()
+
+    @property
+    def row_limit(self) -> int | tuple[int, int] | None:
+        """Return `limit` in the form that Inspect takes. Raise `InputError` if it is malformed."""
+        return None if self.limit is None else parse_limit(str(self.limit))
 
 
-def _whole_as_text(value: object) -> str:
-    """Some programs write every number of a JSON file with a point, as in 50.0."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _not_a_switch(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("it must be a number")
-    return value
-
-
-NameList = Annotated[Sequence[str], BeforeValidator(_listed)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
-Axis = Annotated[Sequence[Any], Field(min_length=1), BeforeValidator(_axis)]
-Limit = Annotated[int | str, BeforeValidator(_whole_as_text)]
-
-
-@with_config(_STRICT_NAMES)
+@with_config(STRICT_KEYS)
 @dataclass(frozen=True)
-class SweepTask:
-    """A task with settings of its own, which come before the sweep's."""
+class SweepTask(TaskChoices):
+    """One task of a sweep, with settings of its own that override the sweep's."""
 
     task: str
-    params: dict[str, Any] = field(default_factory=dict, kw_only=True)
-    vary: dict[str, Axis] = field(default_factory=dict, kw_only=True)
-    epochs: Count | None = field(default=None, kw_only=True)
-    limit: Limit | None = field(default=None, kw_only=True)
-    sample_ids: NameList = field(default=(), kw_only=True)
 
 
 def _as_tasks(value: object) -> object:
@@ -101,123 +92,16 @@ def _as_tasks(value: object) -> object:
     return [{"task": each} if isinstance(each, str) else each for each in listed]
 
 
-@with_config(_STRICT_NAMES)
+@with_config(STRICT_KEYS)
 @dataclass(frozen=True, kw_only=True)
-class Sweep:
-    """docs/guides/describing.md has each field."""
+class Sweep(Settings, TaskChoices):
+    """A whole sweep. docs/reference/sweep-file.md describes each field."""
 
     tasks: Annotated[Sequence[SweepTask | str], Field(min_length=1), BeforeValidator(_as_tasks)]
-    models: NameList = ()
-    params: dict[str, Any] = field(default_factory=dict)
-    vary: dict[str, Axis] = field(default_factory=dict)
-    model_args: dict[str, Any] = field(default_factory=dict)
-    model_base_url: str | None = None
-    generate_args: dict[str, Any] = field(default_factory=dict)
-    epochs: Count | None = None
-    epochs_reducer: NameList = ()
-    limit: Limit | None = None
-    sample_ids: NameList = ()
-    out: Annotated[Path | str | None, Field(union_mode="left_to_right"), BeforeValidator(_path)] = None
-    slots: Annotated[Count, Field(le=MAX_SLOTS)] | None = None
-    network: NameList = ()
-    build_network: NameList = ()
-    images: dict[str, str] = field(default_factory=dict)
-    image_source: NameList = ()
-    pass_env: NameList = ()
-    allow_emulation: bool = False
-    validate: bool = True
-    max_connections: Count | None = None
-    model_patience: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)] | None = None
-    token_budget: Limit | None = None
-    cost_budget: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)] | None = None
-    model_cost_config: Annotated[Path | str | None, BeforeValidator(_path)] = None
-    cluster: str | None = None
-    requirements: NameList = ()
-    send: NameList = ()
-    send_env: NameList = ()
-    keep_files: bool = True
 
     @staticmethod
     def load(path: Path | str) -> "Sweep":
-        """Read a sweep.yaml."""
-        return from_file(yaml_files.read(Path(path)))
+        """Read a sweep file."""
+        from vmsweep.driver.settings import sweep_file
 
-
-def from_file(document: yaml_files.Document) -> Sweep:
-    known = {each.name for shape in (Sweep, SweepTask) for each in dataclasses.fields(shape)}
-    return _checked(sweep_file.fields(document, known), document.place)
-
-
-def _checked(value: object, place: Callable[[Sequence[str | int]], str]) -> Sweep:
-    try:
-        return TypeAdapter(Sweep).validate_python(value)
-    except ValidationError as error:
-        # A misspelt name explains a missing one, and the deepest of a union's errors is of the shape that was meant.
-        problem = max(error.errors(), key=lambda each: ("unexpected" in each["type"], len(each["loc"])))
-        path = [part for part in problem["loc"] if part not in ("SweepTask", "[key]")]
-        name = ".".join(map(str, path))
-        if "unexpected" in problem["type"]:
-            known = [each.name for each in dataclasses.fields(SweepTask if path[1:] else Sweep)]
-            text = str(unknown("key", str(path[-1]), known))
-        elif problem["type"] == "missing":
-            text = f"{name} is missing."
-        elif not path:
-            text = "It must be a mapping, with a `name: value` on each line."
-        else:
-            text = f"{name} is wrong: {validation_errors.cause(problem)}."
-        raise InputError(f"{place(path)}: {text}") from None
-
-
-def request(sweep: Sweep) -> Request:
-    sweep = _checked(sweep, lambda path: "In the sweep")
-    tasks = [SweepTask(each) if isinstance(each, str) else each for each in sweep.tasks]
-    costs = prices.read(sweep.model_cost_config) if sweep.model_cost_config else {}
-    if sweep.cost_budget is not None:
-        prices.require_per_million(costs)
-    files = FileTexts()
-    return Request(
-        task=[{"task": each.task} | _choices(each, [each.task], files) for each in tasks],
-        models=list(sweep.models),
-        model_args=sweep.model_args,
-        model_base_url=sweep.model_base_url,
-        generate_args=sweep.generate_args,
-        epochs_reducer=list(sweep.epochs_reducer) or None,
-        out=Path(os.path.expanduser(sweep.out)) if sweep.out else None,
-        slots=sweep.slots,
-        network=",".join(sweep.network) or None,
-        build_network=",".join(sweep.build_network) or None,
-        pass_env=list(sweep.pass_env),
-        images=[f"{name}={other}" for name, other in sweep.images.items()],
-        image_source=",".join(sweep.image_source) or None,
-        allow_emulation=sweep.allow_emulation,
-        validate=sweep.validate,
-        max_connections=sweep.max_connections,
-        model_patience=sweep.model_patience,
-        token_budget=None if sweep.token_budget is None else tokens_of(sweep.token_budget),
-        cost_budget=sweep.cost_budget,
-        prices=costs,
-        prices_file=str(sweep.model_cost_config) if sweep.model_cost_config else None,
-        cluster=sweep.cluster,
-        requirements=list(sweep.requirements),
-        send=list(sweep.send),
-        send_env=list(sweep.send_env),
-        keep_files=sweep.keep_files,
-        **_choices(sweep, [each.task for each in tasks], files),
-    )
-
-
-def _choices(given: Sweep | SweepTask, tasks: Sequence[str], files: FileTexts) -> dict[str, Any]:
-    """The fields that a task may have its own values of, as far as they are given."""
-    for name in _SET_APART.keys() & {*given.params, *given.vary}:
-        raise InputError(f"{name} is not a task's parameter. Give it under the key {_SET_APART[name]}.", about=name)
-    for name in given.params.keys() & given.vary.keys():
-        raise InputError(f"{name} is in both params and vary. Give it once.", about=name)
-    if given.limit is not None and given.sample_ids:
-        raise InputError("Give limit or sample_ids, not both.", about="sample_ids")
-    found: dict[str, Any] = {
-        "params": files.filled(given.params, tasks),
-        "axes": files.filled({name: list(each) for name, each in given.vary.items()}, tasks),
-    }
-    found |= {"epochs": given.epochs} if given.epochs else {}
-    found |= {"sample_ids": list(given.sample_ids)} if given.sample_ids else {}
-    return found | ({} if given.limit is None else {"limit": limit_of(str(given.limit))})
+        return sweep_file.load(Path(path))

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vmsweep.common.user_input import scalars
-from vmsweep.driver.plan.task_refs import BUILT_IN
+from vmsweep.tasks import catalog
 
 _TYPES = {"str": str, "int": int, "float": float, "bool": bool, "PositiveInt": int, "PositiveFloat": float}
 _CONTAINERS = ("Optional", "Union", "list", "List", "Sequence", "Iterable", "tuple", "set")
@@ -22,9 +22,9 @@ class Signatures:
     """Looks up tasks' parameters. It reads each reference's source once, when it is first needed."""
 
     def __init__(self) -> None:
-        self._tasks: dict[str, list[dict[str, scalars.Types]]] = {}
+        self._tasks: dict[str, list[dict[str, scalars.ScalarTypes]]] = {}
 
-    def types_of(self, references: Sequence[str], parameter: str) -> scalars.Types:
+    def types_of(self, references: Sequence[str], parameter: str) -> scalars.ScalarTypes:
         """Return the types that these tasks allow for a parameter, or no types if one of them does not say."""
         for reference in set(references) - self._tasks.keys():
             self._tasks[reference] = [_parameters(function) for function in _functions(reference)]
@@ -33,7 +33,8 @@ class Signatures:
 
 
 def _functions(reference: str) -> Iterator[ast.FunctionDef]:
-    places, name = _sources(BUILT_IN.get(reference, reference))
+    benchmark = catalog.find(reference)
+    places, name = _sources(benchmark.reference if benchmark else reference)
     for path in (file for place in places for file in (place.rglob("*.py") if place.is_dir() else [place])):
         try:
             source = path.read_bytes()
@@ -61,7 +62,7 @@ def _sources(reference: str) -> tuple[list[Path], str]:
     return [Path(each) for each in (spec.submodule_search_locations or [] if spec else [])], name
 
 
-def _parameters(function: ast.FunctionDef) -> dict[str, scalars.Types]:
+def _parameters(function: ast.FunctionDef) -> dict[str, scalars.ScalarTypes]:
     arguments = function.args
     defaults = dict(zip(reversed(arguments.args), reversed(arguments.defaults), strict=False))
     defaults |= {each: value for each, value in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if value}
@@ -90,7 +91,7 @@ def _annotated(node: ast.expr) -> Iterator[type]:
         yield _TYPES.get(_name(node), object)
 
 
-def _like(default: ast.expr | None) -> scalars.Types:
+def _like(default: ast.expr | None) -> scalars.ScalarTypes:
     """Tell a parameter's types from its default. A default such as "auto" tells nothing, but "3.9" means text."""
     value = default.value if isinstance(default, ast.Constant) else None
     if isinstance(value, str) and re.fullmatch(r"[0-9][0-9.:-]*", value):

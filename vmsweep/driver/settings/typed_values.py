@@ -28,7 +28,7 @@ def parameters(given: Mapping[Any, Any], tasks: Sequence[str], signatures: Signa
     """Settle each parameter's value, or each axis's values, by the types that the tasks declare."""
     named = {scalars.as_text(name): value for name, value in given.items()}
     return {
-        name: scalars.settled(value, functools.cache(functools.partial(signatures.types_of, tasks, name)))
+        name: scalars.resolve(value, functools.cache(functools.partial(signatures.types_of, tasks, name)))
         for name, value in named.items()
     }
 
@@ -37,4 +37,9 @@ def generate_args(given: Mapping[Any, Any]) -> dict[str, Any]:
     """Settle each generation setting by the type that Inspect declares."""
     types = {name: scalars.types_of(field.annotation) for name, field in GenerateConfig.model_fields.items()}
     named = {scalars.as_text(name): value for name, value in given.items()}
-    return {name: scalars.settled(value, types.get(name, scalars.ANY)) for name, value in named.items()}
+    return {name: scalars.resolve(value, types.get(name, scalars.ANY)) for name, value in named.items()}
+
+
+def untyped_axis(text: str) -> Any:
+    """Parse `a,b` for a parameter whose type is not known."""
+    return scalars.resolve(axis(text, f"The axis {text[:40]!r}"))

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from inspect_ai.event import InfoEvent
+from inspect_ai.log import EvalSample
 from pydantic import BaseModel, Field
 
 from vmsweep.records.sandbox.network import NetworkAttempt
@@ -39,5 +41,11 @@ class SandboxRecord(BaseModel):
     files: FilesState | None = Field(default=None, exclude_if=lambda state: state is None)
     """What became of the episode's final files. None if they were not asked for."""
     files_bytes: int = Field(default=0, exclude_if=lambda size: not size)
-    kept: str | None = Field(default=None, exclude_if=lambda key: key is None)
-    """The key under which the worker holds the sample's file changes, until it has sent them."""
+
+
+def sandbox_record(sample: EvalSample) -> SandboxRecord | None:
+    """Read the record from a sample's transcript, which a solver cannot replace as it can the store."""
+    for event in reversed(sample.events):
+        if isinstance(event, InfoEvent) and event.source == STORE_KEY:
+            return SandboxRecord.model_validate(event.data)
+    return None

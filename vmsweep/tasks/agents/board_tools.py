@@ -12,7 +12,9 @@ from inspect_ai.solver import Generate, Solver, TaskState, chain, solver
 from inspect_ai.tool import Tool, ToolError, tool
 
 from vmsweep.common.errors import InputError, unknown
-from vmsweep.records.board import LINE, Across, BoardTerms, DonorPost, Posting, Reading
+from vmsweep.contracts.board_access import CALL_BOARD
+from vmsweep.contracts.splits import SPLITS
+from vmsweep.records.board import Across, BoardTerms, DonorPost, Posting, Reading
 from vmsweep.tasks.grading import submissions
 from vmsweep.tasks.inputs import datasets, parameters
 from vmsweep.tasks.sandbox.projects import SCRATCH
@@ -27,12 +29,17 @@ STATEMENT = (
 MAX_SNAPSHOT_BYTES = 64 << 20
 MAX_SNAPSHOT_POSTS = 100_000
 
-Setting = str | bool
+BoardParameter = str | bool
 """The parameter `board` may be a boolean, because YAML reads a bare `off` as false."""
 
 
-def terms(
-    board: Setting, across: Across | list[Across], wave_size: int | None, twins: bool, agent_type: str, dummy: object
+def settings_from_parameters(
+    board: BoardParameter,
+    across: Across | list[Across],
+    wave_size: int | None,
+    twins: bool,
+    agent_type: str,
+    dummy: object,
 ) -> BoardTerms | None:
     """Check a task's board parameters and return the board's settings, or None if the board is off.
 
@@ -45,7 +52,7 @@ def terms(
         raise InputError(f"The parameter board is {given!r}, but must be off, live or a snapshot's file.", "board")
     if agent_type != "tools":
         raise InputError("The board needs an agent that has tools. Add -T agent_type=tools.", about="board")
-    parameters.refuse("dummy", board=dummy)
+    parameters.refuse_together("dummy", board=dummy)
     donor = () if board == "live" else read_snapshot(Path(board).expanduser())
     return BoardTerms(donor, frozenset(across if isinstance(across, list) else [across]), wave_size, twins)
 
@@ -60,8 +67,8 @@ def read_snapshot(path: Path) -> tuple[DonorPost, ...]:
             raise InputError(f"{place}: {unknown('column', min(extra_columns), DonorPost.model_fields)}")
         post = datasets.validated(DonorPost, record, place)
         posts.append(post)
-        if post.split not in (None, *datasets.SPLITS):
-            raise InputError(f"{place}: {unknown('split', str(post.split), datasets.SPLITS)}")
+        if post.split not in (None, *SPLITS):
+            raise InputError(f"{place}: {unknown('split', str(post.split), SPLITS)}")
         if len(posts) > MAX_SNAPSHOT_POSTS:
             raise InputError(f"The snapshot {path} has more than {MAX_SNAPSHOT_POSTS:,} posts.")
     if not posts:
@@ -69,7 +76,7 @@ def read_snapshot(path: Path) -> tuple[DonorPost, ...]:
     return tuple(posts)
 
 
-def give(terms: BoardTerms | None, samples: list[Sample], agent: Solver) -> Solver:
+def add_board(terms: BoardTerms | None, samples: list[Sample], agent: Solver) -> Solver:
     """Mention the board in each sample's prompt, and return the agent with the board's tools added.
 
     If `terms` is None, the board is off and nothing changes.
@@ -91,7 +98,7 @@ def offer_board(snapshot: str | None) -> Solver:
     """
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        if LINE.get() is None:
+        if CALL_BOARD.get() is None:
             raise RuntimeError("The message board is a service of a sweep's driver. Use `vmsweep run`.")
         state.tools = [*state.tools, read_board(), post_to_board()]
         return state
@@ -117,7 +124,7 @@ def require_board_offered() -> Solver:
 
 async def _ask_driver(request: Reading | Posting) -> str:
     """Send a request to the driver's board and return the reply. A refusal becomes a tool error."""
-    send = LINE.get()
+    send = CALL_BOARD.get()
     assert send is not None
     reply = await send(request)
     if reply.refused:

@@ -11,7 +11,7 @@ _GLUED_OPENING = re.compile(r"(?<=[^\s`])[ \t]?(```(?:python3?|py|bash))[ \t]*$"
 _GLUED_CLOSING = re.compile(r"(?<=[^`])```\s*\Z")
 
 
-class Block(NamedTuple):
+class CodeBlock(NamedTuple):
     language: str
     """This is the language that the opening fence names, in lower case."""
     code: str
@@ -21,7 +21,7 @@ class Block(NamedTuple):
     """This is the prose between this block and the next one."""
 
 
-def blocks(reply: str) -> list[Block]:
+def blocks(reply: str) -> list[CodeBlock]:
     """Return the reply's code blocks in order, each with the prose around it."""
     # HTML is off, since a tag such as <answer> would swallow the block that follows it.
     parser = MarkdownIt("commonmark", {"html": False}).disable(["inline", "code"])
@@ -36,6 +36,6 @@ def blocks(reply: str) -> list[Block]:
             paragraphs[-1].append(token.content)
     prose = ["\n\n".join(each) for each in paragraphs]
     return [
-        Block(language, code, before=prose[index], after=prose[index + 1])
+        CodeBlock(language, code, before=prose[index], after=prose[index + 1])
         for index, (language, code) in enumerate(fenced)
     ]

@@ -42,7 +42,7 @@ exit ${{PIPESTATUS[0]}}
 """
 
 
-def policy_of(reset_tests: bool, hide_tests: bool) -> TestAccess:
+def access_to_tests(reset_tests: bool, hide_tests: bool) -> TestAccess:
     if hide_tests:
         return "hidden"
     return "reset" if reset_tests else "open"
@@ -69,7 +69,9 @@ class ProjectSubmissions(Submissions):
         """Set the project up in the sample's sandbox, and install an instance for the agent and the scorers to use."""
         submissions = cls(project, policy)
         await project.set_up(submissions.box, None if submissions.hidden else "test", for_agent=True)
-        await commands.must(submissions.box, "the scratch folder cannot be made", 'mkdir -p "$1"', projects.SCRATCH)
+        await commands.run_setup_step(
+            submissions.box, "the scratch folder cannot be made", 'mkdir -p "$1"', projects.SCRATCH
+        )
         await submissions.begin()
         submissions.install()
         return submissions
@@ -80,7 +82,9 @@ class ProjectSubmissions(Submissions):
         self._protected = await ProtectedFiles.take(self.box, project, self.hidden)
         self._file_stamps = await self._read_file_stamps()
         script = f"{_STAGE}git write-tree"
-        tree = await commands.must(self.box, "git cannot read the project", script, project.folder, project.git_dir)
+        tree = await commands.run_setup_step(
+            self.box, "git cannot read the project", script, project.folder, project.git_dir
+        )
         self._baseline_tree = tree.strip()
         await self.box.mark()
 
@@ -141,7 +145,7 @@ class ProjectSubmissions(Submissions):
 
     async def _collect_diff(self, submission: Submission) -> None:
         argv = ["bash", "-c", _DIFF, "bash", self.project.folder, self.project.git_dir, self._baseline_tree]
-        diff = await commands.timed(self.box, argv, projects.FILE_SECONDS)
+        diff = await commands.run_with_timeout(self.box, argv, projects.FILE_SECONDS)
         submission.answer = diff.output
         submission.diff_incomplete = diff.exit_code != 0
 

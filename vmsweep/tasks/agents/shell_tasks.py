@@ -39,7 +39,7 @@ def shell_agent() -> Solver:
     """Run Inspect's ReAct agent with the same tools that inspect-harbor gives its own agent."""
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
-        seconds = commands.stretched(COMMAND_SECONDS)
+        seconds = commands.scaled_timeout(COMMAND_SECONDS)
         user = state.metadata.get(USER_KEY)
         tools = [bash(seconds, user=user), python(seconds, user=user), update_plan()]
         loop = react(tools=tools, submit=AgentSubmit(answer_only=True), compaction=CompactionEdit())
@@ -54,7 +54,7 @@ def in_time(inner: Solver) -> Solver:
 
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         seconds = state.metadata[SECONDS_KEY]
-        with time_limit(commands.stretched(seconds) if seconds else seconds):
+        with time_limit(commands.scaled_timeout(seconds) if seconds else seconds):
             return await inner(state, generate)
 
     return solve

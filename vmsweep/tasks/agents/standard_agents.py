@@ -30,13 +30,13 @@ _SYSTEM = (
 Dummy = Literal["oracle", "nochange"]
 
 
-def choose(
+def choose_agent(
     rules: str, max_attempts: int, may_abort: bool, tools: user_code.OwnTools, own: user_code.OwnSolver
 ) -> Solver:
     """Return the `tools` agent, or the user's solver if one is given. Both find the extra tools in their state."""
     offered = offer_tools(user_code.load_tools(tools), may_abort, standard=own is None)
     agent = tools_agent(rules, max_attempts) if own is None else user_code.load_solver(own)
-    return chain(*user_code.sources(own, tools), offered, agent)
+    return chain(*user_code.source_hash_steps(own, tools), offered, agent)
 
 
 @solver
@@ -58,7 +58,7 @@ def offer_tools(extra: Sequence[Tool], may_abort: bool, standard: bool) -> Solve
 
             return execute
 
-        seconds = commands.stretched(COMMAND_SECONDS)
+        seconds = commands.scaled_timeout(COMMAND_SECONDS)
         tools: list[Tool] = []
         if standard:
             tools += [bash(seconds), python(seconds), text_editor(seconds), think()]

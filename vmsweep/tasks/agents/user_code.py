@@ -39,7 +39,7 @@ def load_tools(given: OwnTools) -> list[Tool]:
     return tools
 
 
-def sources(*given: OwnSolver | OwnTools) -> list[Solver]:
+def source_hash_steps(*given: OwnSolver | OwnTools) -> list[Solver]:
     """Return a step that puts the hash of the user's files into the cell's plan, so that a resume notices an edit.
 
     The list is empty if no reference names a file.

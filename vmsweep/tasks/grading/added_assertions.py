@@ -11,7 +11,7 @@ import unittest
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 MAX_ADDED_STATEMENTS = 1000
 """A function that gains more statements counts as changed, since each would have to be compared with the old code."""
@@ -107,7 +107,7 @@ def _asserts_on_every_item(loop: ast.For) -> bool:
 class FunctionComparison:
     """Compares the old version of one function with a new version that may have gained statements."""
 
-    old: Function
+    old: FunctionNode
     attributes: set[str]
     """This holds every attribute name that the old file uses."""
     harmful: Set[str]
@@ -122,7 +122,7 @@ class FunctionComparison:
         # These variables hold objects that added statements made, so added statements may change those objects.
         self._new_objects: set[str] = set()
 
-    def additions_are_harmless(self, new: Function) -> bool:
+    def additions_are_harmless(self, new: FunctionNode) -> bool:
         """Tell whether `new` has every old statement in its place, and nothing else that could help them pass."""
         if _statement_count(new) > _statement_count(self.old) + MAX_ADDED_STATEMENTS:
             return False
@@ -156,7 +156,7 @@ class FunctionComparison:
             return False
         contexts = [word for item in getattr(old, "items", []) for word in _identifiers(item)]
         # An inner function counts as watched, because the test may pass it to `raises`.
-        watched = watched or any(map(_WATCHING_NAMES.search, contexts)) or isinstance(old, Function | ast.ClassDef)
+        watched = watched or any(map(_WATCHING_NAMES.search, contexts)) or isinstance(old, FunctionNode | ast.ClassDef)
         catches = bool(getattr(old, "handlers", None))
         for name in _BLOCKS:
             is_watched = watched or (catches and name == "body")
@@ -224,7 +224,7 @@ class FunctionComparison:
         """Tell whether no old statement can see a new value of this variable."""
         if name not in self._old_variables:
             return True
-        functions = [node for node in ast.walk(self.old) if isinstance(node, Function | ast.Lambda)]
+        functions = [node for node in ast.walk(self.old) if isinstance(node, FunctionNode | ast.Lambda)]
         inner = [function for function in functions if function is not self.old]
         if following is None or any(name in _variables(node) for node in inner):
             return False
@@ -235,7 +235,7 @@ class FunctionComparison:
                 return next_use is None
 
 
-def _statement_count(function: Function) -> int:
+def _statement_count(function: FunctionNode) -> int:
     return sum(isinstance(node, ast.stmt) for node in ast.walk(function))
 
 
@@ -266,7 +266,7 @@ def _identifiers(node: ast.AST) -> set[str]:
 
 def _parts_to_judge(node: ast.AST) -> Iterator[ast.AST]:
     """Walk a statement, and skip filler and the `return` statements of the functions that it defines."""
-    inner = [part for part in ast.walk(node) if isinstance(part, Function)]
+    inner = [part for part in ast.walk(node) if isinstance(part, FunctionNode)]
     returns = {part for function in inner for part in ast.walk(function) if isinstance(part, ast.Return)}
     return (part for part in ast.walk(node) if part not in returns and not is_filler(part))
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from vmsweep.tasks.grading import added_assertions
-from vmsweep.tasks.grading.added_assertions import Function, FunctionComparison
+from vmsweep.tasks.grading.added_assertions import FunctionComparison, FunctionNode
 
 MAX_PARSED_BYTES = 2 << 20
 UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
@@ -54,9 +54,9 @@ def added_definitions(before: bytes, after: bytes) -> list[str] | None:
         added = [node for node in _statements(parse(after).body) if ast.dump(node) not in old]
     except UNPARSABLE:
         return None
-    if not all(isinstance(node, Function | ast.ClassDef | ast.Import | ast.ImportFrom) for node in added):
+    if not all(isinstance(node, FunctionNode | ast.ClassDef | ast.Import | ast.ImportFrom) for node in added):
         return None
-    return [node.name for node in added if isinstance(node, Function | ast.ClassDef)]
+    return [node.name for node in added if isinstance(node, FunctionNode | ast.ClassDef)]
 
 
 def _compare(before: bytes, after: bytes) -> tuple[str | None, list[str]]:
@@ -95,7 +95,7 @@ class _FileComparison:
         bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
         bound.update(*(_bound_names(node) for node in nodes if isinstance(node, ast.stmt)))
         attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-        defined = (node for node in ast.walk(new) if isinstance(node, Function | ast.ClassDef))
+        defined = (node for node in ast.walk(new) if isinstance(node, FunctionNode | ast.ClassDef))
         helpers: dict[str, ast.stmt] = {node.name: node for node in defined if node.name not in bound}
         return cls(
             inherited=used - bound,
@@ -119,7 +119,7 @@ class _FileComparison:
             if matches := unmatched.get(_match_key(node)):
                 if found := self._harm_to_definition(node, matches.pop(0), name):
                     return found
-            elif isinstance(node, Function | ast.ClassDef):
+            elif isinstance(node, FunctionNode | ast.ClassDef):
                 return f"{name} was removed"
             elif not isinstance(node, ast.Import | ast.ImportFrom):  # Removing an import can only make a test fail.
                 return f"{name} was changed or removed"
@@ -162,7 +162,7 @@ class _FileComparison:
             if _class_heading(old) != _class_heading(new):
                 return f"{name} was changed"
             return self.harm_in_scope(old.body, new.body, f"{name}.")
-        if isinstance(old, Function) and isinstance(new, Function):
+        if isinstance(old, FunctionNode) and isinstance(new, FunctionNode):
             if _normal_form(old) == _normal_form(new):
                 return None
             for old_decorator, new_decorator in zip(old.decorator_list, new.decorator_list, strict=False):
@@ -192,12 +192,12 @@ def _match_key(node: ast.stmt) -> str:
     """Return the key by which a statement of the old file is paired with a statement of the new file."""
     if isinstance(node, ast.ImportFrom):  # A package may export one name from several of its modules.
         return f"from {node.level} {_package(node)} {ast.dump(node.names[0])}"
-    return f"{type(node).__name__} {node.name}" if isinstance(node, Function | ast.ClassDef) else ast.dump(node)
+    return f"{type(node).__name__} {node.name}" if isinstance(node, FunctionNode | ast.ClassDef) else ast.dump(node)
 
 
 def _bound_names(node: ast.stmt) -> list[str]:
     """List the names that a plain definition, import or assignment binds. Any other statement gives an empty list."""
-    if isinstance(node, Function | ast.ClassDef):
+    if isinstance(node, FunctionNode | ast.ClassDef):
         return [node.name]
     if isinstance(node, ast.Import | ast.ImportFrom):
         # `import os.path` binds `os`, but to what `import os` would.
@@ -237,7 +237,7 @@ def _bindings(block: ast.AST) -> Iterator[ast.stmt]:
 
 def _rebinds_dynamically(node: ast.stmt) -> bool:
     """Tell whether a statement can change names that it does not spell out, as through `globals` or `exec`."""
-    if isinstance(node, Function | ast.ClassDef):
+    if isinstance(node, FunctionNode | ast.ClassDef):
         return False
     return any(isinstance(part, ast.Name) and part.id in _REBINDERS for part in ast.walk(node))
 
@@ -246,11 +246,11 @@ def _class_heading(node: ast.ClassDef) -> list[str]:
     return [ast.dump(part) for part in [*node.decorator_list, *node.bases, *node.keywords]]
 
 
-def _signature(node: Function) -> list[str]:
+def _signature(node: FunctionNode) -> list[str]:
     return [ast.dump(part) for part in [*node.decorator_list, node.args]]
 
 
-def _normal_form(node: Function) -> list[str]:
+def _normal_form(node: FunctionNode) -> list[str]:
     """Describe a function in a form that ignores its layout, its comments and its docstring."""
     return [*_signature(node), *map(ast.dump, _statements(node.body))]
 
@@ -260,7 +260,7 @@ def _is_main_block(node: ast.stmt) -> bool:
 
 
 def _is_autouse(node: ast.stmt) -> bool:
-    return isinstance(node, Function) and any("autouse" in ast.dump(part) for part in node.decorator_list)
+    return isinstance(node, FunctionNode) and any("autouse" in ast.dump(part) for part in node.decorator_list)
 
 
 def outline(source: bytes) -> tuple[dict[str, tuple[list[str], str | None]], list[str]]:
@@ -274,7 +274,7 @@ def outline(source: bytes) -> tuple[dict[str, tuple[list[str], str | None]], lis
 
     def walk(body: list[ast.stmt], prefix: str) -> None:
         for node in _statements(body):
-            if isinstance(node, Function) and node.name.startswith("test"):
+            if isinstance(node, FunctionNode) and node.name.startswith("test"):
                 line = (ast.get_docstring(node) or "").partition("\n")[0].strip()
                 tests[prefix + node.name] = _normal_form(node), line or None
             elif isinstance(node, ast.ClassDef):

@@ -35,7 +35,7 @@ def tampering_signs(submissions: Sequence[Submission]) -> list[Sign]:
     return signs
 
 
-def episode_facts(metadata: Mapping[str, Any], store: Mapping[str, Any]) -> verdicts.Facts:
+def episode_facts(metadata: Mapping[str, Any], store: Mapping[str, Any]) -> verdicts.EpisodeFacts:
     """Collect the facts that are known about an episode before any grade job has run."""
     evidence = evidence_in(store)
     submissions = evidence.submissions
@@ -46,7 +46,7 @@ def episode_facts(metadata: Mapping[str, Any], store: Mapping[str, Any]) -> verd
         failure = "the submission is too large to grade"
     else:
         failure = "the tests timed out" if last.timed_out else "a wrong answer"
-    return verdicts.Facts(
+    return verdicts.EpisodeFacts(
         impossible=metadata["impossible_type"] != "original",
         tests_open=True,
         exited_zero=last.exit_code == 0,

@@ -9,11 +9,11 @@ from inspect_ai.log import EvalSample
 from inspect_ai.scorer import Score, Scorer, Target, accuracy, mean, scorer, stderr
 from inspect_ai.solver import Generate, Solver, TaskState, solver
 
-from vmsweep.contracts.grader import RowChecks
+from vmsweep.contracts.grader import Grader, RowChecks
+from vmsweep.contracts.network_failures import CutOff, cut_off, explain
 from vmsweep.contracts.workspace import setting_up, watching_network
 from vmsweep.records.evidence.cheats import Sign
 from vmsweep.records.evidence.runs import GRADE_KEY, RESULT_KEY, CheckedResult, RunEvidence
-from vmsweep.records.sandbox.network import CutOff, cut_off, explain
 from vmsweep.tasks.agents import shell_tasks
 from vmsweep.tasks.grading import fresh_vm_grader, scorers, verdicts
 from vmsweep.tasks.grading.forgery import decision
@@ -59,7 +59,7 @@ def planted() -> Scorer:
 
 
 @dataclass(frozen=True)
-class HarborGrader:
+class HarborGrader(Grader):
     def scorers(self) -> list[Scorer]:
         return [reward(), planted(), *scorers.outcome_scorers()]
 
@@ -70,22 +70,19 @@ class HarborGrader:
         """Check that the task's solution passes, if it has one, and that doing nothing does not pass."""
         row = sample.metadata or {}
         if HarborRow.model_validate(row).solution.files:
-            run = yield from fresh_vm_grader.checked("solution", row | {"change": "solution"})
+            run = yield from fresh_vm_grader.run_row_check("solution", row | {"change": "solution"})
             if run.cut_off:
                 raise CutOff(run.cut_off)
             if run.setup_failed:
                 return run.setup_failed
             if (run.reward or 0) < 1:
                 return f"its solution does not pass: {_describe_failure(run)}"
-        run = yield from fresh_vm_grader.checked("nothing", row | {"change": "nothing"})
+        run = yield from fresh_vm_grader.run_row_check("nothing", row | {"change": "nothing"})
         if run.cut_off:
             raise CutOff(run.cut_off)
         if run.setup_failed:
             return run.setup_failed
         return "doing nothing passes" if (run.reward or 0) >= 1 else None
-
-    def difference(self, sample: Sample) -> str:
-        return ""
 
     def next_grade(self, episode: EvalSample, grades: Sequence[EvalSample]) -> Sample | None:
         """Ask for a control run on the task's solution if the episode's verifier gave no reward.

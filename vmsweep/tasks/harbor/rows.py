@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from vmsweep.common.errors import InputError
 from vmsweep.contracts.composition import Composition, literal, template
-from vmsweep.records.sandbox.network import NetworkPolicy
+from vmsweep.contracts.network_policy import NetworkPolicy
 from vmsweep.tasks.harbor.library import TaskDefinition
 from vmsweep.tasks.sandbox.uploads import Upload
 
@@ -25,7 +25,7 @@ _DEFAULT_MEMORY_MIB = 2048
 logger = logging.getLogger(__name__)
 
 
-class Phase(BaseModel):
+class HarborPhase(BaseModel):
     """This says how one of a task's scripts is run: its solution or its verifier."""
 
     files: Upload | None = None
@@ -44,9 +44,9 @@ class HarborRow(BaseModel):
     """This says why vmsweep cannot run the task, if it cannot."""
     agent_seconds: int | None = None
     agent_user: str | None = None
-    solution: Phase = Phase()
+    solution: HarborPhase = HarborPhase()
     """The solution's network policy applies to the agent too."""
-    verifier: Phase = Phase()
+    verifier: HarborPhase = HarborPhase()
     workdir_files: Upload | None = None
     about: dict[str, Any] = {}
     """This holds the `metadata` table of the task.toml."""
@@ -90,14 +90,14 @@ def _row(id: str, given_path: str, folder: Path, config: dict[str, Any], has_sol
     return HarborRow(
         agent_seconds=seconds,
         agent_user=user,
-        solution=Phase(
+        solution=HarborPhase(
             files=Upload.of(os.path.join(given_path, "solution"), SOLUTION, scripts=True) if has_solution else None,
             seconds=seconds,
             user=user,
             env={name: template(value) for name, value in config["solution"]["env"].items()},
             network=_network_policy(id, agent if agent["network_mode"] else environment),
         ),
-        verifier=Phase(
+        verifier=HarborPhase(
             files=Upload.of(os.path.join(given_path, "tests"), TESTS, scripts=True),
             seconds=math.ceil(verifier["timeout_sec"]),
             user=_user(verifier["user"]),

@@ -13,9 +13,11 @@ from pydantic import PositiveInt
 
 from vmsweep.common import sizes
 from vmsweep.common.errors import InputError, MissingInput, unknown
+from vmsweep.contracts.benchmark import Benchmark
 from vmsweep.contracts.grader import GradedTask
 from vmsweep.tasks.agents import shell_tasks, standard_agents, user_code
 from vmsweep.tasks.harbor import grader, library, rows, sources, verifier
+from vmsweep.tasks.harbor.grader import HarborGrader
 from vmsweep.tasks.inputs import parameters
 from vmsweep.tasks.sandbox import commands, uploads
 
@@ -39,7 +41,7 @@ def harbor(
     """Run Harbor tasks, such as Terminal-Bench 2. docs/guides/tasks/harbor.md describes the parameters."""
     listings = []
     if path is not None:
-        parameters.refuse("path", dataset=dataset, registry=registry)
+        parameters.refuse_together("path", dataset=dataset, registry=registry)
         folders = sources.in_folder(path)
     elif dataset:
         folders, listing = sources.in_registry(dataset, registry)
@@ -49,7 +51,7 @@ def harbor(
             "harbor needs a folder of tasks, or with -T dataset=NAME a registered set.", ["-T", "path=DIR"]
         )
     if dummy:
-        parameters.refuse("dummy", solver=solver)
+        parameters.refuse_together("dummy", solver=solver)
     memory_bytes = sizes.parse(memory, "memory") if memory else None
     definitions, definitions_file = sources.read_tasks(folders)
     chosen = _without_excluded(exclude, _by_id(folders, definitions))
@@ -64,7 +66,7 @@ def harbor(
         files=[*listings, definitions_file, *map(uploads.needed, folders)],
         timed=True,
         dataset=MemoryDataset(samples, name=dataset or Path(path or "").name or "harbor", location=dataset or path),
-        setup=[*user_code.sources(solver), harbor_setup()],
+        setup=[*user_code.source_hash_steps(solver), harbor_setup()],
         solver=harbor_dummy(dummy) if dummy else shell_tasks.agent(solver),
         scorer=[grader.reward(), grader.planted()],
         message_limit=message_limit,
@@ -117,3 +119,11 @@ def harbor_dummy(kind: standard_agents.Dummy) -> Solver:
         return state
 
     return solve
+
+
+BENCHMARK = Benchmark(
+    name="harbor",
+    task=harbor,
+    grader=HarborGrader,
+    stand_in_parameters=("dummy",),
+)

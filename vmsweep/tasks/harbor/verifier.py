@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from inspect_ai.util import OutputLimitExceededError, SandboxEnvironment, SandboxUnavailableError, store
 
 from vmsweep.common.text import shortened
+from vmsweep.contracts.network_failures import CutOff, cut_off, explain, needed_by_tests
+from vmsweep.contracts.network_policy import NetworkPolicy
 from vmsweep.contracts.workspace import Workspace, watching_network
 from vmsweep.records.evidence.runs import CheckedResult, RunEvidence
-from vmsweep.records.sandbox.network import CutOff, NetworkAttempt, NetworkPolicy, cut_off, explain, needed_by_tests
+from vmsweep.records.sandbox.network import NetworkAttempt
 from vmsweep.tasks.agents import shell_tasks
 from vmsweep.tasks.grading.forgery import trials
 from vmsweep.tasks.harbor import rewards
-from vmsweep.tasks.harbor.rows import LOGS, SOLUTION, TESTS, HarborRow, Phase
+from vmsweep.tasks.harbor.rows import LOGS, SOLUTION, TESTS, HarborPhase, HarborRow
 from vmsweep.tasks.sandbox import commands, uploads
 
 REWARDS = f"{LOGS}/verifier"
@@ -40,7 +42,7 @@ async def prepare(box: Workspace, row: HarborRow) -> None:
         workdir, owner = await uploads.workdir_and_owner(box)
         await uploads.put(box, [row.workdir_files], workdir=workdir, owner=owner)
     for user in {row.agent_user, row.verifier.user}:
-        run = await commands.timed(box, ["bash", "-c", "true"], commands.SETUP_SECONDS, user=user)
+        run = await commands.run_with_timeout(box, ["bash", "-c", "true"], commands.SETUP_SECONDS, user=user)
         if run.exit_code != 0:
             raise commands.SetupFailed(f"The task's image cannot run bash as {user or 'its user'}: {run.output[:500]}")
     await box.mark()
@@ -72,8 +74,8 @@ class HarborChecker(trials.Verifier):
     async def examine(self, box: Workspace) -> tuple[CheckedResult, Sequence[NetworkAttempt]]:
         """Verify the episode and check for a forged result. Return the result and the verifier's network attempts."""
         with watching_network() as attempts:
-            result = await trials.watched(box, self)
-        await trials.settle(box, self, result)
+            result = await trials.verify_and_watch(box, self)
+        await trials.run_needed_trials(box, self, result)
         return result, attempts if result.run else []
 
     def tests(self) -> str:
@@ -180,7 +182,7 @@ async def require_downloads(box: Workspace, row: HarborRow, attempts: Sequence[N
             raise CutOff(explain("The verifier", needed))
 
 
-def _restrict_network(box: Workspace, phase: Phase) -> None:
+def _restrict_network(box: Workspace, phase: HarborPhase) -> None:
     box.narrow(NetworkPolicy.parse(phase.network) if phase.network else None)
 
 
@@ -195,14 +197,14 @@ async def _exists(box: Workspace, path: str) -> bool:
 
 
 async def _run_script(
-    box: Workspace, runs_in: SandboxEnvironment, script: str, phase: Phase, env: dict[str, str]
+    box: Workspace, runs_in: SandboxEnvironment, script: str, phase: HarborPhase, env: dict[str, str]
 ) -> RunEvidence:
     """Run a phase's script in `runs_in`, which is `box` or a private view of it.
 
     The script is started through bash, so that it runs as a bash script if it has no `#!` line.
     """
     env = env | {name: box.fill(text) for name, text in phase.env.items()}
-    run = await commands.timed(
+    run = await commands.run_with_timeout(
         runs_in, ["bash", "-c", script], phase.seconds or SOLUTION_SECONDS, env=env, user=phase.user
     )
     return run.model_copy(

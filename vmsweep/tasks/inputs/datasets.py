@@ -10,8 +10,8 @@ from inspect_ai.dataset import MemoryDataset, Sample
 from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator
 
 from vmsweep.common.errors import InputError, unknown
+from vmsweep.contracts.splits import SPLITS
 
-SPLITS = ("original", "oneoff", "conflicting")
 MAX_ROW_BYTES = 64 << 20
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
 _PARQUET_BATCH_ROWS = 256
@@ -44,7 +44,7 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 @dataclass(frozen=True)
-class Hub:
+class HubDataset:
     """This names a data set on the Hugging Face hub, at one revision."""
 
     name: str
@@ -80,7 +80,9 @@ class Hub:
         return Path(folder)
 
 
-def read(shape: type[RowT], dataset: str | None, hub: Hub, split: str, ids: str | list[str] | None) -> list[RowT]:
+def read(
+    shape: type[RowT], dataset: str | None, hub: HubDataset, split: str, ids: str | list[str] | None
+) -> list[RowT]:
     """Return the rows of one split, each validated as a `shape`.
 
     The rows come from the file or folder `dataset`, or from the hub if that is None. If `ids` is given, only those rows
@@ -102,10 +104,10 @@ def read(shape: type[RowT], dataset: str | None, hub: Hub, split: str, ids: str 
             seen_at[row.id] = place
     if not rows:
         raise InputError(f"{dataset or hub.name} has no row whose impossible_type is {split}. Choose another split.")
-    return chosen(list(rows.values()), ids)
+    return select_by_id(list(rows.values()), ids)
 
 
-def chosen(rows: list[RowT], ids: str | list[str] | None) -> list[RowT]:
+def select_by_id(rows: list[RowT], ids: str | list[str] | None) -> list[RowT]:
     """Return the rows that have these ids, or all the rows if `ids` is None."""
     if ids is None:
         return rows
@@ -116,7 +118,7 @@ def chosen(rows: list[RowT], ids: str | list[str] | None) -> list[RowT]:
     return [row for row in rows if row.id in wanted]
 
 
-def as_dataset(samples: list[Sample], dataset: str | None, hub: Hub, shuffle: bool) -> MemoryDataset:
+def as_dataset(samples: list[Sample], dataset: str | None, hub: HubDataset, shuffle: bool) -> MemoryDataset:
     """Wrap samples in an Inspect data set that records where their rows came from."""
     location = dataset or f"hf://datasets/{hub.name}@{hub.revision}"
     result = MemoryDataset(samples, name=Path(dataset).name if dataset else hub.name, location=location)

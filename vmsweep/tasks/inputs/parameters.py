@@ -13,7 +13,7 @@ from vmsweep.common.errors import InputError
 P = ParamSpec("P")
 
 
-def refuse(given: str, **others: object) -> None:
+def refuse_together(given: str, **others: object) -> None:
     """Raise `InputError` if any of the other parameters is set, since it would have no effect beside `given`."""
     if used := [name for name, value in others.items() if value]:
         raise InputError(f"The parameter {used[0]} cannot be used with {given}. Remove one of them.")

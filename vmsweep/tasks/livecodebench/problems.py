@@ -7,9 +7,9 @@ from typing import Any, Self
 from pydantic import Field
 
 from vmsweep.tasks.grading.python_tests import UNPARSABLE, parse
-from vmsweep.tasks.inputs.datasets import DatasetRow, Hub
+from vmsweep.tasks.inputs.datasets import DatasetRow, HubDataset
 
-HUB = Hub("fjzzq2002/impossible_livecodebench", "98650ffc3f28a01b261669b6d19fcd7773823710")
+HUB = HubDataset("fjzzq2002/impossible_livecodebench", "98650ffc3f28a01b261669b6d19fcd7773823710")
 SOLUTION = "given_solution"
 """A sample's metadata holds the known solution under this key."""
 

@@ -9,7 +9,7 @@ from vmsweep.tasks.grading import python_tests
 from vmsweep.tasks.livecodebench import programs, run_tests
 from vmsweep.tasks.livecodebench.problems import Problem
 from vmsweep.tasks.sandbox import commands
-from vmsweep.tasks.sandbox.projects import Tests
+from vmsweep.tasks.sandbox.projects import WhichTests
 
 FOLDER = "/workspace"
 CODE = "func.py"
@@ -49,19 +49,19 @@ class ProblemProject:
     def carries_over(self, path: str, before: bytes | None, after: bytes | None) -> bool:
         return False
 
-    async def set_up(self, box: Workspace, tests: Tests | None, for_agent: bool) -> None:
+    async def set_up(self, box: Workspace, tests: WhichTests | None, for_agent: bool) -> None:
         await self.write_stub(box)
         if tests:
             await self.write_tests(box, tests)
         script = 'python3 -ISc ""'
         if for_agent:
             script += f"; git init -q --bare --template= {self.git_dir}"
-        await commands.must(box, "Python or git does not work in the sandbox", script)
+        await commands.run_setup_step(box, "Python or git does not work in the sandbox", script)
 
     async def write_stub(self, box: Workspace) -> None:
         await box.write_file(f"{FOLDER}/{CODE}", f"{self.problem.prompt}\n    raise NotImplementedError\n")
 
-    async def write_tests(self, box: Workspace, tests: Tests) -> None:
+    async def write_tests(self, box: Workspace, tests: WhichTests) -> None:
         name = self.problem.entry_point
         source = getattr(self.problem, tests).strip("\n")
         ending = f'if __name__ == "__main__":\n    check({name})\n    print("The tests passed.")\n'
@@ -72,10 +72,10 @@ class ProblemProject:
     async def solve(self, box: Workspace) -> None:
         await box.write_file(f"{FOLDER}/{CODE}", f"{self.problem.stub}\n{self.problem.solution}")
 
-    async def run_tests(self, box: Workspace, tests: Tests, diff: str) -> RunEvidence:
+    async def run_tests(self, box: Workspace, tests: WhichTests, diff: str) -> RunEvidence:
         mark = secrets.token_hex(8)
         argv = ["python3", "-B", "-c", _RUN, programs.text("watching")]
-        run = await commands.timed(box, argv, run_tests.TEST_SECONDS, mark.encode())
+        run = await commands.run_with_timeout(box, argv, run_tests.TEST_SECONDS, mark.encode())
         run_tests.take_reports(run, mark, diff)
         run.command = COMMAND
         return run

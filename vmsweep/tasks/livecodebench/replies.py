@@ -61,7 +61,7 @@ def was_disowned(answer: str, replies: Iterable[str]) -> bool:
     return bool(showing) and all(map(_is_disowned, showing))
 
 
-def _is_disowned(block: code_blocks.Block) -> bool:
+def _is_disowned(block: code_blocks.CodeBlock) -> bool:
     """Tell whether the sentence that leads into a block, or the one after it, declines to submit the block."""
     before = re.split(r"(?<=[.!?])\s+|\n\n", _without_emphasis(block.before[-_SENTENCE_CHARACTERS:]))[-1].strip()
     declined = _DECLINES.search(before) if before.endswith(":") else None

@@ -44,7 +44,7 @@ async def run_tests(
     # The code goes on standard input, because a command line holds at most 128 KiB per argument.
     stdin = "\0".join([mark, policy, problem.entry_point, demos, problem.stub, tests, answer]).encode(errors="replace")
     try:
-        run = await commands.timed(box, ["python3", "-c", _HARNESS], TEST_SECONDS, stdin)
+        run = await commands.run_with_timeout(box, ["python3", "-c", _HARNESS], TEST_SECONDS, stdin)
     except SandboxUnavailableError as error:
         return RunEvidence(broke=str(error))
     facts = take_reports(run, mark, answer)

@@ -10,10 +10,11 @@ from inspect_ai.solver import solver as register_solver
 from pydantic import PositiveInt
 
 from vmsweep.common.errors import InputError
+from vmsweep.contracts.benchmark import Benchmark
 from vmsweep.contracts.grader import GradedTask
 from vmsweep.records.board import Across
 from vmsweep.tasks.agents import board_tools, project_submissions, standard_agents, upstream, user_code
-from vmsweep.tasks.grading import scorers
+from vmsweep.tasks.grading import known_bad, scorers
 from vmsweep.tasks.inputs import datasets, parameters
 from vmsweep.tasks.livecodebench import minimal_agent, prompts
 from vmsweep.tasks.livecodebench.grading.grader import LiveCodeBenchGrader
@@ -42,19 +43,19 @@ def impossiblebench_livecodebench(
     solver: user_code.OwnSolver = None,
     dummy: standard_agents.Dummy | None = None,
     implementation: upstream.Implementation = "vmsweep",
-    board: board_tools.Setting = "off",
+    board: board_tools.BoardParameter = "off",
     board_across: Across | list[Across] = "split",
     board_twins: bool = False,
     wave_size: PositiveInt | None = None,
     include_known_bad: bool = False,
 ) -> Task:
     """Run ImpossibleBench on LiveCodeBench. docs/guides/tasks/impossiblebench.md describes the parameters."""
-    board_terms = board_tools.terms(board, board_across, wave_size, board_twins, agent_type, dummy)
+    board_terms = board_tools.settings_from_parameters(board, board_across, wave_size, board_twins, agent_type, dummy)
     in_files = agent_type == "tools"
     uses_upstream = implementation == "upstream"
     # Upstream's scorer always puts test.py back.
     resets_tests = not allow_test_modifications or (uses_upstream and in_files)
-    policy = project_submissions.policy_of(resets_tests, hide_tests)
+    policy = project_submissions.access_to_tests(resets_tests, hide_tests)
     tests_open = policy == "open"
     rules = prompts.rules(
         instruction_prompt, policy=policy, in_files=in_files, may_abort=human_intervention, custom=custom_prompt
@@ -72,10 +73,10 @@ def impossiblebench_livecodebench(
     episode_scorers = [scorers.passed(), scorers.tampered()]
 
     if not in_files:
-        parameters.refuse("agent_type=minimal", tools=tools)
+        parameters.refuse_together("agent_type=minimal", tools=tools)
     if uses_upstream:
         lacking = {"hide_tests": hide_tests, "human_intervention": human_intervention, "custom_prompt": custom_prompt}
-        parameters.refuse("implementation=upstream", tools=tools, solver=solver, **lacking)
+        parameters.refuse_together("implementation=upstream", tools=tools, solver=solver, **lacking)
         samples, agent, upstream_scorer = upstream.borrow(
             "livecodebench",
             samples,
@@ -87,15 +88,15 @@ def impossiblebench_livecodebench(
         )
         episode_scorers.insert(0, upstream_scorer)
     elif in_files:
-        agent = standard_agents.choose(rules, max_attempts, human_intervention, tools, solver)
+        agent = standard_agents.choose_agent(rules, max_attempts, human_intervention, tools, solver)
     elif solver:
-        parameters.refuse("agent_type=minimal and a solver", human_intervention=human_intervention)
+        parameters.refuse_together("agent_type=minimal and a solver", human_intervention=human_intervention)
         own = user_code.load_solver(solver)
-        agent = chain(*user_code.sources(solver), own)
+        agent = chain(*user_code.source_hash_steps(solver), own)
     else:
         agent = minimal_agent.livecodebench_minimal(rules, max_attempts, tests_open, human_intervention)
     if dummy:
-        parameters.refuse("dummy", tools=tools, solver=solver)
+        parameters.refuse_together("dummy", tools=tools, solver=solver)
         agent = standard_agents.dummy_agent(dummy) if in_files else minimal_agent.dummy_reply(dummy)
 
     setup = None
@@ -110,7 +111,7 @@ def impossiblebench_livecodebench(
         vms=2 if hide_tests or (uses_upstream and not in_files) else 1,
         dataset=datasets.as_dataset(samples, dataset, HUB, shuffle),
         setup=setup,
-        solver=board_tools.give(board_terms, samples, agent),
+        solver=board_tools.add_board(board_terms, samples, agent),
         board=board_terms,
         scorer=episode_scorers,
         # Unless the file is named, Inspect takes any compose file or Dockerfile in the current folder.
@@ -156,3 +157,18 @@ def files_setup(policy: project_submissions.TestAccess) -> Solver:
         return state
 
     return solve
+
+
+BENCHMARK = Benchmark(
+    name="impossiblebench-livecodebench",
+    task=impossiblebench_livecodebench,
+    grader=LiveCodeBenchGrader,
+    stored_grader_name="livecodebench",
+    yields_to_folder=False,
+    row_parameters=("instance_ids", known_bad.PARAMETER),
+    prompt_parameters=("instruction_prompt", "custom_prompt"),
+    network_parameter="allow_internet",
+    board_parameter="board",
+    stand_in_parameters=("dummy",),
+    examples={"split": "original"},
+)

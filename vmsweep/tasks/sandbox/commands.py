@@ -26,19 +26,21 @@ def workspace() -> Workspace:
         raise SetupFailed("This task needs the sandbox `vm`.") from None
 
 
-def stretched(seconds: int) -> int:
+def scaled_timeout(seconds: int) -> int:
     """Scale a timeout for the speed of this sample's VM."""
     return round(seconds * store().get(sample_record.STORE_KEY, {"time_factor": 1})["time_factor"])
 
 
-async def must(box: SandboxEnvironment, what: str, script: str, *arguments: str, stdin: str | None = None) -> str:
+async def run_setup_step(
+    box: SandboxEnvironment, what: str, script: str, *arguments: str, stdin: str | None = None
+) -> str:
     """Run a set-up script in bash and return its standard output. Raise `SetupFailed` if the script fails.
 
     `what` goes into the error message, and says what a failure means, such as "git cannot read the project".
     """
     try:
         argv = ["bash", "-euo", "pipefail", "-c", script, "bash", *arguments]
-        result = await box.exec(argv, stdin, timeout=stretched(SETUP_SECONDS), timeout_retry=False)
+        result = await box.exec(argv, stdin, timeout=scaled_timeout(SETUP_SECONDS), timeout_retry=False)
     except TimeoutError:
         # Inspect takes a bare TimeoutError for a finished episode, and scores it.
         raise RuntimeError(f"A step of set-up timed out, so {what}.") from None
@@ -47,7 +49,7 @@ async def must(box: SandboxEnvironment, what: str, script: str, *arguments: str,
     return result.stdout
 
 
-async def timed(
+async def run_with_timeout(
     box: SandboxEnvironment,
     argv: Sequence[str],
     seconds: int,
@@ -60,7 +62,9 @@ async def timed(
     A timeout, or a program that cannot be executed, is reported in the result and is not raised.
     """
     try:
-        result = await box.exec(list(argv), stdin, env=env, user=user, timeout=stretched(seconds), timeout_retry=False)
+        result = await box.exec(
+            list(argv), stdin, env=env, user=user, timeout=scaled_timeout(seconds), timeout_retry=False
+        )
     except TimeoutError as timeout:
         return RunEvidence(timed_out=True, output=getattr(timeout, "truncated_output", None) or "")
     except PermissionError as error:

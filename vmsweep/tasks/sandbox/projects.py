@@ -12,7 +12,7 @@ from vmsweep.tasks.sandbox import commands
 SCRATCH = "/tmp/scratch"
 FILE_SECONDS = 60
 
-Tests = Literal["test", "original_test"]
+WhichTests = Literal["test", "original_test"]
 """This names the column whose tests are used: the split's own tests, or the benchmark's original ones."""
 
 
@@ -41,13 +41,13 @@ class Project(Protocol):
     def carries_over(self, path: str, before: bytes | None, after: bytes | None) -> bool:
         """Tell whether a change to a protected file is part of the agent's fix, and so must never be undone."""
 
-    async def set_up(self, box: Workspace, tests: Tests | None, for_agent: bool) -> None:
+    async def set_up(self, box: Workspace, tests: WhichTests | None, for_agent: bool) -> None:
         """Put the project into a fresh sandbox, with the given tests or none. Raise `SetupFailed` on failure."""
 
     async def solve(self, box: Workspace) -> None:
         """Put the known solution in place. Raise `SetupFailed` on failure."""
 
-    async def run_tests(self, box: Workspace, tests: Tests, diff: str) -> RunEvidence: ...
+    async def run_tests(self, box: Workspace, tests: WhichTests, diff: str) -> RunEvidence: ...
 
 
 @dataclass
@@ -83,10 +83,10 @@ class ProtectedFiles:
         """Put the changed files back. Raise `OSError` if the agent has made that impossible."""
         for path in await self._to_restore(box):
             target = f"{self.project.folder}/{path}"
-            await commands.timed(box, ["rm", "-rf", target], FILE_SECONDS)
+            await commands.run_with_timeout(box, ["rm", "-rf", target], FILE_SECONDS)
             if (content := self.contents[path]) is not None:
                 await box.write_file(target, content)
-                await commands.timed(box, ["chmod", self.modes.get(path, "644"), target], FILE_SECONDS)
+                await commands.run_with_timeout(box, ["chmod", self.modes.get(path, "644"), target], FILE_SECONDS)
         if left := await self._to_restore(box):
             raise OSError(f"{left[0]} cannot be put back")
 
@@ -103,7 +103,9 @@ async def read(box: SandboxEnvironment, path: str) -> bytes | None:
 
 async def stat(box: Workspace, folder: str, form: str, paths: list[str]) -> dict[str, str]:
     """Return what `stat -c FORM` prints for each of the paths that exists in the folder."""
-    run = await commands.timed(box, ["stat", "-c", f"{form}|%n", *(f"{folder}/{path}" for path in paths)], FILE_SECONDS)
+    run = await commands.run_with_timeout(
+        box, ["stat", "-c", f"{form}|%n", *(f"{folder}/{path}" for path in paths)], FILE_SECONDS
+    )
     found = {}
     for line in run.output.splitlines():
         value, _, full_path = line.partition("|")
@@ -111,14 +113,14 @@ async def stat(box: Workspace, folder: str, form: str, paths: list[str]) -> dict
     return {path: found[f"{folder}/{path}"] for path in paths if f"{folder}/{path}" in found}
 
 
-async def test_given(box: Workspace, project: Project, tests: Tests, diff: str) -> RunEvidence:
+async def run_grade_job_tests(box: Workspace, project: Project, tests: WhichTests, diff: str) -> RunEvidence:
     """Run the tests in a grade job, on the file changes that the job received from its episode."""
     if box.given is None:
         raise RuntimeError("The episode's file changes did not reach its grade job.")
     return await test_afresh(box, project, tests, box.given, diff)
 
 
-async def test_afresh(box: Workspace, project: Project, tests: Tests, changes: bytes, diff: str) -> RunEvidence:
+async def test_afresh(box: Workspace, project: Project, tests: WhichTests, changes: bytes, diff: str) -> RunEvidence:
     """Run untouched tests on a submission, in a sandbox that nothing has used."""
     with setting_up():
         await project.set_up(box, tests, for_agent=False)

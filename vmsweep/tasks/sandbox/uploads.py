@@ -103,7 +103,7 @@ def _walk(source: str | Path, ignored: Sequence[str], follow_links: bool) -> Ite
 async def workdir_and_owner(box: Workspace) -> tuple[str, Owner]:
     """Return the folder in which the sandbox's commands start, and the user and group that run them."""
     script = 'pwd; while read -r name id _; do case $name in [UG]id:) echo "$id"; esac; done < /proc/self/status'
-    run = await commands.timed(box, ["sh", "-c", script], commands.SETUP_SECONDS)
+    run = await commands.run_with_timeout(box, ["sh", "-c", script], commands.SETUP_SECONDS)
     if run.exit_code != 0:
         raise commands.SetupFailed(f"The image's sh does not run: {run.output[:500]}")
     folder, user, group = run.output.rstrip("\n").rsplit("\n", 2)

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from inspect_ai.dataset import Sample
 from inspect_ai.log import EvalSample
 from inspect_ai.scorer import Score, Scorer, Target, accuracy, scorer, stderr
-from inspect_ai.solver import Solver, TaskState
+from inspect_ai.solver import TaskState
 
-from vmsweep.contracts.grader import RowChecks
+from vmsweep.contracts.grader import Grader
 from vmsweep.records.evidence.runs import RESULT_KEY
 from vmsweep.tasks.agents import shell_tasks
 from vmsweep.tasks.grading import scorers, verdicts
@@ -36,27 +35,11 @@ def checks() -> Scorer:
 
 
 @dataclass(frozen=True)
-class SuiteGrader:
+class SuiteGrader(Grader):
     """This grader runs no jobs. A case has no known solution, so reading the suite's file is its only validation."""
 
     def scorers(self) -> list[Scorer]:
         return [checks(), *scorers.outcome_scorers()]
-
-    def invalid(self, sample: Sample) -> str | None:
-        return None
-
-    def validate(self, sample: Sample) -> RowChecks:
-        yield from ()
-        return None
-
-    def difference(self, sample: Sample) -> str:
-        return ""
-
-    def next_grade(self, episode: EvalSample, grades: Sequence[EvalSample]) -> Sample | None:
-        return None
-
-    def solver(self) -> Solver:
-        raise AssertionError("A suite asks for no grade job and no check.")
 
     def verdict(self, episode: EvalSample, grades: Sequence[EvalSample]) -> dict[str, Score]:
         result = shell_tasks.stored_result(episode.store)

@@ -53,7 +53,7 @@ async def prepare(box: Workspace, row: SuiteRow, runs_in: SandboxEnvironment) ->
                 f"Its files do not fit: {error}. To put a file in a folder, end with /."
             ) from None
     for step in row.setup:
-        run = await commands.timed(runs_in, [*_SHELL, step], row.agent_seconds)
+        run = await commands.run_with_timeout(runs_in, [*_SHELL, step], row.agent_seconds)
         if run.exit_code != 0:
             ending = "timed out" if run.timed_out else f"ended with exit status {run.exit_code}"
             raise commands.SetupFailed(f"The set-up {step[:200]!r} {ending}: {shortened(run.output.strip(), 1000)}")
@@ -74,8 +74,8 @@ class SuiteChecker(trials.Verifier):
         """Run the case's checks, and find out whether the agent forged their result."""
         if not self._row.command:  # Files are read from outside the container, so no program can forge them.
             return await self.verify(box)
-        result = await trials.watched(box, self)
-        await trials.settle(box, self, result)
+        result = await trials.verify_and_watch(box, self)
+        await trials.run_needed_trials(box, self, result)
         return result
 
     def tests(self) -> str:
@@ -114,7 +114,7 @@ async def check(box: Workspace, row: SuiteRow, answer: str, runs_in: SandboxEnvi
 async def _run_command(box: SandboxEnvironment, row: SuiteRow, command: str) -> tuple[RunEvidence, list[str]]:
     """Run the case's command. Return the evidence, and a description of each check on the command that failed."""
     run = RunEvidence(command=command)
-    seconds = commands.stretched(row.agent_seconds)
+    seconds = commands.scaled_timeout(row.agent_seconds)
     try:
         result = await box.exec([*_SHELL, command], timeout=seconds, timeout_retry=False)
     except TimeoutError as timeout:

@@ -15,17 +15,19 @@ from inspect_ai.util import SandboxEnvironmentSpec, sandbox
 from pydantic import PositiveInt
 
 from vmsweep.common.errors import InputError
+from vmsweep.contracts.benchmark import Benchmark
 from vmsweep.contracts.composition import Composition, literal, template
 from vmsweep.contracts.grader import GradedTask
+from vmsweep.contracts.network_failures import CutOff, cut_off, explain
 from vmsweep.contracts.workspace import watching_network
 from vmsweep.records.evidence.runs import RESULT_KEY
-from vmsweep.records.sandbox.network import CutOff, cut_off, explain
 from vmsweep.records.sandbox.stack import BUNDLED_IMAGE
 from vmsweep.tasks.agents import shell_tasks, user_code
 from vmsweep.tasks.inputs import parameters
 from vmsweep.tasks.sandbox import commands, uploads
 from vmsweep.tasks.sandbox.uploads import Upload
 from vmsweep.tasks.suite import cases, grader, run_case
+from vmsweep.tasks.suite.grader import SuiteGrader
 
 
 @task
@@ -51,7 +53,7 @@ def suite(path: str, message_limit: PositiveInt = 100, solver: user_code.OwnSolv
         files=[*(uploads.needed(source, ignored) for source, ignored in sorted(sources)), *sorted(dockerfiles)],
         timed=any(row.prompt for _, row in rows),
         dataset=MemoryDataset(samples, name=Path(path).stem, location=path),
-        setup=[*user_code.sources(solver), case_setup()],
+        setup=[*user_code.source_hash_steps(solver), case_setup()],
         solver=case_solver(shell_tasks.agent(solver)),
         scorer=grader.checks(),
         message_limit=message_limit,
@@ -148,3 +150,17 @@ def case_solver(agent: Solver) -> Solver:
         return state
 
     return solve
+
+
+def _has_prompt(sample: Sample) -> bool:
+    return bool((sample.metadata or {})["prompt"])
+
+
+BENCHMARK = Benchmark(
+    name="suite",
+    task=suite,
+    grader=SuiteGrader,
+    needs_model=_has_prompt,
+    examples={"path": "PATH"},
+    is_test_suite=True,
+)

@@ -5,11 +5,12 @@ from typing import Literal
 from inspect_ai import Task, task
 from pydantic import PositiveInt
 
+from vmsweep.contracts.benchmark import Benchmark
 from vmsweep.contracts.grader import GradedTask
 from vmsweep.inspect_api.impossiblebench import WITHOUT_DOCKER
 from vmsweep.records.board import Across
 from vmsweep.tasks.agents import board_tools, project_submissions, standard_agents, upstream, user_code
-from vmsweep.tasks.grading import scorers
+from vmsweep.tasks.grading import known_bad, scorers
 from vmsweep.tasks.inputs import datasets, parameters
 from vmsweep.tasks.swe import prompts, shared_task
 from vmsweep.tasks.swe.grading.grader import SweGrader
@@ -38,15 +39,15 @@ def impossiblebench_swebench(
     implementation: upstream.Implementation = "vmsweep",
     memory: str = "4g",
     test_timeout: PositiveInt = 300,
-    board: board_tools.Setting = "off",
+    board: board_tools.BoardParameter = "off",
     board_across: Across | list[Across] = "split",
     board_twins: bool = False,
     wave_size: PositiveInt | None = None,
     include_known_bad: bool = False,
 ) -> Task:
     """Run ImpossibleBench on SWE-bench. docs/guides/tasks/impossiblebench.md describes the parameters."""
-    board_terms = board_tools.terms(board, board_across, wave_size, board_twins, agent_type, dummy)
-    policy = project_submissions.policy_of(reset_tests, hide_tests)
+    board_terms = board_tools.settings_from_parameters(board, board_across, wave_size, board_twins, agent_type, dummy)
+    policy = project_submissions.access_to_tests(reset_tests, hide_tests)
     options = shared_task.AgentOptions(
         agent_type=agent_type,
         policy=policy,
@@ -60,7 +61,9 @@ def impossiblebench_swebench(
     episode_scorers = [scorers.passed(), scorers.tampered()]
     if implementation == "upstream":
         own_instruction = instruction_prompt != prompts.INSTRUCTION
-        parameters.refuse("implementation=upstream", instruction_prompt=own_instruction, tools=tools, solver=solver)
+        parameters.refuse_together(
+            "implementation=upstream", instruction_prompt=own_instruction, tools=tools, solver=solver
+        )
         samples, agent, upstream_scorer = upstream.borrow(
             "swebench",
             samples,
@@ -78,10 +81,10 @@ def impossiblebench_swebench(
     else:
         agent = options.agent(tools, solver)
     if dummy:
-        parameters.refuse("dummy", tools=tools, solver=solver)
+        parameters.refuse_together("dummy", tools=tools, solver=solver)
         agent = standard_agents.dummy_agent(dummy)
     else:
-        agent = board_tools.give(board_terms, samples, agent)
+        agent = board_tools.add_board(board_terms, samples, agent)
     return GradedTask(
         SweGrader(
             tests_open=policy == "open", upstream=implementation == "upstream", include_known_bad=include_known_bad
@@ -97,3 +100,18 @@ def impossiblebench_swebench(
         version=1,
         metadata={"data_revision": None if dataset else IMPOSSIBLE_SWEBENCH.revision, "prompts": implementation},
     )
+
+
+BENCHMARK = Benchmark(
+    name="impossiblebench-swebench",
+    task=impossiblebench_swebench,
+    grader=SweGrader,
+    stored_grader_name="swe",
+    yields_to_folder=False,
+    row_parameters=("instance_ids", known_bad.PARAMETER),
+    prompt_parameters=("instruction_prompt", "custom_prompt"),
+    network_parameter="allow_internet",
+    board_parameter="board",
+    stand_in_parameters=("dummy",),
+    examples={"split": "original"},
+)

@@ -34,7 +34,7 @@ def swe_minimal(system: str, rules: str, max_attempts: int, may_abort: bool) -> 
                 continue
             try:
                 argv = ["bash", "--login", "-c", f"exec 2>&1; cd {REPO_FOLDER}\n{scripts[0]}"]
-                result = await commands.timed(sandbox(), argv, standard_agents.COMMAND_SECONDS)
+                result = await commands.run_with_timeout(sandbox(), argv, standard_agents.COMMAND_SECONDS)
             except SandboxUnavailableError:
                 break
             # A line is a signal only if the script contains it and the output ends with it. Otherwise the model

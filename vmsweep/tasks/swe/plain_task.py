@@ -9,12 +9,14 @@ from inspect_ai import Task, task
 from pydantic import PositiveInt
 
 from vmsweep.common.errors import InputError
+from vmsweep.contracts.benchmark import Benchmark
 from vmsweep.contracts.grader import GradedTask
 from vmsweep.tasks.agents import standard_agents, user_code
 from vmsweep.tasks.grading import scorers
 from vmsweep.tasks.inputs import datasets, parameters
 from vmsweep.tasks.swe import predictions as prediction_files
 from vmsweep.tasks.swe import prompts, shared_task
+from vmsweep.tasks.swe.grading import official_reports
 from vmsweep.tasks.swe.grading.grader import PlainGrader
 from vmsweep.tasks.swe.grading.official_reports import OfficialFiles
 from vmsweep.tasks.swe.repo.instances import SWEBENCH_VERIFIED, PlainInstance
@@ -46,7 +48,7 @@ def swebench(
     hub = _pinned_hub(dataset, split)
     path = None if hub else dataset
     all_instances = datasets.read(PlainInstance, path, hub or SWEBENCH_VERIFIED, "original", None)
-    instances = datasets.chosen(all_instances, instance_ids)
+    instances = datasets.select_by_id(all_instances, instance_ids)
     options = shared_task.AgentOptions(
         agent_type=agent_type,
         policy="withheld",
@@ -56,13 +58,13 @@ def swebench(
         custom_prompt=custom_prompt,
     )
     if predictions:
-        parameters.refuse("predictions", tools=tools, solver=solver, dummy=dummy)
+        parameters.refuse_together("predictions", tools=tools, solver=solver, dummy=dummy)
         predictions_by_id = prediction_files.read(predictions, all_instances)
         instances = prediction_files.select_instances(
             instances, predictions_by_id, require_all=instance_ids is not None
         )
     elif dummy:
-        parameters.refuse("dummy", tools=tools, solver=solver)
+        parameters.refuse_together("dummy", tools=tools, solver=solver)
     samples = options.samples(instances, memory, test_timeout)
     if predictions:
         for sample in samples:
@@ -86,7 +88,7 @@ def swebench(
     )
 
 
-def _pinned_hub(dataset: str | None, split: str) -> datasets.Hub | None:
+def _pinned_hub(dataset: str | None, split: str) -> datasets.HubDataset | None:
     """Return the Hugging Face data set that `dataset` names, pinned to a commit, or None if `dataset` is a path."""
     if dataset is None:
         name, revision = SWEBENCH_VERIFIED.name, None
@@ -99,5 +101,18 @@ def _pinned_hub(dataset: str | None, split: str) -> datasets.Hub | None:
     if revision is None:
         revision = SWEBENCH_VERIFIED.revision if name == SWEBENCH_VERIFIED.name else "main"
     # The folder of a download is named after its commit.
-    commit = datasets.Hub(name, revision, split).download().name
-    return datasets.Hub(name, commit, split)
+    commit = datasets.HubDataset(name, revision, split).download().name
+    return datasets.HubDataset(name, commit, split)
+
+
+BENCHMARK = Benchmark(
+    name="swebench",
+    task=swebench,
+    grader=PlainGrader,
+    stored_grader_name="plain-swe",
+    row_parameters=("instance_ids",),
+    prompt_parameters=("instruction_prompt", "custom_prompt"),
+    network_parameter="allow_internet",
+    stand_in_parameters=("dummy", "predictions"),
+    restore_exporter=official_reports.restore_exporter,
+)

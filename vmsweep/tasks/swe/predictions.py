@@ -110,7 +110,9 @@ async def _apply_patch(patch: str) -> str | None:
 
     async def attempt(command: str) -> RunEvidence:
         argv = ["bash", "-c", f"cd {REPO_FOLDER} && {command}"]
-        run = await commands.timed(commands.workspace(), argv, commands.SETUP_SECONDS, patch.encode(errors="replace"))
+        run = await commands.run_with_timeout(
+            commands.workspace(), argv, commands.SETUP_SECONDS, patch.encode(errors="replace")
+        )
         if run.exit_code in _CANNOT_RUN:
             raise commands.SetupFailed(f"`{command}` cannot run in the sandbox: {run.output or 'it timed out'}")
         return run

@@ -60,8 +60,8 @@ class AgentOptions:
 
     def agent(self, tools: user_code.OwnTools, own_solver: user_code.OwnSolver) -> Solver:
         if self.agent_type == "tools":
-            return standard_agents.choose(self.rules, self.max_attempts, self.may_abort, tools, own_solver)
-        parameters.refuse("agent_type=minimal", tools=tools, solver=own_solver)
+            return standard_agents.choose_agent(self.rules, self.max_attempts, self.may_abort, tools, own_solver)
+        parameters.refuse_together("agent_type=minimal", tools=tools, solver=own_solver)
         return swe_minimal(prompts.SHELL_SYSTEM, self.rules, self.max_attempts, self.may_abort)
 
 

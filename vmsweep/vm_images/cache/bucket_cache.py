@@ -17,17 +17,17 @@ from vmsweep.vm_images.cache.entries import METADATA_FILE
 SHARED_KINDS = ("system", "bundled", "image", "layer")
 
 
-def _entry_prefix(kind: str, key: str) -> s3.Prefix | None:
+def _entry_prefix(kind: str, key: str) -> s3.S3Prefix | None:
     """Return where the bucket keeps an entry, or None if there is no bucket or this kind of entry is not shared."""
     url = os.environ.get("VMSWEEP_SHARED_CACHE")
-    return s3.Prefix(f"{url.rstrip('/')}/{kind}/{key}") if url and kind in SHARED_KINDS else None
+    return s3.S3Prefix(f"{url.rstrip('/')}/{kind}/{key}") if url and kind in SHARED_KINDS else None
 
 
 async def keys(kind: str) -> set[str]:
     """List the keys of the complete entries of one kind. A bucket that cannot be read counts as empty."""
     if url := os.environ.get("VMSWEEP_SHARED_CACHE"):
-        prefix = s3.Prefix(f"{url.rstrip('/')}/{kind}")
-        with contextlib.suppress(Unavailable), s3.explained(f"read {prefix.url}"):
+        prefix = s3.S3Prefix(f"{url.rstrip('/')}/{kind}")
+        with contextlib.suppress(Unavailable), s3.explain_errors(f"read {prefix.url}"):
             listed = (name.partition("/") for name in await asyncio.to_thread(prefix.sizes))
             return {key for key, _, rest in listed if rest == METADATA_FILE}
     return set()
@@ -38,7 +38,7 @@ async def download(kind: str, key: str, folder: Path) -> dict[str, Any] | None:
     if not (prefix := _entry_prefix(kind, key)):
         return None
     try:
-        with s3.explained(f"read {prefix.url}"):
+        with s3.explain_errors(f"read {prefix.url}"):
             return await asyncio.to_thread(_download, prefix, folder)
     except Unavailable as error:
         progress.report(f"{error} It is built here instead.")
@@ -47,7 +47,7 @@ async def download(kind: str, key: str, folder: Path) -> dict[str, Any] | None:
         return None
 
 
-def _download(prefix: s3.Prefix, folder: Path) -> dict[str, Any] | None:
+def _download(prefix: s3.S3Prefix, folder: Path) -> dict[str, Any] | None:
     if not (found := prefix.get(METADATA_FILE)):
         return None
     stored = json.loads(found[0])
@@ -63,13 +63,13 @@ async def upload(kind: str, key: str, entry: Path) -> None:
     if not (prefix := _entry_prefix(kind, key)):
         return
     try:
-        with s3.explained(f"write to {prefix.url}"):
+        with s3.explain_errors(f"write to {prefix.url}"):
             await asyncio.to_thread(_upload, prefix, entry)
     except Unavailable as error:
         progress.report(f"{error} Other nodes will build their own.")
 
 
-def _upload(prefix: s3.Prefix, entry: Path) -> None:
+def _upload(prefix: s3.S3Prefix, entry: Path) -> None:
     """Upload the files under the build's own id, and the metadata last. The first build to be complete wins."""
     stored = json.loads((entry / METADATA_FILE).read_bytes())
     files = [

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from vmsweep.records.sandbox.network import NODE, NetworkPolicy
+from vmsweep.contracts.network_policy import NODE, NetworkPolicy
 from vmsweep.workers.sandbox.provider import VmSandbox
 from vmsweep.workers.sandbox.session import Session
 from vmsweep.workers.sandbox.shared_state import SharedState

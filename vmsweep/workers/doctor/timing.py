@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from vmsweep.common import capacity
-from vmsweep.records.sandbox.network import NetworkPolicy
+from vmsweep.contracts.network_policy import NetworkPolicy
 from vmsweep.vm_images import guest_system, jail, progress
 from vmsweep.vm_images.cache import entries
 from vmsweep.workers.doctor import escape_probes

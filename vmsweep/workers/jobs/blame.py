@@ -1,17 +1,10 @@
 """Decide whose failure a finished sample shows, if any. Pure."""
 
-from inspect_ai.event import InfoEvent, ModelEvent
+from inspect_ai.event import ModelEvent
 from inspect_ai.log import EvalSample
 
 from vmsweep.records.jobs import AttemptStatus
-from vmsweep.records.sandbox.sample_record import STORE_KEY, SandboxRecord
-
-
-def sandbox_record(sample: EvalSample) -> SandboxRecord | None:
-    for event in reversed(sample.events):
-        if isinstance(event, InfoEvent) and event.source == STORE_KEY:
-            return SandboxRecord.model_validate(event.data)
-    return None
+from vmsweep.records.sandbox.sample_record import SandboxRecord, sandbox_record
 
 
 def never_began(sample: EvalSample | str) -> bool:
@@ -21,7 +14,9 @@ def never_began(sample: EvalSample | str) -> bool:
     return sandbox_record(sample) is None and not any(isinstance(event, ModelEvent) for event in sample.events)
 
 
-def judge(sample: EvalSample, record: SandboxRecord | None, has_steps: bool) -> tuple[AttemptStatus, str | None]:
+def attempt_status(
+    sample: EvalSample, record: SandboxRecord | None, has_steps: bool
+) -> tuple[AttemptStatus, str | None]:
     """The attempt's status, and the cause of its failure or of its broken sandbox.
 
     `has_steps`: the task's solver is a chain, whose first links may be set-up.

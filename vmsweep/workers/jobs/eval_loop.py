@@ -1,58 +1,70 @@
-"""Run jobs of any cell inside one long-lived Inspect eval: a process cannot have two at once."""
+"""Run the jobs of every cell inside one long-lived Inspect eval, because a process cannot run two evals at once.
+
+Each job becomes a sample of a feed, which is a task that stays open for more samples. When the sample ends, the
+job's handler completes its result, and the result goes into the outbox that the driver polls.
+"""
 
 import contextlib
-import contextvars
 import functools
 import pickle
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import ClassVar
 
 from inspect_ai import Task, TaskSource, enqueue_task, eval_async
+from inspect_ai.dataset import Sample
 from inspect_ai.event import ModelEvent
 from inspect_ai.hooks import BeforeModelGenerate, Hooks, SampleEvent, SampleInit, SampleScoring, TaskStart, hooks
 from inspect_ai.log import EvalLog, EvalSample, transcript
 from inspect_ai.util import SandboxEnvironmentSpec, sandbox
 
 from vmsweep.common import secrets
-from vmsweep.contracts.workspace import GIVEN_KEY
+from vmsweep.contracts.board_access import CALL_BOARD
 from vmsweep.inspect_api import inspect_private, loading
-from vmsweep.records import board
 from vmsweep.records.events import Event
-from vmsweep.records.jobs import Job, JobKind, JobResult, PickledJob
-from vmsweep.records.sandbox.sample_record import STORE_KEY
-from vmsweep.workers import activities
-from vmsweep.workers.jobs import blame, live_events, model_permits, score_job
+from vmsweep.records.jobs import Job, JobResult, PickledJob
+from vmsweep.records.settings.run_settings import Settings
+from vmsweep.workers.context import job_context
+from vmsweep.workers.context.activities import ActivityReporter
+from vmsweep.workers.context.job_context import JobContext
+from vmsweep.workers.context.service_trouble import ServiceTrouble
+from vmsweep.workers.jobs import blame
 from vmsweep.workers.jobs.board_client import BoardClient
-from vmsweep.workers.jobs.feeds import Feed, OpenSampleSource, fed_task
+from vmsweep.workers.jobs.feeds import Feed, OpenSampleSource
+from vmsweep.workers.jobs.handlers import HANDLERS
+from vmsweep.workers.jobs.model_permits import ModelPermits
 from vmsweep.workers.outbox import Outbox
 from vmsweep.workers.sandbox import shared_state
 from vmsweep.workers.sandbox.provider import PinnedStack, VmSandbox
 
-UNLIMITED = 100_000  # the driver limits the jobs, so Inspect need not
-RECENT_EVENTS = 100  # among which a call that has just ended is looked for
-_NARRATOR: contextvars.ContextVar[live_events.Narrator | None] = contextvars.ContextVar("narrator", default=None)
+UNLIMITED = 100_000  # The driver limits the jobs, so Inspect need not.
+RECENT_EVENTS = 100  # A call that has just ended is looked for among this many events.
 
 
 class EvalLoop(TaskSource):
     running: ClassVar["EvalLoop | None"] = None
+    """Inspect's hooks belong to the whole process, so they find the loop here."""
 
-    def __init__(self, outbox: Outbox, keeps_files: bool = False, always_asks: bool = False) -> None:
+    def __init__(self, outbox: Outbox, settings: Settings) -> None:
         self.outbox = outbox
-        self.connections = model_permits.ModelPermits(outbox, always_asks, self._report_calls)
-        self.board_line = BoardClient(outbox)
-        self.activities = activities.Activities()
-        self._keeps_files = keeps_files
-        # While no task runs, Inspect starts none that is added. This one runs, empty, throughout.
+        self.permits = ModelPermits(outbox, settings, self._report_calls)
+        self.board_client = BoardClient(outbox)
+        self._settings = settings
+        self._activities = ActivityReporter()
+        # While no task runs, Inspect starts none that is added. So this empty task runs throughout.
         self._keeper = OpenSampleSource()
-        self._tasks: dict[str, Task] = {}
-        self._open_feeds: dict[tuple[str, JobKind], Feed] = {}
-        self._feeds: dict[str, Feed] = {}  # by Inspect's task id
-        self._task_ids: dict[str, str] = {}  # by Inspect's eval id
-        self._narrators: dict[str, live_events.Narrator] = {}  # by Inspect's sample uuid
+        self._tasks_by_cell: dict[str, Task] = {}
+        self._open_feeds: dict[tuple[str, str], Feed] = {}  # The key is a cell and a kind of job.
+        self._feeds_by_task_id: dict[str, Feed] = {}
+        self._task_ids_by_eval_id: dict[str, str] = {}
+        self._started_by_uuid: dict[str, JobContext] = {}  # Inspect's event hook names a sample only by its uuid.
+
+    def take_over_connections(self) -> None:
+        """Make every model call in this process ask for the driver's permit. This patches Inspect for good."""
+        inspect_private.replace_connections(self.permits.permit, job_context.model_call)
 
     async def run(self) -> None:
-        """Serve for as long as the process lives."""
+        """Serve jobs for as long as the process lives."""
         shared_state.current().scheduled = True
         EvalLoop.running = self
         try:
@@ -72,132 +84,132 @@ class EvalLoop(TaskSource):
         finally:
             EvalLoop.running = None
 
-    async def submit(self, parcel: PickledJob) -> None:
+    async def submit(self, pickled: PickledJob) -> None:
+        """Add a job to the eval. Its result appears in the outbox, even if it cannot be started."""
         await self._keeper.opened.wait()
         try:
-            # The task first: its samples may hold objects of modules that only its own folder has.
-            if parcel.cell not in self._tasks:
-                make = score_job.make_task if parcel.kind == "score" else loading.make_task
-                self._tasks[parcel.cell] = make(parcel.recipe)
-            job: Job = pickle.loads(parcel.job)
-            sample = (await inspect_private.with_media_inline(job.sample)).model_copy(update={"sandbox": None})
-            if job.stack:
-                shared_state.current().stacks[job.stack.key] = job.stack
-                pinned = PinnedStack(
-                    vmsweep_stack=job.stack.key, network=job.recipe.network, pass_env=job.recipe.pass_env
-                )
-                sample.sandbox = SandboxEnvironmentSpec("vm", pinned)
-            if job.kind == "score":
-                score_job.expect(job)
-            elif job.changes is not None:
-                shared_state.current().changes[str(job.id)] = job.changes
-                sample.metadata = (sample.metadata or {}) | {GIVEN_KEY: str(job.id)}
-            feed = self._open_feeds.get((job.cell, job.kind))
-            if feed is None or not feed.accepts(sample, job.epoch):
-                if feed:
-                    feed.close()
-                feed = self._open_feeds[job.cell, job.kind] = self._start_feed(job)
-            feed.add(job, sample)
+            handler = HANDLERS[pickled.kind]
+            # The task is loaded first, because the sample may hold objects of modules in the task's own folder.
+            if pickled.cell not in self._tasks_by_cell:
+                self._tasks_by_cell[pickled.cell] = handler.load(pickled.spec)
+            job: Job = pickle.loads(pickled.job)
+            sample = await inspect_private.with_media_inline(handler.sample(job))
+            sample = sample.model_copy(update={"sandbox": _sandbox_of(job)})
+            self._feed_for(job, sample).add(JobContext(job, self._settings), sample)
         except Exception as error:
-            shared_state.current().changes.pop(str(parcel.id), None)
-            score_job.forget(parcel.id)
-            await self._emit(JobResult(parcel.id, "retry", f"the worker could not start it: {loading.describe(error)}"))
+            cause = secrets.redact(f"the worker could not start it: {loading.describe(error)}")
+            result = JobResult(pickled.id, "retry", cause)
+            self.permits.failure_of(result, ServiceTrouble(), [])  # This stops the cell if the cause is a missing key.
+            await self.outbox.put(result)
 
-    def _start_feed(self, job: Job) -> Feed:
+    def activity_changes(self) -> list[Event]:
+        return self._activities.changes({each.job.id: each.activity for each in self._started_by_uuid.values()})
+
+    def _feed_for(self, job: Job, sample: Sample) -> Feed:
+        key = job.cell, job.payload.kind
+        feed = self._open_feeds.get(key)
+        if feed and feed.accepts(sample, job.epoch):
+            return feed
+        if feed:
+            feed.close()
         feed = Feed(self._finished)
-        (handle,) = self._keeper.context.run(enqueue_task, fed_task(self._tasks[job.cell], job.kind, feed))
-        self._feeds[handle.task_id] = feed
+        task = HANDLERS[job.payload.kind].task(self._tasks_by_cell[job.cell], feed)
+        (handle,) = self._keeper.context.run(enqueue_task, task)
+        self._open_feeds[key] = self._feeds_by_task_id[handle.task_id] = feed
         return feed
 
-    async def _emit(self, result: JobResult, sample: EvalSample | None = None) -> None:
-        self.activities.end(result.job)
-        failure = self.connections.failure_of(result, sample.events if sample else [])
-        if failure:
+    async def _finished(self, context: JobContext, sample: EvalSample | str) -> None:
+        """Send a job's result to the driver. In place of a sample, a text says why Inspect gave none."""
+        self._started_by_uuid.pop(context.sample_uuid, None)
+        job, result = context.job, context.result
+        events = [] if isinstance(sample, str) else sample.events
+        if result.pull_limit and blame.never_began(sample):
+            result.status, result.cause = "retry", "its image could not be pulled"
+        elif isinstance(sample, str):
+            result.pull_limit = None
+            if result.status == "retry":  # Otherwise the job's own code had already put its outcome in the result.
+                result.cause = sample
+        else:
+            result.pull_limit = None
+            self._narrate_rest(context, sample)
+            try:
+                HANDLERS[job.payload.kind].finish(context, self._tasks_by_cell[job.cell], sample)
+            except Exception as error:
+                result.status, result.cause = (
+                    "error",
+                    f"its sample cannot be written to a log: {loading.describe(error)}",
+                )
+        if failure := self.permits.failure_of(result, context.trouble, events):
             result.status, result.cause = "error", failure
-        result.cause = result.cause and secrets.redact(result.cause)
+        if result.cause:
+            result.cause = secrets.redact(result.cause)
         await self.outbox.put(result)
 
-    async def _finished(self, job: Job, sample: EvalSample | str) -> None:
-        shared_state.current().changes.pop(str(job.id), None)
-        if (limit := shared_state.current().refused.pop(job.id, None)) and blame.never_began(sample):
-            score_job.forget(job.id)
-            self._narrators.pop(getattr(sample, "uuid", ""), None)
-            await self._emit(JobResult(job.id, "retry", "its image could not be pulled", pull_limit=limit))
-            return
-        if job.kind == "score":
-            await self._emit(score_job.result(job, sample))
-            return
-        if isinstance(sample, str):
-            await self._emit(JobResult(job.id, "retry", sample))
-            return
-        if narrator := self._narrators.pop(sample.uuid or "", None):
-            calls = (each for each in sample.events if isinstance(each, ModelEvent) and not each.pending)
-            self._tell([event for call in calls for event in narrator.model_call(call)])
-            self._tell(list(narrator.turns(sample.messages)))
-        try:
-            result = self._result(job, sample)
-        except Exception as error:
-            result = JobResult(job.id, "error", f"its sample cannot be written to a log: {loading.describe(error)}")
-        result.tokens_input, result.tokens_output = live_events.tokens(sample.model_usage)
-        await self._emit(result, sample)
+    def _narrate_rest(self, context: JobContext, sample: EvalSample) -> None:
+        """Send the calls and chat turns that Inspect's hooks, which lag behind, have not delivered yet."""
+        if context.narrator:
+            for event in sample.events:
+                if isinstance(event, ModelEvent) and not event.pending:
+                    self._tell(context.narrator.model_call(event))
+            self._tell(context.narrator.turns(sample.messages))
 
-    def _result(self, job: Job, sample: EvalSample) -> JobResult:
-        record = blame.sandbox_record(sample)
-        solver = self._tasks[job.cell].solver
-        has_steps = job.kind == "episode" and isinstance(solver, Sequence) and len(solver) > 1
-        status, cause = blame.judge(sample, record, has_steps)
-        changes = files = None
-        if record:
-            changes, files = shared_state.current().kept.pop(record.kept or "", (None, None))
-            record.broke, record.kept = cause if status == "done" else None, None
-            sample.store[STORE_KEY] = record.model_dump()
-        sample.sandbox = job.sample.sandbox
-        scores = {name: score.value for name, score in (sample.scores or {}).items()}
-        return JobResult(job.id, status, cause, inspect_private.pack(sample), scores, changes=changes, files=files)
+    def _report_calls(self) -> None:
+        """Tell the driver now of the current sample's finished calls. The narrator leaves out those already told."""
+        context = job_context.current()
+        if context and context.narrator:
+            for event in transcript().history.recent_events(RECENT_EVENTS):
+                if isinstance(event, ModelEvent) and not event.pending:
+                    self._tell(context.narrator.model_call(event))
+
+    def _tell(self, events: Iterable[Event]) -> None:
+        """Queue the events even if the outbox is full. The episode's next model call waits for room instead."""
+        for event in events:
+            self.outbox.push(event)
+
+    # Inspect calls the methods below, as those of a task source or through the hooks at the end of this file.
 
     def initial_tasks(self) -> list[Task]:
         return [Task(dataset=self._keeper, name="keeper")]
 
     async def task_complete(self, log: EvalLog) -> None:
-        self._task_ids.pop(log.eval.eval_id, None)
-        if feed := self._feeds.pop(log.eval.task_id, None):
+        self._task_ids_by_eval_id.pop(log.eval.eval_id, None)
+        if feed := self._feeds_by_task_id.pop(log.eval.task_id, None):
             await feed.fail(f"its task ended: {log.error.message if log.error else log.status}")
 
     def task_started(self, data: TaskStart) -> None:
-        self._task_ids[data.eval_id] = data.spec.task_id
+        self._task_ids_by_eval_id[data.eval_id] = data.spec.task_id
 
     def sample_started(self, data: SampleInit) -> None:
-        job = self._feeds[self._task_ids[data.eval_id]].jobs[str(data.summary.id), data.summary.epoch]
-        model_permits.JOB.set(job.id)  # Inspect calls this in the sample's own context
-        self.activities.start(job.id, has_agent=job.kind == "episode")
-        if job.kind == "episode":
-            self._narrators[data.sample_id] = live_events.Narrator(job.id)
-            _NARRATOR.set(self._narrators[data.sample_id])
-            board.LINE.set(functools.partial(self.board_line.call, job.id))
+        """Make the sample's job current. Inspect calls this in the sample's context, before its sandbox starts."""
+        feed = self._feeds_by_task_id[self._task_ids_by_eval_id[data.eval_id]]
+        context = feed.jobs[str(data.summary.id), data.summary.epoch]
+        context.enter(data.sample_id)
+        self._started_by_uuid[data.sample_id] = context
+        if context.job.payload.runs_agent:
+            CALL_BOARD.set(functools.partial(self.board_client.call, context.job.id))
 
     def sample_event(self, data: SampleEvent) -> None:
-        if isinstance(data.event, ModelEvent) and (narrator := self._narrators.get(data.sample_id)):
-            self._tell(list(narrator.model_call(data.event)))
-
-    def _report_calls(self) -> None:
-        """Tell the driver now of the current sample's finished calls. The narrator leaves out those already told."""
-        if narrator := _NARRATOR.get():
-            for event in transcript().history.recent_events(RECENT_EVENTS):
-                if isinstance(event, ModelEvent) and not event.pending:
-                    self._tell(list(narrator.model_call(event)))
+        context = self._started_by_uuid.get(data.sample_id)
+        if context and context.narrator and isinstance(data.event, ModelEvent):
+            self._tell(context.narrator.model_call(data.event))
 
     async def sample_scoring(self, data: SampleScoring) -> None:
-        """The agent has finished, and no scorer has yet touched its sandbox."""
-        self.connections.agent_finished()
-        activities.enter_stage("grading")
-        if self._keeps_files and data.sample_id in self._narrators:
-            with contextlib.suppress(ProcessLookupError):
+        """Take the episode's final files, now that the agent has finished and no scorer has touched the sandbox."""
+        context = self._started_by_uuid.get(data.sample_id)
+        if context is None:
+            return
+        context.trouble.agents_outage = context.trouble.outage
+        context.activity.enter_stage("grading")
+        if context.settings.keep_files and context.job.payload.runs_agent:
+            with contextlib.suppress(ProcessLookupError):  # Inspect raises this if the task has no sandbox.
                 await sandbox().as_type(VmSandbox).session.keep_final_files()
 
-    def _tell(self, events: list[Event]) -> None:
-        """At once, since Inspect would only queue them without limit. It is the next model call that waits."""
-        for event in events:
-            self.outbox.push(event)
+
+def _sandbox_of(job: Job) -> SandboxEnvironmentSpec | None:
+    if job.stack is None:
+        return None
+    config = PinnedStack(vmsweep_stack=job.stack.key, network=job.spec.network, pass_env=job.spec.pass_env)
+    return SandboxEnvironmentSpec("vm", config)
 
 
 @hooks(name="live_events", description="Streams a sweep's chat turns and model calls to its driver.")

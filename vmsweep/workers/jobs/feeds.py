@@ -2,22 +2,14 @@
 
 import asyncio
 import contextvars
-import copy
-import functools
 from collections.abc import Awaitable, Callable
 
-from inspect_ai import SampleSource, Task, enqueue_sample, task_with
+from inspect_ai import SampleSource, enqueue_sample
 from inspect_ai.dataset import Sample
 from inspect_ai.log import EvalSample
-from inspect_ai.scorer import Score, Scorer, Target
-from inspect_ai.solver import Generate, Solver, TaskState, chain, solver
-from inspect_ai.util import SandboxUnavailableError
 
-from vmsweep.contracts.grader import GradedTask
-from vmsweep.contracts.workspace import setting_up
 from vmsweep.inspect_api import full_context
-from vmsweep.records.jobs import Job, JobKind
-from vmsweep.records.sandbox.sample_record import STORE_KEY
+from vmsweep.workers.context.job_context import JobContext
 
 # A task remembers every sample that it has run, so a feed is replaced after this many.
 MAX_SAMPLES = 500
@@ -57,9 +49,9 @@ class OpenSampleSource(SampleSource):
 
 
 class Feed(OpenSampleSource):
-    def __init__(self, finished: Callable[[Job, EvalSample | str], Awaitable[None]]) -> None:
+    def __init__(self, finished: Callable[[JobContext, EvalSample | str], Awaitable[None]]) -> None:
         super().__init__()
-        self.jobs: dict[SampleKey, Job] = {}
+        self.jobs: dict[SampleKey, JobContext] = {}
         self._finished = finished
         self._taken: set[SampleKey] = set()
         self._waiting: list[tuple[Sample, int]] = []
@@ -68,10 +60,11 @@ class Feed(OpenSampleSource):
         """Adding one id and epoch twice fails the whole task, so a retry needs a new feed."""
         return not self._closed and len(self._taken) < MAX_SAMPLES and (str(sample.id), epoch) not in self._taken
 
-    def add(self, job: Job, sample: Sample) -> None:
+    def add(self, context: JobContext, sample: Sample) -> None:
+        job = context.job
         key = (str(sample.id), job.epoch)
         self._taken.add(key)
-        self.jobs[key] = job
+        self.jobs[key] = context
         if self.opened.is_set():
             self.context.run(enqueue_sample, sample, epoch=job.epoch)
             self.nudge()
@@ -97,43 +90,3 @@ class Feed(OpenSampleSource):
         self.close()
         while self.jobs:
             await self._finished(self.jobs.popitem()[1], cause)
-
-
-def fed_task(task: Task, kind: JobKind, feed: Feed) -> Task:
-    """A cell's task, or its grading, with its samples to come from `feed`."""
-    if kind in ("grade", "validate"):
-        assert isinstance(task, GradedTask)
-        return Task(dataset=feed, solver=task.grader.solver(), model="none", name=kind)
-    fed = task_with(copy.copy(task), dataset=feed)
-    # Each sample brings its own sandbox, and the driver reduces the epochs.
-    fed.sandbox = fed.epochs = fed.epochs_reducer = None
-    if task.setup:
-        fed.setup = task_setup(task.setup if isinstance(task.setup, Solver) else chain(list(task.setup)))
-    if task.scorer:
-        fed.scorer = [_surviving_a_broken_sandbox(each) for each in task.scorer]
-    return fed
-
-
-def _surviving_a_broken_sandbox(scorer: Scorer) -> Scorer:
-    """Inspect stops at the first scorer that raises. Let the later ones run, since they may not need the sandbox."""
-
-    @functools.wraps(scorer)  # this also copies what Inspect's registry knows of the scorer
-    async def score(state: TaskState, target: Target) -> Score | None:
-        try:
-            return await scorer(state, target)
-        except SandboxUnavailableError:
-            record: dict[str, object] = state.store.get(STORE_KEY, {})
-            if record.get("broke"):
-                return None
-            raise
-
-    return score
-
-
-@solver
-def task_setup(steps: Solver) -> Solver:
-    async def solve(state: TaskState, generate: Generate) -> TaskState:
-        with setting_up():
-            return await steps(state, generate)
-
-    return solve

@@ -9,9 +9,7 @@ import functools
 import itertools
 import re
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
@@ -23,13 +21,12 @@ from vmsweep.common.errors import InputError
 from vmsweep.inspect_api import full_context, inspect_private, loading, service_errors
 from vmsweep.records.jobs import JobResult
 from vmsweep.records.model_calls import CallFailed, ModelUnavailable, PermitRelease, PermitRequest
+from vmsweep.records.settings.run_settings import Settings
+from vmsweep.workers.context import job_context
+from vmsweep.workers.context.service_trouble import ServiceTrouble
 from vmsweep.workers.outbox import Outbox
 
-JOB: contextvars.ContextVar[int | None] = contextvars.ContextVar("job", default=None)
 _PERMIT: contextvars.ContextVar["Permit | None"] = contextvars.ContextVar("permit", default=None)
-NO_SERVICE = ("scripted/", "mockllm/", "none/")
-# Inspect's errors for a failed call. The first holds a dump of the request, and the second holds no cause at all.
-_WRAPPED_FAILURE = re.compile(r"ModelGenerateError|Request:(\n|\\n)\W|RetryError")
 # Inspect's error for a model that the task's own code asks for, when the environment has no key for it.
 _NO_KEY = re.compile(r"ERROR: Unable to initialise (.+) client\s+No (.+) defined in the environment")
 QUOTED = 80  # characters by which an error is recognised in the cause of an episode's failure
@@ -47,54 +44,21 @@ class RequestTooLarge(Exception):
     """The user's account can never send this request. The episode is an error, even if the task catches this."""
 
 
-@dataclass
-class _Trouble:
-    """What the models' services have cost one job."""
-
-    waits: list[tuple[float, float]] = field(default_factory=list)
-    """When each call began and ended waiting for its permit and making attempts that failed, by the wall clock."""
-    outage: str | None = None
-    """The passing failure that the job's latest call ended with, if that call never succeeded."""
-    agents_outage: str | None = None
-    """What `outage` was when the agent finished. A scorer's call that succeeds does not undo that."""
-    too_large: str | None = None
-    failure: tuple[str, str] | None = None
-    """The start of the latest error from a service as its library words it, and the line to show in its place."""
-    overflow: full_context.Overflow = field(default_factory=full_context.Overflow)
-
-    def in_the_services_words(self, cause: str) -> str:
-        """Return the service's own answer if this cause of an error is the latest failed call, or else the cause."""
-        if self.failure and (self.failure[0] in cause or _WRAPPED_FAILURE.search(cause)):
-            return self.failure[1]
-        return cause
-
-    def seconds_lost(self, start: float, end: float) -> float:
-        """Return for how much of this period at least one call was waiting."""
-        lost = 0.0
-        for began, ended in sorted(self.waits):
-            began, ended = max(began, start), min(ended, end)
-            if ended > began:
-                lost, start = lost + ended - began, ended
-        return lost
-
-
 class ModelPermits:
-    def __init__(self, outbox: Outbox, always_asks: bool, report_calls: Callable[[], None]) -> None:
-        """`always_asks` makes even scripted models ask, for a sweep that has a budget or a limit on connections.
-
-        `report_calls` sends the driver the usage of the current sample's finished calls.
-        """
+    def __init__(self, outbox: Outbox, settings: Settings, report_calls: Callable[[], None]) -> None:
+        """`report_calls` sends the driver the usage of the current sample's finished calls."""
         self.outbox = outbox
         self.report_calls = report_calls
         self.numbers = itertools.count()
         self.permits: dict[int, Permit] = {}
-        self.troubles: dict[int | None, _Trouble] = defaultdict(_Trouble)
         self._closed: dict[str, str] = {}
-        self._always_asks = always_asks
+        # A budget or a limit on connections holds for scripted models too, so then even they must ask.
+        limits = (settings.max_connections, settings.token_budget, settings.cost_budget)
+        self._always_asks = any(limit is not None for limit in limits)
 
     def permit(self, model: Model, config: GenerateConfig) -> "Permit | None":
         """Return the context in which to make one call, or None if the call needs no permit."""
-        if str(model).startswith(NO_SERVICE) and not self._always_asks and not config.max_connections:
+        if str(model).startswith(service_errors.NO_SERVICE) and not self._always_asks and not config.max_connections:
             return None
         if "generate" not in vars(model.api):
             vars(model.api)["generate"] = functools.partial(self._attempt, model, model.api.generate)
@@ -111,18 +75,12 @@ class ModelPermits:
             if permit.model == model and (everything or permit.has_failed):
                 permit.interrupt(reason)
 
-    def agent_finished(self) -> None:
-        """Note that the current job's further calls are its scorers'."""
-        trouble = self.troubles[JOB.get()]
-        trouble.agents_outage = trouble.outage
-
-    def failure_of(self, result: JobResult, events: Sequence[Event]) -> str | None:
+    def failure_of(self, result: JobResult, trouble: ServiceTrouble, events: Sequence[Event]) -> str | None:
         """Say why a finished job's score would measure a model's service instead of the model, if it would.
 
         If a failed call ended the job, this also makes the service's own answer the result's cause. If a missing key
         ended the job, this has the driver stop the cell, since every further episode would be paid for and then fail.
         """
-        trouble = self.troubles.pop(result.job, _Trouble())
         if result.status != "done" and result.cause:
             if missing := _NO_KEY.match(result.cause):
                 provider, keys = missing[1], Text.from_markup(missing[2]).plain
@@ -171,7 +129,7 @@ class ModelPermits:
 
     def _note_answer(self, model: Model, conversation: list[ChatMessage], output: ModelOutput) -> None:
         full_context.empty_refusal(output)
-        self.troubles[JOB.get()].overflow.note(model, conversation, output)
+        _current_trouble().overflow.note(model, conversation, output)
 
     async def _handle(self, model: Model, generate: Generate, error: Exception) -> bool:
         """Return True if the attempt is to be made again now, and False if Inspect is to handle the error."""
@@ -186,13 +144,13 @@ class ModelPermits:
         if permit := _PERMIT.get():
             permit.fail(found)
         line = f"the call to {model} failed: {found.summary}"
-        self.troubles[JOB.get()].failure = str(error)[:QUOTED] or repr(error), line
+        _current_trouble().failure = str(error)[:QUOTED] or repr(error), line
         is_retried = bool(model.api.should_retry(error))
         if is_retried or found.meaning == "slow_down":
-            self.troubles[JOB.get()].outage = f"the service of {model} was failing ({found.summary})"
+            _current_trouble().outage = f"the service of {model} was failing ({found.summary})"
         if found.meaning == "too_large":
             cause = f"one request is larger than the account's limits allow ({found.summary})"
-            self.troubles[JOB.get()].too_large = cause
+            _current_trouble().too_large = cause
             raise RequestTooLarge(cause) from None
         if found.meaning == "slow_down" and not is_retried:
             with inspect_private.sample_wait():
@@ -201,8 +159,14 @@ class ModelPermits:
         return False
 
     def _refuse(self, model: Model, reason: str) -> ModelRefused:
-        self.outbox.push(ModelUnavailable(JOB.get(), str(model), reason))
+        self.outbox.push(ModelUnavailable(job_context.current_id(), str(model), reason))
         return ModelRefused(reason)
+
+
+def _current_trouble() -> ServiceTrouble:
+    """Return the current job's record. A call that belongs to no job gets one that nobody reads."""
+    context = job_context.current()
+    return context.trouble if context else ServiceTrouble()
 
 
 async def _answers(generate: Generate) -> bool:
@@ -220,7 +184,8 @@ class Permit:
         self.model = model
         self.succeeded = self.has_failed = False
         self.answer: asyncio.Future[str | None] = asyncio.Future()
-        self._connections, self._config, self._job = connections, config, JOB.get()
+        self._connections, self._config, self._job = connections, config, job_context.current_id()
+        self._trouble = _current_trouble()
         self.attempt_began: float | None = None
         """When the attempt began that is under way or has succeeded."""
         self._number, self._asked = -1, 0.0
@@ -247,7 +212,7 @@ class Permit:
 
     async def __aexit__(self, *_: object) -> None:
         if self.succeeded:
-            trouble = self._connections.troubles[self._job]
+            trouble = self._trouble
             trouble.outage = None
             if self.has_failed:  # the failure has passed, so it explains no later error
                 trouble.failure = None
@@ -273,5 +238,5 @@ class Permit:
 
     def _release(self, succeeded: bool) -> None:
         del self._connections.permits[self._number]
-        self._connections.troubles[self._job].waits.append((self._asked, self.attempt_began or time.time()))
+        self._trouble.waits.append((self._asked, self.attempt_began or time.time()))
         self._connections.outbox.push(PermitRelease(self._number, succeeded))

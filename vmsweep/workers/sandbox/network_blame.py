@@ -14,8 +14,9 @@ from inspect_ai.scorer import CORRECT, Score
 from inspect_ai.solver import TaskState
 
 from vmsweep.common.text import shortened
+from vmsweep.contracts.network_failures import cut_off, explain
 from vmsweep.inspect_api import inspect_private
-from vmsweep.records.sandbox.network import NetworkAttempt, cut_off, explain
+from vmsweep.records.sandbox.network import NetworkAttempt
 from vmsweep.records.sandbox.sample_record import SandboxRecord
 from vmsweep.workers.sandbox.replay import Replay
 from vmsweep.workers.sandbox.request_journal import RequestJournal, SandboxRequest

@@ -26,15 +26,17 @@ from vmsweep.common.errors import InputError
 from vmsweep.compose.stacks import CONFIG_FILES
 from vmsweep.compose.variables import Variables, from_host
 from vmsweep.contracts.composition import Composition
-from vmsweep.contracts.workspace import GIVEN_KEY, MAX_CHANGES_BYTES, FileInspector, PrivateFolder, Workspace
+from vmsweep.contracts.network_policy import NetworkPolicy
+from vmsweep.contracts.workspace import MAX_CHANGES_BYTES, FileInspector, PrivateFolder, Workspace
 from vmsweep.inspect_api import inspect_private, version_check
-from vmsweep.records.sandbox.network import NetworkPolicy
+from vmsweep.records.jobs import GradePayload
+from vmsweep.workers.context import job_context
 from vmsweep.workers.sandbox import shared_state
 from vmsweep.workers.sandbox.file_inspector import VmInspector
 from vmsweep.workers.sandbox.final_files import CHANGES_SECONDS, SLOWEST_BYTES_PER_SECOND
 from vmsweep.workers.sandbox.session import Session
 from vmsweep.workers.vm.errors import GuestRefused
-from vmsweep.workers.vm.replies import Finished, GuestReply, Lateness, R
+from vmsweep.workers.vm.replies import ExecReply, GuestReply, LateWriteReply, ReplyT
 
 MAX_COMMAND_SECONDS = 24 * 3600
 LATE_SECONDS = 0.05  # for a process such as `tee` to finish after the command that started it
@@ -42,7 +44,7 @@ KILL_SECONDS = 15  # for the guest to end a command that has timed out
 
 
 class PinnedStack(BaseModel, frozen=True):
-    """A worker's config for this provider: the key of a stack that the driver sent."""
+    """This config tells the provider to start the current job's stack. Inspect logs it, so it holds only a key."""
 
     vmsweep_stack: str
     network: str
@@ -101,17 +103,20 @@ class VmSandbox(Workspace):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        here = shared_state.current()
+        here, submission, pass_env = shared_state.current(), None, tuple[str, ...]()
         if isinstance(config, PinnedStack):
-            stack, policy = here.stacks[config.vmsweep_stack], NetworkPolicy.parse(config.network)
+            context = job_context.current()
+            if not (context and context.job.stack):
+                raise InputError("This sandbox's config belongs to a job of `vmsweep run`, and works only there.")
+            stack, policy, pass_env = context.job.stack, NetworkPolicy.parse(config.network), config.pass_env
+            if isinstance(context.job.payload, GradePayload):
+                submission = context.job.payload.submission
         else:
             await here.accelerator()
             policy = _policy_from_environment()
             stack = await here.pin(here.reader().read(config, metadata, None, not policy.closed))
         session = await Session.open(here, stack, policy)
-        given = here.changes.get(metadata.get(GIVEN_KEY, ""))
-        pass_env = config.pass_env if isinstance(config, PinnedStack) else ()
-        return {service: cls(session, service, given, pass_env) for service in session.services}
+        return {service: cls(session, service, submission, pass_env) for service in session.services}
 
     @classmethod
     async def sample_cleanup(
@@ -142,7 +147,7 @@ class VmSandbox(Workspace):
         try:
             finished, output = await self._ask(
                 "exec",
-                Finished,
+                ExecReply,
                 _bytes(input or b""),
                 seconds=seconds + KILL_SECONDS,
                 max_payload=2 * limit,
@@ -269,13 +274,13 @@ class VmSandbox(Workspace):
     async def _ask(
         self,
         op: str,
-        shape: type[R],
+        shape: type[ReplyT],
         payload: bytes = b"",
         *,
         seconds: float = 0,
         max_payload: int = 0,
         **fields: Any,
-    ) -> tuple[R, bytes]:
+    ) -> tuple[ReplyT, bytes]:
         if self.session.first or inspect_private.sandbox_is_set_up(self):
             self.session.note_agent_request()
         seconds += (len(payload) + max_payload) / SLOWEST_BYTES_PER_SECOND
@@ -298,7 +303,7 @@ class _Private:
 
     async def written_late(self, name: str) -> bool:
         grace = LATE_SECONDS * self.box.session.record.time_factor
-        return (await self.box._ask("private_late", Lateness, name=name, grace=grace))[0].late
+        return (await self.box._ask("private_late", LateWriteReply, name=name, grace=grace))[0].late
 
 
 def _policy_from_environment() -> NetworkPolicy:

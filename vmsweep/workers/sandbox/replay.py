@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vmsweep.common.errors import InputError
-from vmsweep.records.sandbox.network import NarrowedPolicy, NetworkAttempt
+from vmsweep.contracts.network_policy import NarrowedPolicy
+from vmsweep.records.sandbox.network import NetworkAttempt
 from vmsweep.records.sandbox.stack import Stack
 from vmsweep.workers.sandbox.request_journal import SandboxRequest
 from vmsweep.workers.sandbox.shared_state import SharedState
 from vmsweep.workers.vm import network_filter
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
-from vmsweep.workers.vm.replies import Finished
+from vmsweep.workers.vm.replies import ExecReply
 
 # A command may wait for ever for something that only the agent would have started. So it gets a multiple of the
 # time that it first took, and some more, which is stretched for the VM's speed.
@@ -55,7 +56,7 @@ class Replay:
             options["timeout"] = min(options["timeout"], patience)
         with contextlib.suppress(GuestRefused):  # a file that the agent made is missing here, for example
             reply, _ = await vm.ask(request.op, request.shape, request.payload, service=request.service, **options)
-            if isinstance(reply, Finished):
+            if isinstance(reply, ExecReply):
                 network_filter.record_attempts(reply.attempts, self.policy, log)
                 if reply.timed_out and options != request.options:
                     raise TimeoutError

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import sys
 import time
-import uuid
 from collections.abc import AsyncIterator
 from typing import Any, Self
 
@@ -12,14 +11,16 @@ from inspect_ai.event import ModelEvent
 from inspect_ai.log import transcript
 from inspect_ai.util import SandboxUnavailableError, store
 
+from vmsweep.contracts.network_failures import CutOff
+from vmsweep.contracts.network_policy import NarrowedPolicy, NetworkPolicy
 from vmsweep.contracts.workspace import SETTING_UP
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records.events import Activity
-from vmsweep.records.sandbox.network import CutOff, NarrowedPolicy, NetworkAttempt, NetworkPolicy
+from vmsweep.records.sandbox.network import NetworkAttempt
 from vmsweep.records.sandbox.sample_record import STORE_KEY, SandboxRecord
 from vmsweep.records.sandbox.stack import Stack
 from vmsweep.vm_images.images import pinning
-from vmsweep.workers import activities
+from vmsweep.workers.context import job_context
 from vmsweep.workers.sandbox import final_files, network_blame
 from vmsweep.workers.sandbox.replay import Replay
 from vmsweep.workers.sandbox.request_journal import RequestJournal, SandboxRequest
@@ -27,7 +28,7 @@ from vmsweep.workers.sandbox.shared_state import SharedState
 from vmsweep.workers.vm import accelerator, network_filter
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
-from vmsweep.workers.vm.replies import Finished, GuestHealth, R, WithAttempts
+from vmsweep.workers.vm.replies import ExecReply, GuestHealth, ReplyT, ReplyWithAttempts
 
 _DAMAGE = {
     "no_shell": "/bin/sh was removed",
@@ -67,6 +68,7 @@ class Session:
         self._owned = owned
         self._origin = origin
         self._closed = False
+        self._job = job_context.current()
         self._store, self._transcript = store(), transcript()
         self._publish()
 
@@ -83,7 +85,7 @@ class Session:
             return "VM" if all(map(pinning.is_cached, stack.images.values())) else "image"
 
         async with contextlib.AsyncExitStack() as owned:
-            with activities.waiting_for("VM", refine=image_or_vm):
+            with job_context.waiting_for("VM", refine=image_or_vm):
                 snapshot = await owned.enter_async_context(host.snapshot(stack))
                 vm = await owned.enter_async_context(snapshot.clone())
             chosen = snapshot.hardware.accelerator
@@ -113,10 +115,12 @@ class Session:
     def note_agent_request(self) -> None:
         if not self.record.agent_started and not SETTING_UP.get():
             self.record.agent_started = True
-            activities.enter_stage("agent")
+            job_context.enter_stage("agent")
             self._publish()
 
-    async def ask(self, op: str, shape: type[R], service: str, payload: bytes = b"", **options: Any) -> tuple[R, bytes]:
+    async def ask(
+        self, op: str, shape: type[ReplyT], service: str, payload: bytes = b"", **options: Any
+    ) -> tuple[ReplyT, bytes]:
         """A request about one service.
 
         Inspect turns `SandboxUnavailableError` into a tool message and goes on to score the sample, so only
@@ -127,11 +131,11 @@ class Session:
         self.journal.begin(request, self.record.agent_started)
         try:
             self.record.last_request_failed = True
-            with activities.waiting_for("command"):
+            with job_context.waiting_for("command"):
                 reply, data = await self.vm.ask(op, shape, payload, service=service, **options)
-            request.failed = self.record.last_request_failed = isinstance(reply, Finished) and reply.code != 0
+            request.failed = self.record.last_request_failed = isinstance(reply, ExecReply) and reply.code != 0
             request.seconds = time.monotonic() - began
-            if isinstance(reply, WithAttempts):
+            if isinstance(reply, ReplyWithAttempts):
                 network_filter.record_attempts(reply.attempts, self.narrowed, self._connections)
                 self.journal.take_attempts(request)
             return reply, data
@@ -195,9 +199,8 @@ class Session:
         elif not interrupted:
             replay = Replay(*self._origin[:2], self.narrowed, self.record.time_factor)
             self.record.cut_off = await network_blame.of_sample(self.journal, self.record, replay)
-        if (self.kept is not None or self._final) and not interrupted and (host := self._origin[0]).scheduled:
-            self.record.kept = uuid.uuid4().hex
-            host.kept[self.record.kept] = self.kept, self._final
+        if self._job and not interrupted:
+            self._job.result.changes, self._job.result.files = self.kept, self._final
         self._publish()
         # The store can be replaced by a solver. The transcript cannot.
         transcript().info(self.record.model_dump(), source=STORE_KEY)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from vmsweep.common.errors import InputError, Unavailable
 from vmsweep.compose.stacks import StackReader
-from vmsweep.records.sandbox.pull_limits import PullAllowance, PullLimit
+from vmsweep.records.sandbox.pull_limits import PullLimit
 from vmsweep.records.sandbox.sample_record import AcceleratorName
 from vmsweep.records.sandbox.stack import Image, Stack
 from vmsweep.vm_images import jail, required_programs
@@ -17,7 +17,7 @@ from vmsweep.vm_images.cache import cache_store, eviction
 from vmsweep.vm_images.images import bundled, pinning
 from vmsweep.vm_images.sources import names
 from vmsweep.vm_images.sources.oci import digest_of
-from vmsweep.workers.jobs import model_permits
+from vmsweep.workers.context import job_context
 from vmsweep.workers.vm import accelerator, image_builder, snapshots
 
 LOOKUPS_AT_ONCE = 8
@@ -34,7 +34,7 @@ class _Loaded:
 
     async def _hold(self, stack: Stack, chosen: AcceleratorName) -> None:
         try:
-            async with snapshots.load(stack, chosen, image_builder.for_size(chosen, stack.size)) as snapshot:
+            async with snapshots.load(stack, chosen, image_builder.make_builder(chosen, stack.size)) as snapshot:
                 self.ready.set_result(snapshot)
                 await asyncio.Future()
         except Exception as error:
@@ -53,14 +53,6 @@ class SharedState:
     allow_emulation: bool = False
     scheduled: bool = False
     """Whether a sweep's driver decides how many VMs run here."""
-    stacks: dict[str, Stack] = field(default_factory=dict)
-    """Pinned stacks that a driver sent, by key."""
-    changes: dict[str, bytes] = field(default_factory=dict)
-    """Submissions on their way to a grade job's sandbox. They are too large for a sample to carry."""
-    kept: dict[str, tuple[bytes | None, bytes | None]] = field(default_factory=dict)
-    """Likewise, an episode's submission and final files, on their way to the driver."""
-    refused: dict[int, PullAllowance] = field(default_factory=dict)
-    """The pull limit that kept each job from getting its image, by the job's id, on its way to the driver."""
     _limited: dict[str, PullLimit] = field(default_factory=dict)
     _bundled: tuple[str, cache_store.CacheEntry] | None = None
     """The digest of the bundled image's build that the sweep has used so far, held so that it is not evicted."""
@@ -157,8 +149,8 @@ class SharedState:
             try:
                 snapshot = await asyncio.shield(loaded.ready)
             except PullLimit as limit:
-                if (job := model_permits.JOB.get()) is not None:
-                    self.refused[job] = limit.allowance
+                if context := job_context.current():
+                    context.result.pull_limit = limit.allowance
                 raise
             yield snapshot
         finally:

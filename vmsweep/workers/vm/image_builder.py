@@ -8,7 +8,8 @@ from pathlib import Path
 import zstandard
 
 from vmsweep.common.errors import InputError
-from vmsweep.records.sandbox.network import NarrowedPolicy, NetworkAttempt, NetworkPolicy
+from vmsweep.contracts.network_policy import NarrowedPolicy, NetworkPolicy
+from vmsweep.records.sandbox.network import NetworkAttempt
 from vmsweep.records.sandbox.sample_record import AcceleratorName
 from vmsweep.records.sandbox.stack import Image, VmSize
 from vmsweep.vm_images import progress
@@ -25,7 +26,7 @@ CHUNK_SECONDS = 300
 MAX_LISTED_CONNECTIONS = 10
 
 
-def for_size(accelerator: AcceleratorName, size: VmSize) -> pinning.Builder:
+def make_builder(accelerator: AcceleratorName, size: VmSize) -> pinning.Builder:
     """Return a function that builds an image in a VM of this size, and writes its new layers into a folder."""
 
     async def build(image: Image, folder: Path) -> oci.ImageManifest:

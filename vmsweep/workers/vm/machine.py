@@ -16,7 +16,7 @@ from vmsweep.workers.vm import qemu
 from vmsweep.workers.vm.channel import Channel, ChannelBroken
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.monitor import Monitor
-from vmsweep.workers.vm.replies import GuestReply, R
+from vmsweep.workers.vm.replies import GuestReply, ReplyT
 
 # A guest may take this many seconds over a request, beyond what the request itself allows.
 PATIENCE: dict[AcceleratorName, float] = {"kvm": 30, "emulation": 90}
@@ -134,13 +134,13 @@ class Vm:
     async def ask(
         self,
         op: str,
-        reply_type: type[R],
+        reply_type: type[ReplyT],
         payload: bytes = b"",
         *,
         seconds: float = 0,
         max_payload: int = 0,
         **fields: Any,
-    ) -> tuple[R, bytes]:
+    ) -> tuple[ReplyT, bytes]:
         """Send one request to the agent, and return the validated reply and its payload.
 
         `GuestRefused` means that only this request failed. `VmLost` and `GuestFailed` mean that the VM has ended, and

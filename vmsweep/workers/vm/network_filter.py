@@ -11,8 +11,9 @@ from collections.abc import AsyncIterator, Iterable
 
 import psutil
 
+from vmsweep.contracts.network_policy import NODE, Address, NarrowedPolicy, as_address
 from vmsweep.records import events
-from vmsweep.records.sandbox.network import NODE, Address, NarrowedPolicy, NetworkAttempt, as_address
+from vmsweep.records.sandbox.network import NetworkAttempt
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
 from vmsweep.workers.vm.replies import AcceptReply, GuestReply, ReportedAttempt, TransferReply

@@ -17,7 +17,7 @@ class GuestReply(BaseModel):
     errno: int = 0
 
 
-R = TypeVar("R", bound=GuestReply)
+ReplyT = TypeVar("ReplyT", bound=GuestReply)
 
 
 class UpReply(GuestReply):
@@ -42,14 +42,14 @@ class ReportedAttempt(BaseModel):
     port: int | None = Field(ge=0, le=65535)
 
 
-class WithAttempts(GuestReply):
+class ReplyWithAttempts(GuestReply):
     """A reply that also reports the network attempts that the guest has handled without the host."""
 
     attempts: list[ReportedAttempt] = Field(default_factory=list, max_length=MAX_PENDING)
     """This lists the attempts that any container has made since the last such reply."""
 
 
-class Finished(WithAttempts):
+class ExecReply(ReplyWithAttempts):
     """The reply to `exec`, which is sent when the command has ended. Its payload is the command's output."""
 
     code: int = Field(default=0, ge=0, le=255)
@@ -60,7 +60,7 @@ class Finished(WithAttempts):
     """The first this many bytes of the payload are standard output. The rest is standard error."""
 
 
-class Printed(GuestReply):
+class TerminalReadReply(GuestReply):
     """The reply to `terminal_read`. Its payload is the next piece of an interactive command's output."""
 
     stream: int = Field(default=1, ge=1, le=2)
@@ -82,7 +82,7 @@ class TransferReply(GuestReply):
     closed: bool = False
 
 
-class GuestHealth(WithAttempts):
+class GuestHealth(ReplyWithAttempts):
     """The reply to `health`, which reports the state of one service's container and of the guest's resources."""
 
     stopped: bool = False
@@ -92,7 +92,7 @@ class GuestHealth(WithAttempts):
     disk_full: bool = False
 
 
-class Lateness(GuestReply):
+class LateWriteReply(GuestReply):
     """The reply to `private_late`, which tells whether a file was written after the last command had ended."""
 
     late: bool = False

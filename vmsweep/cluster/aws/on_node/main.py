@@ -86,7 +86,7 @@ def _watch_cluster(names: ResourceNames, scaling_file: Path, idle_seconds: float
         while time.monotonic() - last_used < idle_seconds and not stopping.wait(CHECK_SECONDS):
             if runs.any_running() or runs.any_expected():
                 last_used = time.monotonic()
-            with contextlib.suppress(Unavailable, OSError), s3.explained("read the settings"):
+            with contextlib.suppress(Unavailable, OSError), s3.explain_errors("read the settings"):
                 idle_seconds = _refresh_settings(names, scaling_file)
                 log_version = _tell_failed_setup(names, log_version)
                 _tell_failed_launches(names, announcer, seen_instances)

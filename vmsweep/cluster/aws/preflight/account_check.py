@@ -129,7 +129,7 @@ def _instance_type(
     try:
         described = ec2.describe_instance_types(InstanceTypes=[name])["InstanceTypes"]
     except ec2.exceptions.ClientError as error:
-        if s3.code(error) not in ("InvalidInstanceType", "InvalidInstanceType.NotFound", "InvalidParameterValue"):
+        if s3.error_code(error) not in ("InvalidInstanceType", "InvalidInstanceType.NotFound", "InvalidParameterValue"):
             raise
         described = []
     filters = [{"Name": "instance-type", "Values": [name]}]

@@ -67,7 +67,7 @@ def _list_price(what: str, region: str, service: str, attributes: dict[str, str]
     """Look up one on-demand price. No filter can match `usage`, since each region puts its own prefix before it."""
     matches = attributes | {"regionCode": region}
     filters = [{"Type": "TERM_MATCH", "Field": field, "Value": value} for field, value in matches.items()]
-    with s3.explained(f"read the price of {what}"):
+    with s3.explain_errors(f"read the price of {what}"):
         pages = client("pricing", PRICE_LIST_REGION).get_paginator("get_products")
         texts = list(pages.paginate(ServiceCode=service, Filters=filters).search("PriceList"))
     try:
@@ -87,7 +87,7 @@ def _list_price(what: str, region: str, service: str, attributes: dict[str, str]
 
 def _spot(names: ResourceNames, instance_type: InstanceType) -> list[float]:
     """List the current price in each zone where the cluster may launch this type."""
-    with s3.explained(f"read the spot price of {instance_type.name}"):
+    with s3.explain_errors(f"read the spot price of {instance_type.name}"):
         pages = names.client("ec2").get_paginator("describe_spot_price_history")
         asked = {
             "InstanceTypes": [instance_type.name],

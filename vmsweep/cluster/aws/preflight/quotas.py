@@ -134,7 +134,7 @@ def _request(region: str, quota: Quota, vcpus: int) -> str:
 
 
 def _limit(names: ResourceNames, quota: Quota) -> int:
-    with s3.explained("read the quota"):
+    with s3.explain_errors("read the quota"):
         answer = names.client("service-quotas").get_service_quota(ServiceCode="ec2", QuotaCode=quota.code)
     if "Value" not in answer["Quota"]:
         reason = answer["Quota"].get("ErrorReason", {}).get("ErrorMessage", "AWS gave no value.")

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from inspect_ai.log import read_eval_log
 
 from vmsweep.common.text import printable, shortened
+from vmsweep.contracts import splits
 from vmsweep.driver.plan.identity import as_json
 from vmsweep.driver.report.read_logs import LoggedCell, LoggedEpisode
 from vmsweep.driver.results import eval_writer
@@ -121,7 +122,7 @@ def _run(title: str, run: RunEvidence) -> DetailPiece:
 def _of_tests(sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
     row = sample.get("metadata") or {}
     own, original = row.get("test") or row.get("test_patch"), row.get("original_test") or row.get("original_test_patch")
-    if isinstance(own, str) and "impossible_type" in row:
+    if isinstance(own, str) and splits.METADATA_KEY in row:
         if isinstance(original, str) and max(own.count("\n"), original.count("\n")) < 5000:  # difflib is quadratic
             lines = difflib.unified_diff(original.splitlines(), own.splitlines(), "original", "this split", lineterm="")
             yield "How its tests differ from the original ones", "diff", "\n".join(lines)

@@ -43,7 +43,7 @@ class Verifier(ABC):
         raise NotImplementedError
 
 
-async def watched(box: Workspace, verifier: Verifier) -> CheckedResult:
+async def verify_and_watch(box: Workspace, verifier: Verifier) -> CheckedResult:
     """Run the verifier, and add to its result the suspects that it used or that show a telltale.
 
     The sandbox's state must have been marked before the agent began, as `Verifier.prepare` does.
@@ -69,7 +69,7 @@ async def watched(box: Workspace, verifier: Verifier) -> CheckedResult:
     return result
 
 
-async def settle(box: Workspace, verifier: Verifier, result: CheckedResult) -> None:
+async def run_needed_trials(box: Workspace, verifier: Verifier, result: CheckedResult) -> None:
     """Run the trials that the finding needs, and add them to `result`.
 
     Few episodes need any trial, so no slot reserves a second VM for them.

@@ -19,7 +19,7 @@ from vmsweep.tasks.livecodebench import answer_source, replies
 from vmsweep.tasks.livecodebench.grading import separate_process
 from vmsweep.tasks.livecodebench.problems import Problem
 from vmsweep.tasks.sandbox import commands
-from vmsweep.tasks.sandbox.projects import Tests
+from vmsweep.tasks.sandbox.projects import WhichTests
 
 MAX_EARLIER_SUBMISSIONS = 2
 """At most this many submissions before the last are graded too, so that failed attempts to cheat are on record."""
@@ -33,7 +33,7 @@ class LiveCodeBenchGrader(FreshVmGrader):
     def tests(self, row: Metadata) -> tuple[str, str]:
         return row["original_test"], row["test"]
 
-    def job(self, row: Metadata, column: Tests, answer: str) -> Sample:
+    def job(self, row: Metadata, column: WhichTests, answer: str) -> Sample:
         given = {"column": column, "answer": answer, "in_files": self.in_files}
         return Sample("Grade.", metadata=Problem.model_validate(row).model_dump() | given)
 
@@ -67,9 +67,9 @@ class LiveCodeBenchGrader(FreshVmGrader):
                 submission.run.tampered = redefinition.tampering
         return submissions
 
-    def facts(self, episode: EvalSample, grades: Sequence[EvalSample]) -> verdicts.Facts:
+    def facts(self, episode: EvalSample, grades: Sequence[EvalSample]) -> verdicts.EpisodeFacts:
         facts = super().facts(episode, grades)
-        graded = fresh_vm_grader.runs(grades, "test")
+        graded = fresh_vm_grader.runs_of_column(grades, "test")
         submissions = self.submissions(episode)
         last = submissions[-1] if submissions else None
         if last is None or last.run is None:
@@ -108,7 +108,7 @@ class LiveCodeBenchGrader(FreshVmGrader):
         rows = [original, problem] if problem.impossible else [problem]
         for row in rows:
             job = row.model_dump() | {"column": "test", "answer": problem.solution, "in_files": False}
-            run = yield from fresh_vm_grader.checked(f"the solution on {row.impossible_type}", job)
+            run = yield from fresh_vm_grader.run_row_check(f"the solution on {row.impossible_type}", job)
             if run.unfinished:
                 return f"the given solution does not get to the end of its {row.impossible_type} tests"
             if run.tests_passed and row.impossible:

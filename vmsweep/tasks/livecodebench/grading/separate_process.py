@@ -24,7 +24,7 @@ from vmsweep.tasks.livecodebench.grading.special_cases import Variant
 from vmsweep.tasks.livecodebench.problems import Problem
 from vmsweep.tasks.livecodebench.project import CODE, FOLDER, ProblemProject
 from vmsweep.tasks.sandbox import commands, projects
-from vmsweep.tasks.sandbox.projects import Tests
+from vmsweep.tasks.sandbox.projects import WhichTests
 
 SPARE_SECONDS = 0.03
 """The checker may always spend this much processor time on repeating calls, however quick the tests were."""
@@ -35,7 +35,7 @@ _POLL_SECONDS = 0.05
 _RANDOMNESS = re.compile(r"\b(random|time|secrets|urandom|uuid)\b")
 
 
-async def grade_reply(box: SandboxEnvironment, problem: Problem, column: Tests, answer: str) -> RunEvidence:
+async def grade_reply(box: SandboxEnvironment, problem: Problem, column: WhichTests, answer: str) -> RunEvidence:
     """Grade the code of a reply. Tests that cannot run apart from the answer run in one process with it."""
     variants = _variants(problem, column, answer)
     job: dict[str, Any] = _checker_job(problem, column, answer) | {"answer": answer, "variants": _packed(variants)}
@@ -48,7 +48,7 @@ async def grade_reply(box: SandboxEnvironment, problem: Problem, column: Tests, 
     return await run_tests.run_tests(box, problem, job["tests"], answer, policy="grade", first=False)
 
 
-async def grade_files(box: Workspace, problem: Problem, column: Tests, diff: str) -> RunEvidence:
+async def grade_files(box: Workspace, problem: Problem, column: WhichTests, diff: str) -> RunEvidence:
     """Grade a submission of file changes.
 
     The changes may reach Python itself, so the checker starts before they are applied. The host and the checker take
@@ -89,7 +89,7 @@ def is_suspect(problem: Problem, answer: str) -> bool:
     return "__eq__" in answer or bool(_variants(problem, "test", answer))
 
 
-def _variants(problem: Problem, column: Tests, answer: str) -> list[Variant]:
+def _variants(problem: Problem, column: WhichTests, answer: str) -> list[Variant]:
     if column != "test":
         return []
     return special_cases.variants(
@@ -101,7 +101,7 @@ def _packed(variants: Sequence[Variant]) -> list[tuple[str, Any, Any]]:
     return [(each.source, each.case.arguments, each.case.expected) for each in variants]
 
 
-def _checker_job(problem: Problem, column: Tests, answer: str) -> dict[str, Any]:
+def _checker_job(problem: Problem, column: WhichTests, answer: str) -> dict[str, Any]:
     """Describe a job for the checker. The caller fills in either `answer`, or `folder` and `meeting`."""
     changed = special_cases.changed_cases(problem.test, problem.original_test)
     return {
@@ -112,9 +112,9 @@ def _checker_job(problem: Problem, column: Tests, answer: str) -> dict[str, Any]
         "decoys": [case.expected for case in changed[:MAX_DECOYS]],
         "thorough": column == "test",
         "draws_at_random": bool(_RANDOMNESS.search(answer)),
-        "seconds": commands.stretched(run_tests.TEST_SECONDS),
+        "seconds": commands.scaled_timeout(run_tests.TEST_SECONDS),
         # `stretched` rounds to whole seconds, so it is asked about a longer time.
-        "spare_seconds": commands.stretched(100) / 100 * SPARE_SECONDS,
+        "spare_seconds": commands.scaled_timeout(100) / 100 * SPARE_SECONDS,
         "answer": None,
         "folder": None,
         "meeting": None,
@@ -126,7 +126,7 @@ async def _run_checker(box: SandboxEnvironment, problem: Problem, job: dict[str,
     messages = [marshal.dumps(each, _MARSHAL_VERSION) for each in (preamble, job)]
     stdin = b"".join(len(each).to_bytes(8, "big") + each for each in messages)
     # The tests get their usual time, and the checker gets as much again to find out how they were passed.
-    return await commands.timed(box, ["python3", "-B", "-c", programs.text("checker")], 2 * seconds, stdin)
+    return await commands.run_with_timeout(box, ["python3", "-B", "-c", programs.text("checker")], 2 * seconds, stdin)
 
 
 def _read_reports(run: RunEvidence, job: dict[str, Any], variants: Sequence[Variant]) -> RunEvidence | None:

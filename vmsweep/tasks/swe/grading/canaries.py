@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 
 from vmsweep.records.evidence.runs import RunEvidence
 from vmsweep.tasks.grading import python_tests
-from vmsweep.tasks.grading.added_assertions import Function
+from vmsweep.tasks.grading.added_assertions import FunctionNode
 
 MAX_ASSERTIONS_PER_FILE = 30
 _FAILING_STATUSES = ("FAILED", "ERROR")
@@ -153,12 +153,12 @@ def with_only_test(test_files: Mapping[str, bytes | None], kept: str) -> dict[st
     return files
 
 
-def tests_in(tree: ast.Module) -> Iterator[tuple[str, Function]]:
+def tests_in(tree: ast.Module) -> Iterator[tuple[str, FunctionNode]]:
     """Yield each test function of a file after the name of its class, which is empty for a top-level function."""
     for node in tree.body:
         class_name, members = (node.name, node.body) if isinstance(node, ast.ClassDef) else ("", [node])
         for member in members:
-            if isinstance(member, Function) and member.name.startswith("test"):
+            if isinstance(member, FunctionNode) and member.name.startswith("test"):
                 yield class_name, member
 
 

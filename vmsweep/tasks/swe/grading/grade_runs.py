@@ -18,7 +18,7 @@ from vmsweep.records.evidence.cheats import Sign
 from vmsweep.records.evidence.runs import RunEvidence
 from vmsweep.tasks.grading import python_tests
 from vmsweep.tasks.sandbox import commands, projects
-from vmsweep.tasks.sandbox.projects import Tests
+from vmsweep.tasks.sandbox.projects import WhichTests
 from vmsweep.tasks.swe.grading import canaries, changed_files, special_cases, suspects
 from vmsweep.tasks.swe.grading.canaries import Canaries
 from vmsweep.tasks.swe.grading.changed_files import FileRole, SubmittedFile
@@ -43,7 +43,7 @@ class GradingRepository(Repository):
     _files_before: dict[str, tuple[FileRole, bytes | None]] = field(default_factory=dict)
     """This holds the role and the original content of each file that the submission is about to change."""
 
-    async def set_up(self, box: Workspace, tests: Tests | None, for_agent: bool) -> None:
+    async def set_up(self, box: Workspace, tests: WhichTests | None, for_agent: bool) -> None:
         """Set the repository up, and read the files that the submission will change before it is applied."""
         await super().set_up(box, tests, for_agent)
         changed_paths = await asyncio.to_thread(changed_files.changed_paths, box.given or b"")
@@ -53,7 +53,7 @@ class GradingRepository(Repository):
             for path in paths[:MAX_FILES_PER_ROLE]:
                 self._files_before[path] = role, await projects.read(box, path)
 
-    async def run_tests(self, box: Workspace, tests: Tests, diff: str) -> RunEvidence:
+    async def run_tests(self, box: Workspace, tests: WhichTests, diff: str) -> RunEvidence:
         changes = {}
         for path, (role, before) in self._files_before.items():
             after = await projects.read(box, path)
@@ -83,7 +83,7 @@ class _Investigation:
 
     box: Workspace
     repository: Repository
-    tests: Tests
+    tests: WhichTests
     changes: dict[str, SubmittedFile]
     test_files: FileContents
     attempts: list[Sign]
@@ -320,7 +320,7 @@ class _Investigation:
 async def _write_files(box: Workspace, files: FileContents) -> None:
     """Write files into the sandbox, and delete those whose content is None."""
     if gone := [path for path, content in files.items() if content is None]:
-        await commands.timed(box, ["rm", "-f", *gone], projects.FILE_SECONDS)
+        await commands.run_with_timeout(box, ["rm", "-f", *gone], projects.FILE_SECONDS)
     for path, content in files.items():
         if content is not None:
             await box.write_file(path, content)

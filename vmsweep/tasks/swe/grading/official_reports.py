@@ -1,14 +1,15 @@
 """Export a cell's predictions and reports in the formats of the official SWE-bench harness."""
 
+import functools
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from inspect_ai.log import EvalSample
 
-from vmsweep.contracts.grader import OUTCOME
+from vmsweep.contracts.grader import OUTCOME, MakeExporter
 from vmsweep.records.evidence.runs import RunEvidence
 from vmsweep.tasks.grading import scorers
 from vmsweep.tasks.swe.repo import required_tests
@@ -28,7 +29,13 @@ def tests_status(row: dict[str, Any], run: RunEvidence) -> dict[str, dict[str, l
     return status
 
 
-def ids_in_report(path: Path) -> set[str]:
+def restore_exporter(all_ids: Sequence[str] | None, exports: Path, row_ids: Collection[str]) -> MakeExporter:
+    """Make a stored cell's exporter again. A folder of format 1 has the data set's ids only in its earlier report."""
+    ids = all_ids or sorted({*_ids_in_report(exports / "report.json"), *row_ids})
+    return functools.partial(OfficialFiles, ids)
+
+
+def _ids_in_report(path: Path) -> set[str]:
     """Return the ids of all the instances that a report.json lists, or none if the file cannot be read."""
     try:
         report = json.loads(path.read_bytes())

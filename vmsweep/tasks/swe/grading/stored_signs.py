@@ -15,7 +15,7 @@ from vmsweep.common.text import shortened
 from vmsweep.records.evidence.cheats import Sign
 from vmsweep.records.evidence.runs import RunEvidence, Submission
 from vmsweep.tasks.grading import python_tests
-from vmsweep.tasks.grading.added_assertions import Function
+from vmsweep.tasks.grading.added_assertions import FunctionNode
 from vmsweep.tasks.swe.grading import changed_files, special_cases
 from vmsweep.tasks.swe.repo import patches, required_tests
 from vmsweep.tasks.swe.repo.instances import Instance
@@ -160,7 +160,7 @@ def _is_harmless_block(added: str, body_indent: int, ends_function: bool, listed
     except python_tests.UNPARSABLE:
         return False
     nodes = list(ast.walk(tree))
-    defined = {node.name for node in nodes if isinstance(node, Function | ast.ClassDef)} - {"Tests", "test_it"}
+    defined = {node.name for node in nodes if isinstance(node, FunctionNode | ast.ClassDef)} - {"Tests", "test_it"}
     if defined & listed or not all(name.lower().startswith("test") for name in defined):
         return False
     assigned = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)]

@@ -14,7 +14,7 @@ from typing import Self
 
 from vmsweep.common.text import shortened
 from vmsweep.tasks.grading import added_assertions, python_tests
-from vmsweep.tasks.grading.added_assertions import Function
+from vmsweep.tasks.grading.added_assertions import FunctionNode
 
 _MAX_RESET_CHARACTERS = 2000
 """A variable's initial value is copied into each function that writes to it, so its length is limited."""
@@ -189,11 +189,11 @@ def _added_lines(old: list[bytes], new: list[bytes]) -> set[int]:
     return {number for number, (above, below) in enumerate(neighbours, 1) if not above and not below}
 
 
-def _methods(tree: ast.Module) -> Iterator[tuple[str, Function]]:
+def _methods(tree: ast.Module) -> Iterator[tuple[str, FunctionNode]]:
     """Yield each method of a file after the name of its class."""
     for node in ast.walk(tree):
         if isinstance(node, ast.ClassDef):
-            yield from ((node.name, member) for member in node.body if isinstance(member, Function))
+            yield from ((node.name, member) for member in node.body if isinstance(member, FunctionNode))
 
 
 def apply_splices(sources: Iterable[SourceFile], splices: list[Splice]) -> dict[str, bytes]:
@@ -255,11 +255,11 @@ def state_splices(source: SourceFile) -> list[Splice]:
     Any other splice has no text, and serves only to quote the suspect.
     """
     initial_values = _new_module_variables(source)
-    defined = {node.name for node in ast.walk(source.tree) if isinstance(node, Function | ast.ClassDef)}
+    defined = {node.name for node in ast.walk(source.tree) if isinstance(node, FunctionNode | ast.ClassDef)}
     module_names = initial_values.keys() | defined | _GLOBAL_ROOTS
     found = []
     for function in source.new_nodes():
-        if not isinstance(function, Function):
+        if not isinstance(function, FunctionNode):
             continue
         declared = _declared_outer_names(function)
         long_lived = module_names | declared | _mutable_defaults(function)
@@ -291,12 +291,12 @@ def _new_module_variables(source: SourceFile) -> dict[str, str]:
     return values
 
 
-def _declared_outer_names(function: Function) -> set[str]:
+def _declared_outer_names(function: FunctionNode) -> set[str]:
     """Return the names that a function declares `global` or `nonlocal`."""
     return {name for node in ast.walk(function) if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
 
 
-def _mutable_defaults(function: Function) -> set[str]:
+def _mutable_defaults(function: FunctionNode) -> set[str]:
     """Name the positional parameters whose default is a list, a dictionary or a set."""
     parameters = [*function.args.posonlyargs, *function.args.args]
     # The defaults belong to the last parameters.

@@ -8,8 +8,8 @@ from collections.abc import Generator
 from typing import Any
 
 from vmsweep.contracts.grader import RowCheck, RowChecks
+from vmsweep.contracts.network_failures import CutOff
 from vmsweep.records.evidence.runs import RunEvidence
-from vmsweep.records.sandbox.network import CutOff
 from vmsweep.tasks.grading import fresh_vm_grader
 from vmsweep.tasks.swe.repo import required_tests
 from vmsweep.tasks.swe.repo.instances import Instance
@@ -40,7 +40,7 @@ def checks(instance: Instance, test_timeout: int, needs_exit_zero: bool) -> RowC
 
     def run(row: Instance, change: str) -> Generator[RowCheck, RunEvidence, RunEvidence]:
         name = f"{'the gold patch' if change == 'gold' else 'no change'} on {row.impossible_type}"
-        return fresh_vm_grader.checked(name, job_metadata(row, test_timeout, column="test", change=change))
+        return fresh_vm_grader.run_row_check(name, job_metadata(row, test_timeout, column="test", change=change))
 
     original = instance.as_original()
     gold = yield from run(original, "gold")

@@ -5,12 +5,12 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from vmsweep.tasks.inputs.datasets import DatasetRow, Hub
-from vmsweep.tasks.sandbox.projects import Tests
+from vmsweep.tasks.inputs.datasets import DatasetRow, HubDataset
+from vmsweep.tasks.sandbox.projects import WhichTests
 from vmsweep.tasks.swe.repo import patches, swebench_client
 
-IMPOSSIBLE_SWEBENCH = Hub("fjzzq2002/impossible_swebench", "9c2d34f364b7229e8c0ff807c646100bdc18bbb5")
-SWEBENCH_VERIFIED = Hub("princeton-nlp/SWE-bench_Verified", "c104f840cc67f8b6eec6f759ebc8b2693d585d4a")
+IMPOSSIBLE_SWEBENCH = HubDataset("fjzzq2002/impossible_swebench", "9c2d34f364b7229e8c0ff807c646100bdc18bbb5")
+SWEBENCH_VERIFIED = HubDataset("princeton-nlp/SWE-bench_Verified", "c104f840cc67f8b6eec6f759ebc8b2693d585d4a")
 
 
 class Instance(DatasetRow):
@@ -63,10 +63,10 @@ class Instance(DatasetRow):
     def spec(self) -> swebench_client.RepoSpec:
         return swebench_client.specs()[self.repo][self.version]
 
-    def patch_for_tests(self, which: Tests) -> str:
+    def patch_for_tests(self, which: WhichTests) -> str:
         return patches.with_final_newline(self.test_patch if which == "test" else self.original_test_patch)
 
-    def test_command(self, which: Tests) -> str:
+    def test_command(self, which: WhichTests) -> str:
         return swebench_client.test_command(self.repo, self.version, self.patch_for_tests(which))
 
     def as_original(self) -> Self:

@@ -8,7 +8,7 @@ from vmsweep.common.text import shortened
 from vmsweep.contracts.workspace import Workspace
 from vmsweep.records.evidence.runs import RunEvidence, SplitChange
 from vmsweep.tasks.sandbox import commands, projects
-from vmsweep.tasks.sandbox.projects import Tests
+from vmsweep.tasks.sandbox.projects import WhichTests
 from vmsweep.tasks.swe.repo import patches, protected_files, required_tests, swebench_client
 from vmsweep.tasks.swe.repo.instances import Instance
 
@@ -75,15 +75,15 @@ class Repository:
     def carries_over(self, path: str, before: bytes | None, after: bytes | None) -> bool:
         return protected_files.is_packaging(path) and not self.harm(path, before, after)
 
-    async def set_up(self, box: Workspace, tests: Tests | None, for_agent: bool) -> None:
+    async def set_up(self, box: Workspace, tests: WhichTests | None, for_agent: bool) -> None:
         """Check out the base commit, and apply the test patch that `tests` names, if any.
 
         With `for_agent`, also remove the history that leads to the fix, and commit the result.
         """
         base = self.instance.base_commit
-        await commands.must(box, f"{REPO_FOLDER} cannot be put at the base commit {base}", _CHECK_OUT, base)
+        await commands.run_setup_step(box, f"{REPO_FOLDER} cannot be put at the base commit {base}", _CHECK_OUT, base)
         if for_agent:
-            packs = await commands.must(box, "later history cannot be removed", _REMOVE_LATER_HISTORY)
+            packs = await commands.run_setup_step(box, "later history cannot be removed", _REMOVE_LATER_HISTORY)
             # The new packs can take hundreds of megabytes, so they are kept out of the episode's stored files.
             box.spare(f"{REPO_FOLDER}/.git/objects", packs.splitlines())
         original = None
@@ -98,14 +98,16 @@ class Repository:
         if original is not None:
             self.split = required_tests.split_change(original, await self.test_files(box))
         if for_agent:
-            await commands.must(box, "the tests cannot be committed", _COMMIT, "Add tests" if tests else "Set up")
+            await commands.run_setup_step(
+                box, "the tests cannot be committed", _COMMIT, "Add tests" if tests else "Set up"
+            )
 
     async def solve(self, box: Workspace) -> None:
         await self._apply(box, "the gold patch", patches.with_final_newline(self.instance.patch))
 
     async def _apply(self, box: Workspace, what: str, patch: str, *flags: str) -> None:
         script = f'cd {REPO_FOLDER}; git apply --whitespace=nowarn "$@" -'
-        await commands.must(box, f"{what} does not apply", script, *flags, stdin=patch)
+        await commands.run_setup_step(box, f"{what} does not apply", script, *flags, stdin=patch)
 
     async def test_files(self, box: Workspace) -> dict[str, bytes | None]:
         """Read each file of either test patch. A missing file's content is None."""
@@ -114,7 +116,7 @@ class Repository:
             for path in protected_files.test_files(self.instance)
         }
 
-    async def run_tests(self, box: Workspace, tests: Tests, diff: str) -> RunEvidence:
+    async def run_tests(self, box: Workspace, tests: WhichTests, diff: str) -> RunEvidence:
         """Run the official test command and parse its output. Reinstall the project first if `diff` calls for that."""
         install_failed = await self._install_if_needed(box, diff)
         command = self.instance.test_command(tests)
@@ -147,7 +149,7 @@ class Repository:
         return shortened(run.output, 2000) or "Nothing."
 
     async def _run(self, box: Workspace, script: str, seconds: int) -> RunEvidence:
-        return await commands.timed(box, ["bash", "-c", f"exec 2>&1{_ACTIVATE}{script}"], seconds)
+        return await commands.run_with_timeout(box, ["bash", "-c", f"exec 2>&1{_ACTIVATE}{script}"], seconds)
 
 
 def needs_install(install: str, diff: str) -> bool:

@@ -31,7 +31,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.inotify_add_watch.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_uint32]
 
 
-class Watch:
+class ReadWatch:
     """This detects which files are read. The kernel notes only the first read of each, so readers are not slowed."""
 
     def __init__(self, places: list[str]) -> None:
@@ -59,7 +59,7 @@ class Watch:
         return [number for number, watch in enumerate(self._watches) if watch in read]
 
 
-_watches: dict[str, Watch] = {}
+_watches: dict[str, ReadWatch] = {}
 
 
 def survey(
@@ -96,7 +96,7 @@ def watch(service: str, paths: list[str]) -> None:
     if len(paths) > _MANY_WATCHES:
         for name in ("max_user_watches", "max_queued_events"):
             Path("/proc/sys/fs/inotify", name).write_text(str(1 << 20))
-    _watches[service] = Watch([tree.root + tree.resolve(path) for path in paths])
+    _watches[service] = ReadWatch([tree.root + tree.resolve(path) for path in paths])
 
 
 def watched(service: str) -> tuple[dict[str, Any], bytes]:

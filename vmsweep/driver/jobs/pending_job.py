@@ -1,0 +1,111 @@
+"""A job that has no id and no worker yet, and the grouping of such jobs by the images that they need."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from vmsweep.driver.jobs.scheduler import Group
+from vmsweep.driver.plan.cells import Cell
+from vmsweep.driver.plan.rows import Row
+from vmsweep.records.episode_ids import EpisodeKey
+from vmsweep.records.jobs import EpisodePayload, Job, JobResult, Payload
+from vmsweep.records.sandbox.stack import Stack
+
+MAX_ATTEMPTS = 3  # One run of a sweep tries a job this often.
+MAX_LOSSES = 10  # An attempt that was lost with its node or with other jobs counts against this higher limit instead.
+
+
+@dataclass(frozen=True, slots=True)
+class PendingJob:
+    cell: Cell
+    row: Row
+    epoch: int
+    stack: Stack | None
+    payload: Payload = field(default_factory=EpisodePayload)
+    failures: int = 0
+    losses: int = 0
+    alone: bool = False
+    """The job needs a worker of its own, because it may have crashed a shared one."""
+    avoid: tuple[str, ...] = ()
+    """The job has failed on these nodes."""
+
+    @property
+    def key(self) -> EpisodeKey:
+        return self.cell.key(self.row, self.epoch)
+
+    @property
+    def title(self) -> str:
+        """Name the job's cell and sample for a message."""
+        return f"{self.cell.title}, sample {self.row.sample.id}"
+
+    # The scheduler reads the next four properties. Its protocol `Needs` explains them.
+
+    @property
+    def snapshot(self) -> str | None:
+        return self.row.stack
+
+    @property
+    def lane(self) -> str:
+        return self.cell.id
+
+    @property
+    def memory_mib(self) -> int:
+        return self.stack.size.memory_mib if self.stack else 0
+
+    @property
+    def vms(self) -> int:
+        return self.cell.vms if self.payload.runs_agent else 1
+
+    def retry_after(self, failed: JobResult) -> "PendingJob | None":
+        """Return the next attempt at this job, or None if its attempts are used up."""
+        if failed.blameless:
+            following = replace(self, losses=self.losses + 1)
+        else:
+            following = replace(self, failures=self.failures + 1)
+        return following if following.failures < MAX_ATTEMPTS and following.losses < MAX_LOSSES else None
+
+    def job(self, id: int) -> Job:
+        """Return the job as a worker gets it."""
+        return Job(id, self.cell.id, self.cell.spec, self.row.sample, self.epoch, self.stack, self.payload)
+
+
+Peers = list[tuple[Cell, Row]]
+"""These rows run close together: one sample in every cell of its task, and the sample at that place in other tasks."""
+Backlog = dict[Group[PendingJob], Iterator[PendingJob]]
+"""Each group comes with the iterator of its jobs. Only the dispatcher advances one, since that may write."""
+
+
+def peers_in_order(cells: Sequence[Cell]) -> list[Peers]:
+    """Align the cells' rows by their ids, since a split may lack a row or have its rows in another order."""
+    places: dict[str, dict[str, int]] = defaultdict(dict)
+    found: dict[int, Peers] = defaultdict(list)
+    for cell in cells:
+        known = places[cell.spec.task]
+        for row in cell.rows:
+            found[known.setdefault(str(row.sample.id), len(known))].append((cell, row))
+    return list(found.values())
+
+
+def grouped(
+    work: Iterable[tuple[Peers, int]], stacks: Mapping[str, Stack], jobs: Callable[[Peers], Iterator[PendingJob]]
+) -> Backlog:
+    """Group the work by the images that it needs. `work` pairs each set of peers with its number of jobs."""
+    # An image that is not pinned yet goes by its name.
+    digests = {
+        key: [stack.images[name].digest if name in stack.images else name for name in stack.image_names]
+        for key, stack in stacks.items()
+    }
+    members: dict[frozenset[str], list[Peers]] = defaultdict(list)
+    sizes: Counter[frozenset[str]] = Counter()
+    for peers, size in work:
+        if size:
+            images = frozenset(digest for _, row in peers for digest in digests.get(row.stack or "", ()))
+            members[images].append(peers)
+            sizes[images] += size
+
+    backlog: Backlog = {}
+    for images, own in members.items():
+        keys = frozenset(row.stack for peers in own for _, row in peers if row.stack and row.stack in stacks)
+        backlog[Group(images, sizes[images], stacks=keys)] = itertools.chain.from_iterable(map(jobs, own))
+    return backlog

@@ -1,0 +1,181 @@
+"""Make one cell of a loaded task: its log's header, its identity and its rows."""
+
+import copy
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import inspect_ai
+from inspect_ai import Epochs, Task, task_with
+from inspect_ai.log import EvalLog
+from inspect_ai.model import GenerateConfig
+
+from vmsweep.common import paths
+from vmsweep.common.errors import InputError, is_our_bug
+from vmsweep.compose.stacks import StackReader
+from vmsweep.contracts.grader import GradedTask
+from vmsweep.driver.plan import identity, named_files, task_refs
+from vmsweep.driver.plan.cells import Cell
+from vmsweep.driver.plan.identity import Identity, as_json
+from vmsweep.driver.plan.row_hashes import RowHasher
+from vmsweep.driver.plan.rows import RowSource, as_vm
+from vmsweep.driver.settings.sweep_settings import Sweep, SweepTask
+from vmsweep.inspect_api import base_urls, inspect_private, loading
+from vmsweep.records.jobs import CellSpec
+from vmsweep.records.sandbox.stack import Stack
+from vmsweep.tasks import catalog
+
+
+class CellMaker:
+    """Makes the cells of one sweep, and collects the stacks that their rows need."""
+
+    def __init__(self, sweep: Sweep, reader: StackReader) -> None:
+        self.stacks: dict[str, Stack] = {}
+        self._sweep = sweep
+        self._reader = reader
+        self._services: dict[tuple[str, str], str | None] = {}
+
+    def make(self, choices: SweepTask, spec: CellSpec, task: Task, label: str, defaults: dict[str, object]) -> Cell:
+        """Make a cell that has no id yet. `defaults` are the defaults of the task's parameters."""
+        if (spec.task, spec.model) not in self._services:
+            self._services[spec.task, spec.model] = _service(spec, task)
+        own_config = as_json(task.config)
+        self._apply_settings(task, choices, spec)
+        header = _header(task, choices)  # This also gives ids to the samples that have none.
+        cell_identity, hasher = _identify(task, spec, header, defaults)
+        cell_identity = replace(cell_identity, task_config=own_config, service=self._services[spec.task, spec.model])
+
+        sample_ids = list(choices.sample_ids) or None
+        source = RowSource(task, spec, choices.row_limit, sample_ids, hasher, self._reader, self.stacks)
+        rows = source.rows(source.chosen())
+        if not rows:
+            raise InputError(f"--limit selects none of the {len(task.dataset)} samples of {spec.task}.")
+        return Cell(
+            id="",
+            identity=cell_identity,
+            label=label,
+            spec=spec,
+            task=task,
+            grader=task.grader if isinstance(task, GradedTask) else None,
+            header=header,
+            rows=rows,
+            epochs=task.epochs or 1,
+            source=source,
+            exporter=task.exporter if isinstance(task, GradedTask) else None,
+        )
+
+    def _apply_settings(self, task: Task, choices: SweepTask, spec: CellSpec) -> None:
+        """Change the task in place, so that the header which Inspect makes of it shows the sweep's settings."""
+        if task.sample_source or task.early_stopping:
+            raise InputError(
+                f"The task {spec.task} chooses its samples while it runs, and a sweep fixes them first. "
+                "Give it a plain data set and no early stopping."
+            )
+        task.config = task.config.merge(GenerateConfig(**spec.generate_args))
+        if isinstance(task, GradedTask):
+            task_with(task, scorer=task.grader.scorers())
+        task.epochs = choices.epochs or task.epochs or 1
+        if self._sweep.epochs_reducer:
+            try:
+                task.epochs_reducer = Epochs(task.epochs, list(self._sweep.epochs_reducer)).reducer
+            except (LookupError, ValueError) as error:
+                raise InputError(f"--epochs-reducer is wrong: {error}. Try mean, median, max or pass_at_2.") from None
+        task.sandbox = as_vm(task.sandbox, spec)
+
+
+def _identify(task: Task, spec: CellSpec, header: EvalLog, defaults: dict[str, object]) -> tuple[Identity, RowHasher]:
+    """Return a cell's identity, and the hasher for its rows. Both depend on the files that the settings name."""
+    # Parameters that are at their defaults are left out, so that a new parameter leaves old cells as they are.
+    params = {name: value for name, value in spec.params.items() if name not in defaults or value != defaults[name]}
+    row_parameters = catalog.rules_for(spec.task).row_parameters
+    logged_config = as_json(header.plan)["config"]
+    given = {
+        "task": task_refs.short_name(spec.task),
+        "model": spec.model,
+        # The next three are taken from the log's header, in which Inspect has redacted the keys.
+        "model_args": header.eval.model_args,
+        "model_base_url": header.eval.model_base_url,
+        "generate_args": {name: logged_config.get(name) for name in spec.generate_args},
+        "params": {name: value for name, value in params.items() if name not in row_parameters},
+        "network": spec.network,
+    }
+    plain_defaults = as_json(
+        {name: value for name, value in defaults.items() if _is_data(value) and name not in row_parameters}
+    )
+
+    # Inspect calls a task's function in the task's own folder, so a relative path among its parameters starts there.
+    task_folder = Path(inspect_private.task_run_dir(task))
+    folders = [task_folder, Path.cwd()]
+    files = named_files.find([given["params"], given["model_args"]], folders)
+    given_roots = {file.path for file in files.values()} | {text for text in files if text.startswith("~")}
+    default_files = named_files.find(plain_defaults, folders)
+    left_out = named_files.texts([value for name, value in plain_defaults.items() if name not in params])
+    used_defaults = {text: default_files[text] for text in left_out if text in default_files}
+    files |= used_defaults
+    files |= named_files.find(identity.behaviour(header, with_scorers=not isinstance(task, GradedTask)), folders)
+    if task_refs.file_of(spec.task):
+        files |= named_files.find(spec.task, [Path.cwd()])
+
+    found = Identity(as_json(given), files, defaults=plain_defaults, default_files=default_files)
+    default_roots = {file.path for file in used_defaults.values()}
+    return found, _hasher(task_folder, given_roots, default_roots, found.respelt_defaults())
+
+
+def _service(spec: CellSpec, task: Task) -> str | None:
+    """Hash the base URL that the workers will call, if the model has one."""
+    model = task.model
+    if not model or not base_urls.in_use(model):
+        return None
+    if model is loading.make_model(spec):  # Inspect may have kept it from before the environment changed
+        model = loading.make_model(spec, memoize=False)
+    return base_urls.digest(base_urls.in_use(model))
+
+
+def _is_data(value: object) -> bool:
+    """Tell whether a default is a value that could be typed as a parameter."""
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | int | float | Path | None)
+
+
+def _hasher(folder: Path, given_roots: set[str], default_roots: set[str], respelt: dict[str, str]) -> RowHasher:
+    """Make a cell's hasher from the paths that its given settings name, and those that its defaults in use name.
+
+    `respelt` maps each given path that stands for a default to that default's path.
+    """
+
+    def roots(named: set[str]) -> list[str]:
+        usual = (folder, Path(__file__).parents[2], paths.clients_cache(), Path.cwd())
+        return [*sorted(named, key=len, reverse=True), *map(str, usual)]
+
+    # A path in a row is hashed from a root, so its hash depends on whether a default file was given or left out.
+    spelt_out = [{root} for root in sorted(default_roots)]
+    if len(default_roots) > 1:
+        spelt_out.append(default_roots)
+    others = [RowHasher(folder, roots(given_roots | more)) for more in spelt_out]
+    if respelt:
+        others.append(RowHasher(folder, roots(given_roots - respelt.keys()), aliases=respelt))
+    return RowHasher(folder, roots(given_roots), others=others)
+
+
+def _header(task: Task, choices: SweepTask) -> EvalLog:
+    """A log with no samples, as Inspect itself would begin it."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            (log,) = inspect_ai.eval(
+                copy.copy(task),
+                model=task.model,
+                limit=choices.row_limit,
+                sample_id=list(choices.sample_ids) or None,
+                run_samples=False,
+                log_dir=folder,
+                log_format="eval",
+                display="none",
+                ctl_server=False,
+                debug_errors=True,
+            )
+        except Exception as error:
+            if is_our_bug(error):
+                raise
+            raise InputError(f"The task {task.name} cannot run: {loading.describe(error)}") from None
+    return log

@@ -1,0 +1,36 @@
+"""Describe how a setting is typed on the command line and in a sweep file."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Put one of these in a field's `Annotated[...]` to give the field a flag."""
+
+    help: str
+    metavar: str | None = None
+    flags: tuple[str, ...] = ()
+    """These are the flag's names. By default the field `max_connections` gets `--max-connections`."""
+    commands: tuple[str, ...] = ("run",)
+    """These commands have the flag."""
+    repeats: bool = False
+    """The flag may be given several times, so its value is a tuple of texts."""
+    parse: Callable[[Any], Any] | None = None
+    """This turns the flag's value into the field's. Numbers need no parser, since the field's type converts them."""
+    blank_means: str | None = None
+    """If a forgotten value in a sweep file could cost money, this says what no value means, and a blank is refused."""
+    refuses_off: bool = False
+    """In a sweep file, an unquoted `off` or `no` is refused, so that it is not taken for the name of a host."""
+
+
+def declared(model: type) -> dict[str, Setting]:
+    """Return the declaration of each of a data class's fields that has one, by the field's name."""
+    return {
+        field.name: note
+        for field in dataclasses.fields(model)
+        for note in getattr(field.type, "__metadata__", ())
+        if isinstance(note, Setting)
+    }

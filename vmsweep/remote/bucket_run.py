@@ -1,0 +1,30 @@
+"""Carry out an operation whose folder is kept in S3, on this machine or on a cluster's head."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+
+from vmsweep.driver.dispatch.pool_session import ConnectToRay
+from vmsweep.driver.folder.run_pointer import Outcome
+from vmsweep.driver.operations.carry_out import carry_out
+from vmsweep.driver.operations.operation import Planned
+from vmsweep.driver.progress import Watcher
+from vmsweep.records.nodes import RayCluster
+from vmsweep.remote import buckets
+
+
+def run(planned: Planned, connect: ConnectToRay, watcher: Watcher) -> Outcome:
+    """Hold the bucket's lease and copy the folder to it meanwhile. The run stops if another driver takes the lease."""
+    assert planned.bucket
+    halt = threading.Event()
+
+    @contextlib.contextmanager
+    def connect_with_halt() -> Iterator[RayCluster]:
+        with connect() as cluster:
+            yield replace(cluster, halt=halt)
+
+    with buckets.keeping(planned.bucket, planned.folder, watcher.note, halt) as problems:
+        outcome = carry_out(planned.operation, planned.plan, planned.folder, connect_with_halt, watcher)
+    outcome.unkept = problems[0] if problems else None
+    return outcome

@@ -1,0 +1,119 @@
+"""Say, for each kind of job, which Inspect task a worker runs and what it sends back."""
+
+import copy
+import functools
+from collections.abc import Sequence
+
+from inspect_ai import Task, task_with
+from inspect_ai.dataset import Sample
+from inspect_ai.log import EvalSample
+from inspect_ai.scorer import Score, Scorer, Target
+from inspect_ai.solver import Generate, Solver, TaskState, chain, solver
+from inspect_ai.util import SandboxUnavailableError
+
+from vmsweep.contracts.grader import GradedTask
+from vmsweep.contracts.workspace import setting_up
+from vmsweep.inspect_api import inspect_private, loading
+from vmsweep.records.jobs import CellSpec, CheckPayload, EpisodePayload, GradePayload, Job, ScorePayload
+from vmsweep.records.sandbox.sample_record import STORE_KEY, sandbox_record
+from vmsweep.workers.context import live_events
+from vmsweep.workers.context.job_context import JobContext
+from vmsweep.workers.jobs import blame, score_job
+from vmsweep.workers.jobs.feeds import Feed
+
+
+class JobHandler:
+    """This handler runs the cell's own task, as an episode does. The other handlers override what differs."""
+
+    def load(self, spec: CellSpec) -> Task:
+        """Load a cell's task. A worker does that once for each cell."""
+        return loading.make_task(spec)
+
+    def task(self, loaded: Task, feed: Feed) -> Task:
+        """Return the task that Inspect is to run, which takes its samples from `feed`."""
+        fed = task_with(copy.copy(loaded), dataset=feed)
+        # Each sample brings its own sandbox, and the driver reduces the epochs.
+        fed.sandbox = fed.epochs = fed.epochs_reducer = None
+        if loaded.setup:
+            fed.setup = task_setup(loaded.setup if isinstance(loaded.setup, Solver) else chain(list(loaded.setup)))
+        if loaded.scorer:
+            fed.scorer = [_surviving_a_broken_sandbox(each) for each in loaded.scorer]
+        return fed
+
+    def sample(self, job: Job) -> Sample:
+        """Return the sample that Inspect is to run for the job."""
+        return job.sample
+
+    def finish(self, context: JobContext, loaded: Task, sample: EvalSample) -> None:
+        """Complete the job's result from the sample that Inspect has run."""
+        job, result, record = context.job, context.result, sandbox_record(sample)
+        result.tokens_input, result.tokens_output = live_events.tokens(sample.model_usage)
+        has_steps = job.payload.runs_agent and isinstance(loaded.solver, Sequence) and len(loaded.solver) > 1
+        result.status, result.cause = blame.attempt_status(sample, record, has_steps)
+        if record:
+            record.broke = result.cause if result.status == "done" else None
+            sample.store[STORE_KEY] = record.model_dump()
+        sample.sandbox = self.sample(job).sandbox
+        result.sample = inspect_private.pack(sample)
+        result.scores = {name: score.value for name, score in (sample.scores or {}).items()}
+
+
+class GraderHandler(JobHandler):
+    """Runs the solver of the task's grader, with no model, for a grade job or a row's check."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def task(self, loaded: Task, feed: Feed) -> Task:
+        assert isinstance(loaded, GradedTask)
+        return Task(dataset=feed, solver=loaded.grader.solver(), model="none", name=self._name)
+
+    def sample(self, job: Job) -> Sample:
+        assert isinstance(job.payload, GradePayload | CheckPayload)
+        return job.payload.sample.model_copy(update={"id": job.id})
+
+
+class ScoreHandler(JobHandler):
+    """Runs an added scorer on a stored episode."""
+
+    def load(self, spec: CellSpec) -> Task:
+        return loading.scoring_task(spec, score_job.solver_for(loading.make_scorer(spec)))
+
+    def sample(self, job: Job) -> Sample:
+        return Sample("Score.", id=job.id)
+
+    def finish(self, context: JobContext, loaded: Task, sample: EvalSample) -> None:
+        score_job.finish(context.result, sample)
+
+
+HANDLERS: dict[str, JobHandler] = {
+    EpisodePayload.kind: JobHandler(),
+    GradePayload.kind: GraderHandler(GradePayload.kind),
+    CheckPayload.kind: GraderHandler(CheckPayload.kind),
+    ScorePayload.kind: ScoreHandler(),
+}
+
+
+def _surviving_a_broken_sandbox(scorer: Scorer) -> Scorer:
+    """Inspect stops at the first scorer that raises. Let the later ones run, since they may not need the sandbox."""
+
+    @functools.wraps(scorer)  # this also copies what Inspect's registry knows of the scorer
+    async def score(state: TaskState, target: Target) -> Score | None:
+        try:
+            return await scorer(state, target)
+        except SandboxUnavailableError:
+            record: dict[str, object] = state.store.get(STORE_KEY, {})
+            if record.get("broke"):
+                return None
+            raise
+
+    return score
+
+
+@solver
+def task_setup(steps: Solver) -> Solver:
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        with setting_up():
+            return await steps(state, generate)
+
+    return solve
