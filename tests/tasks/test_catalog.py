@@ -2,51 +2,22 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.support.common import results, vmsweep, write
+from tests.support.paths import REPOSITORY
 from tests.support.planning import fit, sweep_of
 from vmsweep.common.errors import InputError
 from vmsweep.driver.plan.planner import make_plan
 
-BENCHMARK = """
-    from dataclasses import dataclass
-
-    from inspect_ai import task
-    from inspect_ai.dataset import Sample
-    from inspect_ai.scorer import Score, accuracy, scorer
-
-    from vmsweep.contracts.benchmark import Benchmark
-    from vmsweep.contracts.grader import GradedTask, Grader
-    from vmsweep.tasks.grading import scorers
-
-    @scorer(metrics=[accuracy()])
-    def long_enough():
-        async def score(state, target):
-            return None
-
-        return score
-
-    @dataclass(frozen=True)
-    class LengthGrader(Grader):
-        shortest: int
-
-        def scorers(self):
-            return [long_enough(), scorers.outcome()]
-
-        def verdict(self, episode, grades):
-            passed = len(episode.output.completion) >= self.shortest
-            return {"long_enough": Score(value=int(passed)), "outcome": Score(value="solved" if passed else "failed")}
-
-    @task
-    def essays(shortest: int = 1, topics: str = "ab"):
-        return GradedTask(LengthGrader(shortest), dataset=[Sample(f"Write on {each}.", id=each) for each in topics])
-
-    BENCHMARK = Benchmark(name="essays", task=essays, grader=LengthGrader, row_parameters=("topics",))
-"""
+_GUIDE = (REPOSITORY / "CONTRIBUTING.md").read_text()
+BENCHMARK = re.search(r"```python\n(   from dataclasses.*?)   ```", _GUIDE, re.DOTALL)[1]
+    r"```python\n(   from dataclasses.*?)   ```", (REPOSITORY / "CONTRIBUTING.md").read_text(), re.DOTALL
+)[1]
 ANYBODYS = """
     from inspect_ai import Task, task
     from inspect_ai.dataset import Sample

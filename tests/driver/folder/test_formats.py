@@ -1,6 +1,7 @@
 """A folder that any release stored must open in this one.
 
-Release 0.1.0 wrote the folders in tests/support/stored. Never change one of them: add another.
+Release 0.1.0 wrote the folders in tests/support/stored. Only their report.html is left out, for its size.
+Never change one of them: add another.
 """
 
 import json
@@ -68,6 +69,7 @@ def test_format_1_asks_for_the_network_that_a_users_parameter_opened_and_runs_no
     shutil.copytree(STORED / "format-1", ".", dirs_exist_ok=True)
     (stored,) = results("networked")
     if out is None:
+        Path("runs").mkdir()
         shutil.move("networked", "runs/chosen-12345678")
     asked = "tasks.py@chosen", ["scripted/honest"], {"allow_internet": True}
     with pytest.raises(InputError, match="add --network public"):
