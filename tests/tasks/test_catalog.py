@@ -16,8 +16,6 @@ from vmsweep.driver.plan.planner import make_plan
 
 _GUIDE = (REPOSITORY / "CONTRIBUTING.md").read_text()
 BENCHMARK = re.search(r"```python\n(   from dataclasses.*?)   ```", _GUIDE, re.DOTALL)[1]
-    r"```python\n(   from dataclasses.*?)   ```", (REPOSITORY / "CONTRIBUTING.md").read_text(), re.DOTALL
-)[1]
 ANYBODYS = """
     from inspect_ai import Task, task
     from inspect_ai.dataset import Sample
