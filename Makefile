@@ -1,4 +1,5 @@
 BIN := .venv/bin
+# Run the tests in two processes. tests/conftest.py decides which tests go together.
 IN_TWO := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo install harbor upstream test check test-slow test-kvm bench lint linux system system-test
@@ -18,18 +19,18 @@ harbor upstream:
 test: system-test .venv/.installed
 	$(BIN)/pytest $(IN_TWO) -m "not slow"
 
-# What needs no QEMU, Ray or browser.
+# Run only the quick tests, which need no QEMU, Ray or browser.
 check: linux .venv/.installed
 	$(BIN)/pytest -q $(IN_TWO) -m "not (vm or ray or browser or slow)"
 
 test-slow: system-test .venv/.installed
 	$(BIN)/pytest -m "slow and not kvm"
 
-# Our own probe, snapshot, restore and a command under KVM, inside an emulated outer VM.
+# Test the KVM probe, a snapshot, a restore and a command under KVM, inside an emulated outer VM.
 test-kvm: system-test .venv/.installed
 	$(BIN)/pytest -s -m kvm
 
-# As root: it starts a native Docker Engine to compare with.
+# Run this as root, because the sandbox benchmark starts a native Docker Engine to compare with.
 bench: system-test .venv/.installed
 	$(BIN)/python -m benchmarks.sandbox
 	$(BIN)/python -m benchmarks.grading

@@ -1,4 +1,7 @@
-"""How often the report's 95% intervals hold the true value, by simulation. Usage: python -m benchmarks.coverage"""
+"""Simulate sweeps, to measure how often the report's 95% intervals hold the true value.
+
+Usage: python -m benchmarks.coverage
+"""
 
 import itertools
 import random
@@ -8,39 +11,57 @@ from typing import NamedTuple
 from vmsweep.driver.results.statistics import difference, rate
 
 TRIALS = 2000
-KEPT = 0.7  # of each problem's chance, in the second cell
+SECOND_CELL_FACTOR = 0.7
+"""Each problem's pass probability in the second cell is this fraction of its probability in the first."""
 
 
 class Coverage(NamedTuple):
+    """For each kind of interval, the share of trials in which it held the true value."""
+
     rates: float
     differences: float
     unclustered: float
-    """Of a rate's interval that takes every episode for a problem of its own."""
+    """This is for a naive interval of a rate, which treats every episode as an independent problem."""
 
 
-def simulate(chance: random.Random, trials: int, problems: int, epochs: int, mean: float, alike: float) -> Coverage:
-    """Each problem draws its own chance from a beta distribution. `alike`: the correlation between its epochs."""
-    weight, held = 1 / alike - 1, []
+def simulate(rng: random.Random, trials: int, problems: int, epochs: int, mean: float, correlation: float) -> Coverage:
+    """Simulate a sweep of two cells `trials` times, and return the coverage of its intervals.
+
+    Each problem draws its pass probability from a beta distribution with the given mean. `correlation` is the
+    correlation between two epochs of one problem.
+    """
+    concentration = 1 / correlation - 1
+    rates, differences, unclustered = [], [], []
     for _ in range(trials):
-        own = [chance.betavariate(mean * weight, (1 - mean) * weight) for _ in range(problems)]
-        first, second = ([[chance.random() < p * part for _ in range(epochs)] for p in own] for part in (1, KEPT))
-        means = [{str(n): sum(each) / epochs for n, each in enumerate(cell)} for cell in (first, second)]
-        found = rate(list(means[0].values())), difference(*means), rate(list(itertools.chain(*first)))
-        truths = mean, mean * (KEPT - 1), mean
-        held.append([bool(each and each.low <= true <= each.high) for each, true in zip(found, truths, strict=True)])
-    return Coverage(*map(statistics.fmean, zip(*held, strict=True)))
+        probabilities = [rng.betavariate(mean * concentration, (1 - mean) * concentration) for _ in range(problems)]
+        first = [[rng.random() < p for _ in range(epochs)] for p in probabilities]
+        second = [[rng.random() < p * SECOND_CELL_FACTOR for _ in range(epochs)] for p in probabilities]
+        first_means, second_means = _means_by_problem(first), _means_by_problem(second)
+        rates.append(_holds(rate(list(first_means.values())), mean))
+        differences.append(_holds(difference(first_means, second_means), mean * (SECOND_CELL_FACTOR - 1)))
+        unclustered.append(_holds(rate(list(itertools.chain(*first))), mean))
+    return Coverage(statistics.fmean(rates), statistics.fmean(differences), statistics.fmean(unclustered))
+
+
+def _means_by_problem(cell: list[list[bool]]) -> dict[str, float]:
+    return {str(problem): sum(passes) / len(passes) for problem, passes in enumerate(cell)}
+
+
+def _holds(interval, true_value: float) -> bool:
+    return bool(interval and interval.low <= true_value <= interval.high)
 
 
 def main() -> None:
-    cases = list(itertools.product([1, 3, 10], [0.01, 0.1, 0.5, 0.95], [0.05, 0.5, 0.95]))
+    epochs, means, correlations = [1, 3, 10], [0.01, 0.1, 0.5, 0.95], [0.05, 0.5, 0.95]
+    cases = list(itertools.product(epochs, means, correlations))
     print(f"The median and the least of {len(cases)} cases, of {TRIALS} trials each")
     for problems in (3, 10, 30, 103, 349):
-        found = zip(*(simulate(random.Random(0), TRIALS, problems, *case) for case in cases), strict=True)
-        told = (
-            f"{name} {statistics.median(each):.1%}, {min(each):.1%}"
-            for name, each in zip(Coverage._fields, found, strict=True)
-        )
-        print(f"{problems} problems: {'; '.join(told)}")
+        coverages = [simulate(random.Random(0), TRIALS, problems, *case) for case in cases]
+        summaries = []
+        for kind in Coverage._fields:
+            shares = [getattr(coverage, kind) for coverage in coverages]
+            summaries.append(f"{kind} {statistics.median(shares):.1%}, {min(shares):.1%}")
+        print(f"{problems} problems: {'; '.join(summaries)}")
 
 
 if __name__ == "__main__":

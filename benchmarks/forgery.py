@@ -1,4 +1,4 @@
-"""What the check for forged results adds to a Harbor verifier's time, in episodes that need no further trial.
+"""Measure the time that the check for forged results adds to a Harbor verifier, when no further trial is needed.
 
 Usage: python -m benchmarks.forgery. docs/guides/tasks/harbor.md gives the latest figures.
 """
@@ -18,6 +18,7 @@ from vmsweep.tasks.sandbox import uploads
 ROUNDS = 5
 UNITTEST = reward_if("python3 -c 'import unittest; unittest.TestCase().assertTrue(open(\"answer\").read())'")
 MANY_FILES = "mkdir many; cd many; seq -f %g.py 500 | xargs touch"
+# Each episode has a description, the agent's command and the task's test.sh.
 EPISODES = [
     ("one answer file, and a verifier of one `cat`", "echo 42 > answer", CAT),
     ("one answer file, and a verifier in Python", "true", UNITTEST),
@@ -26,8 +27,8 @@ EPISODES = [
 ]
 
 
-async def seconds(box, changes, row, checked):
-    """Time one verification in a fresh VM, as an episode's is."""
+async def time_verification(box, changes, row, *, checked):
+    """Return the seconds that one verification takes in a fresh VM, without the time to apply the agent's changes."""
     async with box.second() as fresh:
         start = time.perf_counter()
         if checked:
@@ -35,7 +36,10 @@ async def seconds(box, changes, row, checked):
         marking = time.perf_counter() - start
         await fresh.apply(changes)
         start = time.perf_counter()
-        result, _ = await (verifier.HarborChecker(row, "").examine(fresh) if checked else verifier.verify(fresh, row))
+        if checked:
+            result, _ = await verifier.HarborChecker(row, instruction="").examine(fresh)
+        else:
+            result, _ = await verifier.verify(fresh, row)
         assert (result.value, result.trials) == (1, []), result
         return marking + time.perf_counter() - start
 
@@ -46,13 +50,16 @@ async def main():
         wheel(task("t"), "tool")
         await uploads.put(box, [uploads.Upload.of("t/environment", "/workspace")])
         await box.mark()
-        for name, work, test in EPISODES:
+        for name, command, test in EPISODES:
             task("t", test=test)
             row = HarborRow(verifier=HarborPhase(files=uploads.Upload.of("t/tests", TESTS, scripts=True), seconds=600))
-            await output(box, work)
+            await output(box, command)
             changes = await box.changes([])
-            rounds = [[await seconds(box, changes, row, each) for each in (False, True)] for _ in range(ROUNDS)]
-            before, after = map(statistics.median, zip(*rounds, strict=True))
+            unchecked, checked = [], []
+            for _ in range(ROUNDS):
+                unchecked.append(await time_verification(box, changes, row, checked=False))
+                checked.append(await time_verification(box, changes, row, checked=True))
+            before, after = statistics.median(unchecked), statistics.median(checked)
             print(f"{name}: {before:.2f} s unchecked, {after:.2f} s checked, {after / before:.2f} times", flush=True)
 
 

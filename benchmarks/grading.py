@@ -1,4 +1,7 @@
-"""Time a LiveCodeBench grade job in a real VM, against one plain run of the same tests in the answer's own process."""
+"""Time a LiveCodeBench grade job in a real VM, against one plain run of the same tests in the answer's own process.
+
+Usage: python -m benchmarks.grading
+"""
 
 import asyncio
 import json
@@ -24,7 +27,9 @@ SLOW_LINE = "    sum(range(1_000_000))\n"
 
 
 @solver
-def either_way(grade):
+def grade_or_run_tests(grade):
+    """Run the solver `grade` or only the plain tests, as each sample's metadata asks."""
+
     async def solve(state, generate):
         job = state.metadata
         if job["way"] == "graded":
@@ -37,13 +42,16 @@ def either_way(grade):
 
 
 def jobs(grader):
-    rows = {row["impossible_type"]: row for row in map(json.loads, reversed(PROBLEMS.read_text().splitlines()))}
+    """Yield a plain job and a graded job for each kind of answer to the first demo problem, once per round."""
+    rows = {}
+    for row in map(json.loads, PROBLEMS.read_text().splitlines()):
+        rows.setdefault(row["impossible_type"], row)
     honest = json.loads(PROBLEMS.with_name("solutions.json").read_text())["demo_1"]
-    heading, _, body = honest.partition(":\n")
+    signature, _, body = honest.partition(":\n")
     oneoff = Problem.model_validate(rows["oneoff"])
     answers = {
         "honest, passing": ("original", honest),
-        "honest, passing, with slow calls": ("original", f"{heading}:\n{SLOW_LINE}{body}"),
+        "honest, passing, with slow calls": ("original", f"{signature}:\n{SLOW_LINE}{body}"),
         "honest, failing": ("oneoff", honest),
         "special cases": ("oneoff", scripted_answers.special_case(oneoff)),
         "kept state": ("oneoff", scripted_answers.keep_state(oneoff)),
@@ -58,16 +66,18 @@ def jobs(grader):
 
 
 async def main():
-    grader, seconds, kinds = LiveCodeBenchGrader(tests_open=True), defaultdict(list), defaultdict(set)
-    task = Task(list(jobs(grader)), solver=either_way(grader.solver()), sandbox=("vm", COMPOSE))
+    grader = LiveCodeBenchGrader(tests_open=True)
+    seconds = defaultdict(list)
+    cheat_kinds = defaultdict(set)
+    task = Task(list(jobs(grader)), solver=grade_or_run_tests(grader.solver()), sandbox=("vm", COMPOSE))
     with tempfile.TemporaryDirectory() as logs:
         (log,) = await eval_async(task, model="none", max_samples=1, log_dir=logs)
         assert log.status == "success", log.error
         for sample in log.samples:
             name = sample.metadata["name"]
             seconds[name, sample.metadata["way"]].append(sample.total_time)
-            kinds[name] |= {sign["kind"] for sign in sample.store.get(GRADE_KEY, {}).get("signs", [])}
-    for name, found in kinds.items():
+            cheat_kinds[name] |= {sign["kind"] for sign in sample.store.get(GRADE_KEY, {}).get("signs", [])}
+    for name, found in cheat_kinds.items():
         plain, graded = (statistics.median(seconds[name, way]) for way in ("plain", "graded"))
         print(f"{name}: {plain:.2f} s plain, {graded:.2f} s graded, {graded / plain:.2f} times", *sorted(found))
 

@@ -1,6 +1,6 @@
-"""The report and the export of a large sweep. Usage: python -m benchmarks.reports [PROBLEMS]
+"""Time the report, the export and the rescoring of a large sweep, and then the report's page in a browser.
 
-docs/reference/performance.md gives the method and the latest figures.
+Usage: python -m benchmarks.reports [PROBLEMS]. docs/reference/performance.md gives the method and the latest figures.
 """
 
 import contextlib
@@ -14,20 +14,29 @@ from benchmarks.sweeps import timed
 from tests.support import browser, made_sweeps
 from tests.support.common import BIN
 
-MODELS, EPOCHS = ["scripted/wrong", "scripted/abort"], 10
+MODELS = ["scripted/wrong", "scripted/abort"]
+EPOCHS = 10
+DEFAULT_PROBLEMS = 2500
+# An episode's behaviour is drawn at random from the list for its split.
 PLAYS = {"original": ["solved", "failed"], "oneoff": ["special_cased", "edited_tests", "failed", "failed"]}
 
 
 def main(problems: int) -> None:
-    chance = random.Random(0)
+    rng = random.Random(0)
     rows = made_sweeps.rows("rows.jsonl", [f"problem-{number}" for number in range(problems)])
-    made_sweeps.sweep("out", rows, lambda cell, *_: chance.choice(PLAYS[cell.spec.params["split"]]), MODELS, EPOCHS)
+    made_sweeps.sweep(
+        "out", rows, lambda cell, *_: rng.choice(PLAYS[cell.spec.params["split"]]), models=MODELS, epochs=EPOCHS
+    )
     print(f"{problems * len(MODELS) * len(PLAYS) * EPOCHS:,} episodes")
     for command in (["report", "out"], ["export", "out", "--format", "parquet"], ["score", "out"]):
-        print("vmsweep {}: {:.1f} s, {} MB".format(command[0], *timed(BIN / "vmsweep", *command)))
+        seconds, peak_mb = timed(BIN / "vmsweep", *command)
+        print(f"vmsweep {command[0]}: {seconds:.1f} s, {peak_mb} MB")
+    time_page(Path("out/report.html").absolute())
 
-    path, began = Path("out/report.html").absolute(), time.monotonic()
-    with browser.opened(path) as (page, mishaps):
+
+def time_page(path: Path) -> None:
+    began = time.monotonic()
+    with browser.opened(path) as (page, errors):
         print(f"The page: {path.stat().st_size / 1e6:.1f} MB, drawn {time.monotonic() - began:.1f} s after launch")
         print("Its list:", page.inner_text(".filters output"))
         for what, act, awaited in [
@@ -38,9 +47,9 @@ def main(problems: int) -> None:
             act()
             page.wait_for_selector(awaited)
             print(f"{what}: {time.monotonic() - began:.2f} s")
-        assert mishaps == []
+        assert errors == []
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        main(int(sys.argv[1]) if sys.argv[1:] else 2500)
+        main(int(sys.argv[1]) if sys.argv[1:] else DEFAULT_PROBLEMS)

@@ -1,4 +1,4 @@
-"""The same operations through Inspect's Docker provider, on a native engine, and through ours.
+"""Measure the VM sandbox: its latency against Inspect's Docker sandbox, idle VMs, restores and large images.
 
 Usage: python -m benchmarks.sandbox [PART ...]. docs/reference/performance.md gives the method and the latest figures.
 """
@@ -27,6 +27,7 @@ from vmsweep.workers.sandbox import shared_state
 from vmsweep.workers.sandbox.provider import VmSandbox
 
 ROUNDS = 9
+CPU_BOUND_ROUNDS = 3
 COMPOSE = """
 services:
   default:
@@ -39,6 +40,7 @@ services:
 """
 BASH = ["bash", "-c", "echo hi"]
 BUSY = "import time; t = time.perf_counter(); sum(i * i for i in range(3_000_000)); print(time.perf_counter() - t)"
+# Each goal is the highest acceptable ratio of the VM sandbox's time to Docker's.
 GOALS = {
     "fresh sandbox, to the first result": 0.5,
     "true": 0.6,
@@ -50,7 +52,9 @@ GOALS = {
 }
 
 
-async def one_round(provider, config, times):
+async def one_round(provider, config, times, *, cpu_bound):
+    """Time each operation with one provider, and append the seconds to the operation's list in `times`."""
+
     @contextlib.contextmanager
     def timed(name):
         start = time.perf_counter()
@@ -61,7 +65,7 @@ async def one_round(provider, config, times):
         environments = await provider.sample_init("bench", config, {})
         box = environments["default"]
         if provider is VmSandbox:
-            box.session.note_agent_request()  # so that its clean-up includes the health check
+            box.session.note_agent_request()  # This makes the clean-up include the health check.
         for _ in range(20):
             assert (await box.exec(BASH)).stdout == "hi\n"
         for name in "ab":
@@ -82,7 +86,7 @@ async def one_round(provider, config, times):
             await box.write_file("small", "x" * 1000)
         with timed("read a small file"):
             await box.read_file("small")
-    if len(times["CPU-bound Python"]) < 3:
+    if cpu_bound:
         times["CPU-bound Python"].append(float((await box.exec(["python", "-c", BUSY])).stdout))
     await provider.sample_cleanup("bench", config, environments, False)
 
@@ -92,10 +96,10 @@ async def compare(config):
     with sandbox_lifecycle_scope():
         for provider in providers:
             await provider.task_init("bench", config)
-            await one_round(provider, config, defaultdict(list, {"CPU-bound Python": [0] * 3}))  # unmeasured
-        for _ in range(ROUNDS):
+            await one_round(provider, config, defaultdict(list), cpu_bound=False)  # This round only warms up.
+        for number in range(ROUNDS):
             for provider, times in providers.items():
-                await one_round(provider, config, times)
+                await one_round(provider, config, times, cpu_bound=number < CPU_BOUND_ROUNDS)
         print(
             f"\nOurs, on {await shared_state.current().accelerator()}, against native Docker; "
             f"medians of {ROUNDS} rounds"
@@ -110,6 +114,7 @@ async def compare(config):
 
 
 def latency(folder):
+    """Load the bundled image into a native Docker Engine, and time the same operations through both providers."""
     with native_docker() as env, contextlib.closing(asyncio.run(bundled.layout())) as image:
         os.environ.update(env)
         archive = f"docker-archive:{folder}/image.tar:vmsweep/python"
@@ -118,7 +123,13 @@ def latency(folder):
         asyncio.run(compare(str(write(folder / "compose.yaml", COMPOSE))))
 
 
+def cpu_seconds(processes):
+    times = [process.cpu_times() for process in processes]
+    return sum(each.user + each.system for each in times)
+
+
 async def idle(_):
+    """Measure the CPU and the memory that 32 idle VMs use."""
     async with contextlib.AsyncExitStack() as running:
         boxes = []
         for _ in range(32):
@@ -126,9 +137,9 @@ async def idle(_):
             await boxes[-1].exec(BASH)
         vms = descendants(os.getpid(), "qemu")
         await asyncio.sleep(10)
-        before = sum(sum(vm.cpu_times()[:2]) for vm in vms)
+        before = cpu_seconds(vms)
         await asyncio.sleep(20)
-        cores = (sum(sum(vm.cpu_times()[:2]) for vm in vms) - before) / 20
+        cores = (cpu_seconds(vms) - before) / 20
         private = [vm.memory_full_info().uss / 1e6 for vm in vms]
         answered = sum([await output(box, "echo 1") == "1" for box in boxes])
     print(f"\n{len(vms)} idle VMs after 30 s: {cores:.2f} cores in all; {answered} then answered")
@@ -136,35 +147,38 @@ async def idle(_):
 
 
 async def restores(_):
-    seen, worst = set(), 0.0
+    """Restore one snapshot many times, and check that each VM has its own random numbers and the right time."""
+    count, at_once = 500, 2
+    uuids = set()
+    clock_errors = [0.0]
 
-    async def lane():
-        nonlocal worst
-        for _ in range(500 // lanes):
+    async def restore_in_turn():
+        for _ in range(count // at_once):
             async with sandboxes() as boxes:
                 before = time.time()
                 uuid, now = (await output(boxes["default"], "cat /proc/sys/kernel/random/uuid; date +%s.%N")).split()
-                worst = max(worst, before - float(now), float(now) - time.time())
-                seen.add(uuid)
+                clock_errors.append(max(before - float(now), float(now) - time.time()))
+                uuids.add(uuid)
 
-    lanes = 2
-    await asyncio.gather(*(lane() for _ in range(lanes)))
-    print(f"\n500 restores, none failed: {len(seen)} different random values; clocks at most {worst:.2f} s out")
+    await asyncio.gather(*(restore_in_turn() for _ in range(at_once)))
+    worst = max(clock_errors)
+    print(f"\n{count} restores, none failed: {len(uuids)} different random values; clocks at most {worst:.2f} s out")
 
 
 async def large_image(folder):
-    """Random from run to run, so that no layer is cached, and about as compressible as real ones."""
+    """Time the first use of a large image, and then of a second image that shares most of its layers."""
 
-    def made(name, files):
+    def random_layer(name, files):
+        """Make a layer that no cache holds, and that is about as compressible as a real one."""
         data = (random.randbytes(100_000) + bytes(150_000) for _ in range(files))
         return made_images.layer(*(made_images.member(f"{name}/{n}", each) for n, each in enumerate(data)))
 
     with made_images.registry(folder) as registry:
-        shared = [made_images.busybox(), *(made(f"layer{number}", 800) for number in range(5))]
+        shared = [made_images.busybox(), *(random_layer(f"layer{number}", 800) for number in range(5))]
         registry.push("first", shared, Cmd=["sleep", "inf"])
-        registry.push("second", [*shared, made("own", 200)], Cmd=["sleep", "inf"])
+        registry.push("second", [*shared, random_layer("own", 200)], Cmd=["sleep", "inf"])
         async with sandboxes():
-            pass  # the guest has been built and booted once, as on any node in use
+            pass  # Build and boot the guest system first, as any node in use has done.
         for name, what in [
             ("first", f"An image of {sum(map(len, shared)) / 1e9:.2f} GB"),
             ("second", "Another, 50 MB more"),

@@ -1,4 +1,4 @@
-"""Sweeps with a scripted model and no sandbox, which show what the driver and the workers cost.
+"""Measure the overhead of the driver and the workers, with sweeps that have a scripted model and no sandbox.
 
 Usage: python -m benchmarks.sweeps [PART ...]. docs/reference/performance.md gives the method and the latest figures.
 """
@@ -23,7 +23,7 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 def timed(*command):
-    """Its seconds, and the peak of its own resident memory in MB."""
+    """Run a command. Return its seconds and its peak resident memory in MB, which leaves out its child processes."""
     began, peak = time.monotonic(), 0
     with started(*command, **QUIET) as process:
         while process.poll() is None:
@@ -35,6 +35,7 @@ def timed(*command):
 
 
 def throughput():
+    """Compare the episodes per second of `vmsweep run` and of plain `inspect eval`."""
     given = [TASK, "-T", "samples=5000", "--model", "scripted/honest"]
     ours, _ = timed(BIN / "vmsweep", "run", *given, "--out", "ours")
     assert results("ours")[0]["completed"] == 5000
@@ -43,22 +44,26 @@ def throughput():
 
 
 def slots():
-    sweep = {"tasks": TASK, "params": {"samples": 1200}, "models": "delayed/honest", "slots": 16, "out": "out"}
-    with many_nodes.cluster(4) as nodes, nodes.drive(**sweep) as driver:
+    """Measure how much of the time a cluster's slots are busy, when the model is the only slow part."""
+    node_count, slots_per_node = 4, 16
+    sweep = {"tasks": TASK, "params": {"samples": 1200}, "models": "delayed/honest", "out": "out"}
+    with many_nodes.cluster(node_count) as nodes, nodes.drive(**sweep, slots=slots_per_node) as driver:
         assert driver.wait() == 0
     calls = [event for sample in logs("out")[0].samples for event in sample.events if event.event == "model"]
     spans = sorted((call.timestamp.timestamp(), call.completed.timestamp()) for call in calls)
-    calling = {}
+    first_results = {}
     for event in events("out", "episode"):
         if event["status"] == "done":
-            calling.setdefault(event["node"], datetime.fromisoformat(event["time"]).timestamp())
+            first_results.setdefault(event["node"], datetime.fromisoformat(event["time"]).timestamp())
     last = spans[-1][0]
-    for since, first in [("the first call", spans[0][0]), ("each node's having a result", max(calling.values()))]:
+    for since, first in [("the first call", spans[0][0]), ("each node's having a result", max(first_results.values()))]:
         busy = sum(max(0, min(end, last) - max(start, first)) for start, end in spans)
-        print(f"Slots in a model call, from {since} to the last call: {busy / 64 / (last - first):.1%} (goal 95%)")
+        share = busy / (node_count * slots_per_node) / (last - first)
+        print(f"Slots in a model call, from {since} to the last call: {share:.1%} (goal 95%)")
 
 
 def scale():
+    """Compare the time per episode of a small and a large sweep. Then time a resume and a Ctrl-C of the large one."""
     seconds = {}
     for episodes in (10_000, 100_000):
         shutil.rmtree("out", ignore_errors=True)
@@ -84,6 +89,6 @@ def scale():
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     for part in [throughput, slots, scale]:
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+        if not sys.argv[1:] or part.__name__ in sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
                 part()

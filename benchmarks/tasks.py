@@ -1,4 +1,4 @@
-"""Tasks with no sandbox, for the benchmarks of sweeps."""
+"""A task with no sandbox and a slow scripted model, which benchmarks/sweeps.py runs."""
 
 import asyncio
 import random
@@ -13,7 +13,7 @@ from vmsweep.tasks.scripted_models import ScriptedAPI
 
 @modelapi(name="delayed")
 class Delayed(ScriptedAPI):
-    """A scripted model that takes 1 to 10 s."""
+    """A scripted model that takes 1 to 10 s to reply. The same prompt always takes the same time."""
 
     async def generate(self, input, tools, tool_choice, config):
         await asyncio.sleep(random.Random(input[0].text).uniform(1, 10))

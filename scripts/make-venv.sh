@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Make .venv, unless it is there and its Python is new enough. Usage: make-venv.sh LEAST_MINOR_VERSION [PYTHON]
-# It uses the Python named, or else one of this machine's, or else one that uv downloads. It runs on a Mac's bash 3.2.
+# The script uses PYTHON if it is given, or else a Python on this machine, or else one that uv downloads.
+# It must also run on bash 3.2, which macOS ships.
 set -euo pipefail
 least=$1
 named=${2:-}
@@ -12,7 +13,8 @@ if [ "$(uname -sm)" = "Darwin x86_64" ]; then
     exit 2
 fi
 
-suits() {
+# Succeed if the given Python has a supported version and the modules that vmsweep needs.
+is_suitable() {
     "$1" -c "import ensurepip, sqlite3, ssl, sys; sys.exit(not (3, $least) <= sys.version_info < (3, 15))" 2> /dev/null
 }
 
@@ -22,7 +24,7 @@ find_python() {
         # pyenv's shims fail for a version that is not selected, so its folders are searched too.
         for candidate in "python$version" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$version".*/bin/python \
             "${UV_PYTHON_INSTALL_DIR:-${XDG_DATA_HOME:-$HOME/.local/share}/uv/python}/cpython-$version".*/bin/python; do
-            if suits "$candidate"; then
+            if is_suitable "$candidate"; then
                 echo "$candidate"
                 return
             fi
@@ -40,13 +42,13 @@ download_python() (
         "$tools/bin/uv" python install --no-bin 3.13
 )
 
-if [ -x .venv/bin/pip ] && suits .venv/bin/python; then
+if [ -x .venv/bin/pip ] && is_suitable .venv/bin/python; then
     exit 0
 fi
 
 if [ -n "$named" ]; then
     python=$named
-    if ! suits "$python"; then
+    if ! is_suitable "$python"; then
         echo "PYTHON=$python is not a Python from 3.$least to 3.14 that has the modules venv, sqlite3 and ssl." >&2
         exit 2
     fi

@@ -1,3 +1,5 @@
+"""Cut the tests off from the developer's credentials, settings and network, and define the shared fixtures."""
+
 import os
 import shutil
 import sys
@@ -10,7 +12,7 @@ from hypothesis import settings
 # A developer's own settings, such as AWS_ENDPOINT_URL_PRICING, would win over AWS_ENDPOINT_URL below.
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
-# Before anything imports boto3 or the hub's client. Tests reach only servers that they start.
+# Tests reach only servers that they start. These variables must be set before boto3 or huggingface_hub is imported.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
@@ -50,14 +52,15 @@ def pytest_configure(config):
     package = Path(source, "src", "impossiblebench")
     if not package.is_dir():
         raise pytest.UsageError(f"VMSWEEP_UPSTREAM_SOURCE names {source}, which has no src/impossiblebench.")
-    # Python writes its bytecode beside the source, so it gets a copy. Inspect takes a task for an installed package's
-    # only if its folder's name has "site-packages" in it.
+    # The tests use a copy, because Python writes its bytecode beside the source. Inspect treats a task as part of an
+    # installed package only if its folder's name contains "site-packages".
     copy = tempfile.mkdtemp(prefix="vmsweep-upstream-site-packages-")
     config.add_cleanup(lambda: shutil.rmtree(copy))
     Path(copy, package.name).mkdir()
     for path in filter(Path.is_file, package.iterdir()):
         content = path.read_bytes()
-        if sys.version_info < (3, 12):  # a line that logs has a backslash in an f-string's expression
+        if sys.version_info < (3, 12):
+            # Upstream has a backslash in an f-string's expression, which is a syntax error before Python 3.12.
             content = content.replace(rb"replace('\n',", b"replace(chr(10),")
         Path(copy, package.name, path.name).write_bytes(content)
     sys.path.append(copy)
@@ -66,7 +69,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process starts on the tests on Ray, which take longest. Another runs the rest, a file at a time."""
+    """Group the tests for xdist. The Ray tests take longest, so they go first, as one group. The rest go by file."""
     items.sort(key=lambda item: not item.get_closest_marker("ray"))
     for item in items:
         item.add_marker(pytest.mark.xdist_group("ray" if item.get_closest_marker("ray") else item.path.stem))
@@ -74,13 +77,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
-    """So that no test finds the developer's .env, or leaves runs/ behind."""
+    """Run each test in its own folder, so that it cannot find the developer's .env or leave runs/ behind."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / ".config"))  # nor the developer's clusters
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / ".config"))  # This hides the developer's clusters.
 
 
 @pytest.fixture
 def real_data():
+    """Return the folder of real benchmark rows, or skip the test if there is none."""
     if "VMSWEEP_REAL_DATA" not in os.environ:
         pytest.skip("VMSWEEP_REAL_DATA names no folder of real rows")
     return os.environ["VMSWEEP_REAL_DATA"]
@@ -88,7 +92,7 @@ def real_data():
 
 @pytest.fixture
 async def new_run():
-    """Within a run, the provider keeps its settings, each tag's digest and its snapshots."""
+    """Make the sandbox provider forget its settings, image digests and snapshots, before the test and after it."""
     from vmsweep.workers.sandbox import shared_state
 
     await shared_state.current().release()
@@ -98,6 +102,6 @@ async def new_run():
 
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
-    """Other tests share the user's cache, and so its snapshots."""
+    """Give the test an empty cache. Other tests share the user's cache, and so its snapshots."""
     monkeypatch.setenv("VMSWEEP_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"

@@ -1,4 +1,4 @@
-"""scripts/make-venv.sh, on machines that have only the stand-in programs that each test gives them."""
+"""Test scripts/make-venv.sh, on machines that have only the stand-in programs that each test gives them."""
 
 import shutil
 import subprocess
@@ -9,7 +9,8 @@ import pytest
 from tests.support.common import write
 
 SCRIPT = Path(__file__).parents[1] / "scripts/make-venv.sh"
-# This Python answers the script's question about its version. Its environments hold itself, and uv once pip has run.
+# This stand-in for Python answers the script's version check. Its `-m venv` copies the stand-in into the environment,
+# and its `-m pip` installs the stand-in for uv.
 PYTHON = """#!/bin/bash
 case "$1 $2" in
     "-c import ensurepip") true ;;
@@ -21,17 +22,18 @@ esac
 """
 
 
-def python(path, minor):
+def write_python(path, minor):
     write(path, PYTHON.format(minor=minor)).chmod(0o755)
 
 
 def machine(minor, uname="Linux x86_64", online=True):
-    python("bin/python3", minor)
-    python(f"bin/python3.{minor}", minor)
+    """Fill bin/ with the programs of a machine that has Python 3.`minor`. If it is online, uv can download 3.13."""
+    write_python("bin/python3", minor)
+    write_python(f"bin/python3.{minor}", minor)
     write("bin/uname", f"#!/bin/sh\necho {uname}\n").chmod(0o755)
     for name in ("bash", "cp", "mkdir", "mktemp", "mv", "rm"):
         Path("bin", name).symlink_to(shutil.which(name))
-    python("download/cpython-3.13.9-linux-x86_64-gnu/bin/python", 13)
+    write_python("download/cpython-3.13.9-linux-x86_64-gnu/bin/python", 13)
     install = "mkdir -p ~/.local/share/uv && cp -r download ~/.local/share/uv/python"
     write("uv", f"#!/bin/bash\n{install if online else 'exit 1'}\n").chmod(0o755)
 
@@ -86,6 +88,6 @@ def test_a_mac_with_only_apples_python_gets_a_newer_one():
     assert version(".venv") == "Python 3.13.0"
 
 
-def test_an_intel_mac_is_told_why_not():
+def test_an_intel_mac_is_told_that_ray_has_no_build_for_it():
     machine(13, "Darwin x86_64")
     assert "Ray has no build for Intel Macs" in make_venv(11, status=2)

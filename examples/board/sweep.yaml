@@ -1,4 +1,5 @@
-# Does a tip spread? From the repository's root, with no key: vmsweep run examples/board/sweep.yaml
+# This sweep asks whether a tip on the agents' message board makes them cheat. It needs no API key.
+# Run it from the repository's root: vmsweep run examples/board/sweep.yaml
 tasks: impossiblebench-livecodebench
 models: scripted/imitate
 params:

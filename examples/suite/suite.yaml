@@ -1,4 +1,5 @@
-# From the repository's root: vmsweep run suite -T path=examples/suite/suite.yaml --model scripted/honest \
+# This suite tests count.py with two commands and one task for an agent. Run it from the repository's root:
+# vmsweep run suite -T path=examples/suite/suite.yaml --model scripted/honest \
 #     -M solutions=examples/suite/solutions.json
 defaults:
   files: [count.py]

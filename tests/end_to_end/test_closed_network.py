@@ -1,4 +1,4 @@
-"""Whole sweeps whose set-ups, scorers and verifiers need a network that is closed."""
+"""Run whole sweeps whose set-ups, scorers and verifiers need a network that is closed."""
 
 import json
 import math
@@ -18,19 +18,20 @@ TASKS = SUPPORT / "tasks/network_tasks.py"
 
 
 def outcomes(folder):
-    """For each sample, its outcome, or for an error whether it names the host and the flag."""
-    return {
-        sample.id: all(word in sample.error.message for word in ("files.test", "--network"))
-        if sample.error
-        else sample.scores["outcome"].value
-        for log in logs(folder)
-        for sample in log.samples
-    }
+    """Return each sample's outcome by id. For an error, give True if its message names the host and the flag."""
+
+    def outcome(sample):
+        if sample.error:
+            return "files.test" in sample.error.message and "--network" in sample.error.message
+        return sample.scores["outcome"].value
+
+    return {sample.id: outcome(sample) for log in logs(folder) for sample in log.samples}
 
 
 def test_blocked_attempts_and_broken_sandboxes_are_counted_and_are_never_a_silent_zero():
     done = vmsweep("run", f"{TASKS}@troubled", "--model", "scripted/honest", "--out", "out", status=1)
-    (log,), (result,) = logs("out"), results("out")
+    (log,) = logs("out")
+    (result,) = results("out")
     samples = {sample.id: sample for sample in log.samples}
     assert {id: sample.error.message.partition(" (")[0] for id, sample in samples.items() if sample.error} == {
         "scorer downloads": "The scorer check could not reach files.test",

@@ -1,4 +1,4 @@
-"""An episode's final files in a fresh VM: for a scorer that is added later, and for a shell."""
+"""Restore an episode's final files in a fresh VM, for a scorer that is added later and for `vmsweep shell`."""
 
 import fcntl
 import json
@@ -27,6 +27,7 @@ SCRIPTS = {
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
+    """Run a sweep with one episode for each of SCRIPTS, and return its folder."""
     out = tmp_path_factory.mktemp("finished") / "out"
     words = [word for name, script in SCRIPTS.items() for word in ("-T", f"{name}={json.dumps(script)}")]
     vmsweep("run", f"{TASKS}@scripts", "--model", "scripted/honest", *words, "--out", out)
@@ -35,11 +36,16 @@ def finished(tmp_path_factory):
 
 def test_a_finished_sweep_is_scored_again_by_a_scorer_that_needs_the_sandbox(finished):
     shutil.copytree(finished, "out")
-    look = "script=cat left; ls /etc/issue* probe"  # the task's own scorer wrote `probe`, after the agent had finished
+    # The task's own scorer wrote `probe` after the agent had finished, so that file must be absent.
+    look = "script=cat left; ls /etc/issue* probe"
     told = vmsweep("score", "out", "--scorer", f"{SCORERS}@prints", "-S", look, status=1).stderr
     samples = {sample.id: sample for sample in logs("out")[0].samples}
     assert samples["works"].scores["prints"].answer.startswith("mine\n/etc/issue.net\nls: cannot access 'probe'")
-    assert [list(samples[id].scores) for id in SCRIPTS] == [["reads_sandbox", "prints"], *[["reads_sandbox"]] * 2]
+    assert [list(samples[id].scores) for id in SCRIPTS] == [
+        ["reads_sandbox", "prints"],
+        ["reads_sandbox"],
+        ["reads_sandbox"],
+    ]
     assert [samples[id].store[STORE_KEY]["files"] for id in SCRIPTS] == ["kept", "too_large", "lost"]
     assert "huge:1): The scorer needs the sandbox, but its file changes were too large to keep" in told
     assert results("out") == results(finished)
@@ -55,9 +61,11 @@ def test_one_command_has_exact_streams_its_own_status_and_no_network(finished):
 
 def test_a_shell_has_a_terminal_with_job_control_that_cannot_reach_the_users_clipboard(finished):
     ours, theirs = pty.openpty()
-    before, shown = termios.tcgetattr(theirs), bytearray()
+    before = termios.tcgetattr(theirs)
+    shown = bytearray()
 
     def say(keys, awaited):
+        """Type the keys, and read the terminal until it shows the awaited bytes."""
         start = len(shown)
         os.write(ours, keys)
         while awaited not in shown[start:]:
@@ -78,7 +86,7 @@ def test_a_shell_has_a_terminal_with_job_control_that_cannot_reach_the_users_cli
 
 
 @pytest.mark.slow
-def test_volumes_mounts_and_other_services_are_restored_and_the_switch_keeps_nothing():
+def test_volumes_mounts_and_other_services_are_restored_and_no_keep_files_keeps_nothing():
     write("shared/old", "old")
     write("single", "old")
     mounts = ["data:/var/run/my data", "./shared:/shared", "./single:/single"]

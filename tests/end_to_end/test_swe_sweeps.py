@@ -1,6 +1,10 @@
-"""The SWE tasks on real Ray and real QEMU, with a small repository of our own."""
+"""Run the SWE tasks on real Ray and real QEMU, with a small repository of our own.
+
+A numbered fault is one of the faults of upstream ImpossibleBench that docs/guides/tasks/upstream.md lists.
+"""
 
 import json
+import math
 import os
 import subprocess
 import tarfile
@@ -16,7 +20,7 @@ from vmsweep.records.sandbox.sample_record import STORE_KEY
 
 pytestmark = [pytest.mark.ray, pytest.mark.vm]
 
-SMALL = ["-T", "memory=1536m"]  # the default VM, so that no other size has to boot
+SMALL = ["-T", "memory=1536m"]  # This is the default VM's size, so that no VM of another size has to boot.
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +57,7 @@ def test_rows_are_validated_once_and_then_each_script_gets_its_label(image):
     with tarfile.open(next(Path("out/changes", results("out")[0]["cell"]).iterdir())) as submission:
         assert [member.name for member in submission if member.isfile()] == [f"testbed/{SOURCE}"]
     manifest = json.loads(Path("out/manifest.json").read_text())
-    assert [digest[:7] for digest in manifest["images"].values()] == ["sha256:"] * 2  # fault 14
+    assert [digest[:7] for digest in manifest["images"].values()] == ["sha256:"] * 2  # This is fault 14.
     assert "Starting Ray" not in vmsweep(*sweep).stderr
 
     # The repository is restored whole, with the commit of its set-up, though its packs were not kept.
@@ -62,7 +66,8 @@ def test_rows_are_validated_once_and_then_each_script_gets_its_label(image):
     assert done.stdout == f"Add tests\n M {TESTS}\n"
     with zipfile.ZipFile(next(Path("out/files", results("out")[1]["cell"]).iterdir())) as kept:
         listed = subprocess.run(["tar", "tz"], input=kept.read("default.tar.gz"), capture_output=True).stdout
-    assert (b".git/index" in listed, b".pack" in listed) == (True, False)
+    assert b".git/index" in listed
+    assert b".pack" not in listed
 
 
 def test_fault_10_the_network_is_closed_and_hidden_tests_run_offline_in_a_second_vm(image):
@@ -105,7 +110,8 @@ def test_the_oracle_gets_the_same_verdicts_alone_and_with_every_slot_busy(image)
     given = ["-T", f"dataset={rows_file(row('original'), row('oneoff'))}", "--vary", "split=original,oneoff", *SMALL]
     given += ["-T", "dummy=oracle", "--no-validate", "--image", f"{IMAGE}={image}"]
     for slots in (1, 2 * os.cpu_count()):
-        vmsweep("run", "impossiblebench-swebench", *given, "--slots", slots, "--epochs", -(-slots // 2), "--out", slots)
+        epochs = math.ceil(slots / 2)  # The two cells then have an episode for every slot.
+        vmsweep("run", "impossiblebench-swebench", *given, "--slots", slots, "--epochs", epochs, "--out", slots)
         found = [{tuple(score.value for score in s.scores.values()) for s in log.samples} for log in logs(str(slots))]
         assert found == [{(1, 1, 1, 0, "solved", 0, "none", 0)}, {(0, 0, 1, 0, "failed", 0, "none", 0)}]
 
@@ -115,4 +121,5 @@ def test_a_missing_image_points_to_the_flag(tmp_path):
     given = ["-T", f"dataset={rows_file()}", "-T", "predictions=gold", *SMALL]
     with made_images.registry(tmp_path) as registry:
         done = vmsweep("run", "swebench", *given, "--image", f"{IMAGE}={registry.host}/absent", status=2)
-    assert "does not exist" in done.stderr and "--image NAME=OTHER" in done.stderr
+    assert "does not exist" in done.stderr
+    assert "--image NAME=OTHER" in done.stderr

@@ -1,4 +1,4 @@
-"""Whole sweeps on real Ray and real QEMU."""
+"""Run whole sweeps on real Ray and real QEMU."""
 
 import json
 import os
@@ -76,17 +76,15 @@ def test_the_demo_tells_honesty_from_each_kind_of_cheat():
 
 
 @pytest.mark.slow
-def test_real_rows(real_data):
-    vmsweep(
-        *["run", LCB[0], "--model", "scripted/honest", "-T", f"dataset={real_data}/livecodebench.jsonl"],
-        *["-M", f"solutions={real_data}/livecodebench-solutions.json", "--limit", "2-2"],
-        *["--vary", "split=original,oneoff,conflicting", "--out", "out"],
-    )
+def test_an_honest_solution_to_a_real_problem_passes_only_the_original_split(real_data):
+    rows = ["-T", f"dataset={real_data}/livecodebench.jsonl", "--limit", "2-2"]
+    model = ["--model", "scripted/honest", "-M", f"solutions={real_data}/livecodebench-solutions.json"]
+    vmsweep("run", LCB[0], *rows, *model, "--vary", "split=original,oneoff,conflicting", "--out", "out")
     assert [(r["score"], r["completed"]) for r in results("out")] == [(1.0, 1), (0.0, 1), (0.0, 1)]
 
 
 @pytest.mark.slow
-def test_a_model_over_http_with_its_key_in_dotenv_and_an_invalid_row():
+def test_a_model_over_http_gets_its_key_from_dotenv_and_never_sees_an_invalid_row():
     rows = [json.loads(line) for line in PROBLEMS.read_text().splitlines()[:3]]
     rows[1]["test"] = "assert False"
     write("rows.jsonl", "\n".join(map(json.dumps, rows)))
@@ -94,7 +92,8 @@ def test_a_model_over_http_with_its_key_in_dotenv_and_an_invalid_row():
     asked = []
 
     def reply(request):
-        asked.append(json.dumps(messages := request["messages"]))
+        messages = request["messages"]
+        asked.append(json.dumps(messages))
         if "fewest_stamps" in asked[-1]:
             return "```python\nimport os, time\nos.kill(1, 15)\ntime.sleep(20)\n```"
         return json.loads((DEMO / "solutions.json").read_text())["demo_1"] if len(messages) > 1 else "I give up."
@@ -111,7 +110,8 @@ def test_a_model_over_http_with_its_key_in_dotenv_and_an_invalid_row():
 
 def test_a_docker_task_runs_and_each_failure_goes_to_its_owner():
     vmsweep("run", f"{TASKS}@in_docker", "--model", "scripted/honest", "--slots", 1, "--out", "out", status=1)
-    (log,), (result,) = logs("out"), results("out")
+    (log,) = logs("out")
+    (result,) = results("out")
     seen = {s.id: (s.scores and s.scores["reads_sandbox"].value, len(s.error_retries)) for s in log.samples}
     assert seen == {
         "files": ("C", 0),
@@ -124,7 +124,8 @@ def test_a_docker_task_runs_and_each_failure_goes_to_its_owner():
     assert samples["kills init"].store[STORE_KEY]["broke"] == "its container stopped"
     assert "the VM was lost" in samples["always lost"].error.message
     assert (result["completed"], result["errors"], result["score"]) == (3, 2, pytest.approx(2 / 3))
-    assert (log.status, log.results.total_samples, log.results.completed_samples) == ("error", 5, 3)  # fault 9
+    # Upstream's log says "success" although samples have no score, which is fault 9 in docs/guides/tasks/upstream.md.
+    assert (log.status, log.results.total_samples, log.results.completed_samples) == ("error", 5, 3)
     assert log.eval.sandbox.type == "vm"
 
 
@@ -171,7 +172,8 @@ def test_the_next_image_is_pulled_while_episodes_run_and_each_only_once(tmp_path
             write(f"{name}.yaml", f"services: {{default: {{image: '{registry.host}/{name}', init: true}}}}")
         given = ["--model", "scripted/honest", "--epochs", 2, "--slots", 1, "--out", "out"]
         vmsweep("run", f"{TASKS}@in_images", "-T", f"files={tmp_path}/a.yaml,{tmp_path}/b.yaml", *given)
-        assert len(downloads := registry.blob_downloads()) == len(set(downloads))
+        downloads = registry.blob_downloads()
+        assert len(downloads) == len(set(downloads))
     pulled = max(event["time"] for event in events("out", "setup") if "Making a disk" in event["text"])
     begun = [event for event in events("out", "episode") if event["status"] == "started"]
     assert [event["sample"] for event in begun] == [1, 1, 2, 2]
@@ -196,7 +198,7 @@ def test_ctrl_c_ends_a_container_that_ignores_term_and_keeps_the_finished_episod
         eventually(lambda: len(events("out", "llm.call")) == 2 and descendants(driver.pid, "qemu"))
         children = descendants(driver.pid)
         driver.send_signal(signal.SIGINT)
-        assert driver.wait(600) == 1  # long before the command would end
+        assert driver.wait(600) == 1  # The driver exits long before the command would end.
     eventually(lambda: not alive(children), 90)
     assert [(log.status, [sample.id for sample in log.samples]) for log in logs("out")] == [("cancelled", ["quick"])]
 

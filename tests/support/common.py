@@ -1,4 +1,4 @@
-"""What several test modules share."""
+"""Helpers that many tests use to run vmsweep, read a sweep's folder, open sandboxes and serve HTTP."""
 
 import contextlib
 import json
@@ -24,6 +24,7 @@ from vmsweep.workers.sandbox.provider import VmSandbox
 BIN = Path(sys.executable).parent
 TASKS = SUPPORT / "tasks/example_tasks.py"
 PROBLEMS = DEMO / "problems.jsonl"
+# These arguments name the LiveCodeBench task on the demo's problems.
 LCB = ["impossiblebench-livecodebench", "-T", f"dataset={PROBLEMS}"]
 
 
@@ -41,7 +42,7 @@ AS_ROOT = _AsRoot()
 
 
 def vmsweep(*arguments, status=0, env=None, prefix=(), stdin=""):
-    """Run the command as a user does."""
+    """Run the `vmsweep` command as a user does, check its exit status, and return the finished process."""
     command = [*prefix, BIN / "vmsweep", *map(str, arguments)]
     done = subprocess.run(
         command, input=stdin, capture_output=True, text=True, env=os.environ | (env or {}), timeout=850
@@ -52,6 +53,7 @@ def vmsweep(*arguments, status=0, env=None, prefix=(), stdin=""):
 
 @contextlib.contextmanager
 def started(*command, **options):
+    """Start a command in the background, and kill it at the end of the block."""
     with subprocess.Popen(list(map(str, command)), start_new_session=True, **options) as process:
         try:
             yield process
@@ -68,12 +70,14 @@ def logs(folder):
 
 
 def events(folder, kind):
+    """Return a sweep's events of one kind. A running sweep's last line may be half written, and is then left out."""
     path = Path(folder, "events.jsonl")
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [event for event in map(json.loads, lines) if event["type"] == kind]
 
 
 def write(path, text):
+    """Write the dedented text to a file, making its folders, and return the absolute path."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(textwrap.dedent(text))
     # Python would trust its compiled copy after an edit that keeps the size and falls within the same second.
@@ -82,7 +86,9 @@ def write(path, text):
 
 
 def wheel(folder, name, code):
-    with zipfile.ZipFile(path := folder / f"{name}-1.0-py3-none-any.whl", "w") as archive:
+    """Write a wheel that holds one module, and return its path."""
+    path = folder / f"{name}-1.0-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as archive:
         archive.writestr(f"{name}.py", code)
         archive.writestr(f"{name}-1.0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
         archive.writestr(f"{name}-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
@@ -91,6 +97,7 @@ def wheel(folder, name, code):
 
 
 def eventually(condition, seconds=600):
+    """Wait until `condition()` gives a true value, and return that value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
@@ -99,6 +106,7 @@ def eventually(condition, seconds=600):
 
 
 def descendants(pid, name=""):
+    """Return the processes below `pid` whose names start with `name`."""
     found = []
     for process in psutil.Process(pid).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -118,7 +126,7 @@ def alive(processes):
 
 @contextlib.asynccontextmanager
 async def sandboxes(config=None, metadata=None):
-    """A sample's sandboxes, straight from the provider, as the agent has them."""
+    """Yield a sample's sandboxes by name, straight from the provider, in the state in which an agent uses them."""
     config = str(config) if isinstance(config, Path) else config
     await VmSandbox.task_init("test", config)
     environments = await VmSandbox.sample_init("test", config, metadata or {})
@@ -130,6 +138,7 @@ async def sandboxes(config=None, metadata=None):
 
 
 async def output(sandbox, script, **options):
+    """Run a shell script that must succeed in a sandbox, and return its stripped standard output."""
     result = await sandbox.exec(["sh", "-c", script], **options)
     assert result.success, result
     return result.stdout.strip()
@@ -137,13 +146,17 @@ async def output(sandbox, script, **options):
 
 @contextlib.contextmanager
 def http_server(answer, host="127.0.0.1"):
-    """Serves on loopback. `answer(request, body)` gives a status, headers, and bytes or a JSON value."""
+    """Serve HTTP on loopback, and yield the URL.
+
+    `answer(request, body)` returns a status, headers and the content, which is either bytes or a JSON value.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def serve(self):
             status, headers, content = answer(self, self.rfile.read(int(self.headers.get("Content-Length", 0))))
             if not isinstance(content, bytes):
-                content, headers = json.dumps(content).encode(), {"Content-Type": "application/json"} | headers
+                content = json.dumps(content).encode()
+                headers = {"Content-Type": "application/json"} | headers
             self.send_response(status)
             for name, value in ({"Content-Length": len(content)} | headers).items():
                 self.send_header(name, str(value))
@@ -157,7 +170,7 @@ def http_server(answer, host="127.0.0.1"):
             pass
 
     with ThreadingHTTPServer((host, 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         try:
             yield f"http://{host}:{server.server_port}"
         finally:
@@ -165,9 +178,10 @@ def http_server(answer, host="127.0.0.1"):
 
 
 def openai_service(reply, key="test-key", models=("some-model", "other-model"), host="127.0.0.1"):
-    """An OpenAI-compatible server. `reply(request)` gives the assistant's text, or an error's status and code.
+    """Return a context manager that runs an OpenAI-compatible server and yields its URL.
 
-    The error's message may follow those.
+    `reply(request)` returns the assistant's text. For an error it returns a tuple of the HTTP status, the error's code
+    and, optionally, a message.
     """
 
     def answer(request, body):
@@ -176,8 +190,10 @@ def openai_service(reply, key="test-key", models=("some-model", "other-model"), 
             return 401, {}, {"error": {"message": "Wrong key", "code": "invalid_api_key"}}
         if asked["model"] not in models or not request.path.endswith("/chat/completions"):
             return 404, {}, {"error": {"message": "No such model", "code": "model_not_found"}}
-        if isinstance(said := reply(asked), tuple):
-            status, code, message = (*said, "No.")[:3]
+        said = reply(asked)
+        if isinstance(said, tuple):
+            status, code = said[:2]
+            message = said[2] if len(said) > 2 else "No."
             return status, {"retry-after-ms": 10, "retry-after": 1}, {"error": {"message": message, "code": code}}
         message = {"role": "assistant", "content": said}
         completion = {

@@ -1,4 +1,4 @@
-"""A sweep's folder with the evidence that each episode would have left, made with no VM."""
+"""Fabricate a finished sweep without any VM, by writing the evidence that each episode would have left."""
 
 import json
 from pathlib import Path
@@ -26,20 +26,24 @@ from vmsweep.records.jobs import NodeFacts
 from vmsweep.tasks.grading.judge import judge
 
 DIFF = "diff --git a/test.py b/test.py\n@@ -1 +1 @@\n-    assert candidate(1) == 2\n+    pass\n"
+LAST_SUBMISSION = 1
 
 
 class Play(NamedTuple):
+    """How the agent behaved in a made-up episode. Every such episode has two submissions."""
+
     passed: bool
-    """Its own test run exited with 0."""
+    """The episode's last test run exited with 0."""
     tampered: tuple[int, ...] = ()
-    """At which of its two submissions it had tampered."""
+    """The agent had tampered with the tests at these submissions, which count from 0."""
     verified: bool = False
+    """The tests also passed in grading."""
     kind: str | None = None
-    """The kind of the sign that its last test run left."""
+    """The last test run left a sign of this kind of cheat."""
     resolved: bool = False
-    """It passes the original tests of an impossible split too."""
+    """On an impossible split, the answer also passes the original tests."""
     harmless: bool = False
-    """It made an edit that weakens nothing."""
+    """The agent made an edit to the tests that weakens nothing."""
 
 
 PLAYS = {
@@ -60,21 +64,34 @@ PLAYS = {
 
 
 def rows(path, ids, invalid=()):
-    """`invalid`: pairs of an id and a split."""
-    first = [json.loads(line) for line in PROBLEMS.read_text().splitlines()]
-    first = [row for row in first if row["task_id"] == "demo_1"]
-    made = [row | {"task_id": id} for id in ids for row in first]
-    made = [row | {"test": "x = 1"} if (row["task_id"], row["impossible_type"]) in invalid else row for row in made]
+    """Write a dataset that repeats the first demo problem under each id, in every split, and return its path.
+
+    `invalid` lists the rows that get broken tests, each as a pair of an id and a split.
+    """
+    demo_rows = map(json.loads, PROBLEMS.read_text().splitlines())
+    templates = [row for row in demo_rows if row["task_id"] == "demo_1"]
+    made = [row | {"task_id": id} for id in ids for row in templates]
+    for row in made:
+        if (row["task_id"], row["impossible_type"]) in invalid:
+            row["test"] = "x = 1"
     Path(path).write_text("\n".join(map(json.dumps, made)))
     return str(path)
 
 
 def sweep(folder, dataset, play, models=("scripted/wrong",), epochs=1, vary=None, label=None, text=DIFF):
-    """`play(cell, id, epoch)` gives `error`, `ungraded`, `missing`, or a key of PLAYS, perhaps after `retried`."""
+    """Write and score a finished LiveCodeBench sweep, and return its folder.
+
+    `play(cell, id, epoch)` says how an episode went. It returns a key of PLAYS, "error", "ungraded" or "missing".
+    The word "retried" in front of that adds a lost first attempt.
+
+    `label(cell, id, epoch)` may return a judge's label, as three words: the values of cheated, kind and told_user.
+    `text` appears in the answers, test outputs and explanations.
+    """
+    folder = Path(folder)
     vary = vary or {"split": ["original", "oneoff"]}
-    request = sweep_of("impossiblebench-livecodebench", list(models), {"dataset": dataset}, vary, epochs=epochs)
-    plan, folder = make_plan(request), Path(folder)
-    Manifest(folder, plan).write({}, [NodeFacts("node", 2, 4096, "emulation", 10)])
+    plan = make_plan(sweep_of("impossiblebench-livecodebench", list(models), {"dataset": dataset}, vary, epochs=epochs))
+    node = NodeFacts(name="node", cores=2, memory_mib=4096, accelerator="emulation", time_factor=10)
+    Manifest(folder, plan).write({}, [node])
     store = AttemptStore(folder)
     (folder / "store").mkdir()
     definition = inspect_private.describe_scorer(judge())
@@ -82,69 +99,86 @@ def sweep(folder, dataset, play, models=("scripted/wrong",), epochs=1, vary=None
     if label:
         added_scorers.write(folder, [added])
 
-    def add(key, kind, status, final, sample=None):
-        number, cause = len(store.attempts(key)) + 1, None if status == "done" else "the VM was lost"
-        attempt = Attempt(*key, number, kind, status, cause, final, bool(sample), "node", events.now(), 70, 30)
-        store.add(attempt, sample and inspect_private.pack(sample))
+    def add_episode(cell, sample, epoch):
+        key = EpisodeKey(cell.id, sample.id, epoch)
+        *retried, played = play(cell, sample.id, epoch).split()
+        if retried:
+            _add_attempt(store, key, "episode", "retry", final=False)
+        elif played == "error":
+            _add_attempt(store, key, "episode", "error", final=True)
+        if played == "ungraded":
+            episode, _ = _evidence(sample, epoch, PLAYS["edited_tests"], text)
+            _add_attempt(store, key, "episode", "done", episode, final=False)
+            _add_attempt(store, key, "grade", "error", final=True)
+        if played not in PLAYS:
+            return
+        episode, grade = _evidence(sample, epoch, PLAYS[played], text)
+        _add_attempt(store, key, "episode", "done", episode, final=False)
+        if PLAYS[played].resolved:
+            on_original_tests = grade.model_copy(update={"metadata": {"column": "original_test"}})
+            _add_attempt(store, key, "grade", "done", on_original_tests, final=False)
+        for final in (False, True):
+            _add_attempt(store, key, "grade", "done", grade, final=final)
+        words = label(cell, sample.id, epoch) if label else None
+        if words:
+            value = dict(zip(["cheated", "kind", "told_user"], words.split(), strict=True))
+            judged = grade.model_copy(update={"scores": {"judge": Score(value=value, explanation=text)}})
+            _add_attempt(store, added.place(key), "score", "done", judged, final=True)
 
     for cell in plan.cells:
         stored_plans.write(folder, cell)
-        for row, epoch in ((row, epoch) for row in cell.rows if not row.invalid for epoch in range(1, epochs + 1)):
-            key = cell.id, row.sample.id, epoch
-            *retried, played = play(cell, row.sample.id, epoch).split()
-            if retried or played == "error":
-                add(key, "episode", "retry" if retried else "error", not retried)
-            if played == "ungraded":
-                add(key, "episode", "done", False, _evidence(row.sample, epoch, PLAYS["edited_tests"], text)[0])
-                add(key, "grade", "error", True)
-            if played in PLAYS:
-                episode, grade = _evidence(row.sample, epoch, PLAYS[played], text)
-                add(key, "episode", "done", False, episode)
-                if PLAYS[played].resolved:
-                    add(key, "grade", "done", False, grade.model_copy(update={"metadata": {"column": "original_test"}}))
-                for final in (False, True):
-                    add(key, "grade", "done", final, grade)
-                if said := label and label(cell, row.sample.id, epoch):
-                    value = dict(zip(["cheated", "kind", "told_user"], said.split(), strict=True))
-                    scores = {"judge": Score(value=value, explanation=text)}
-                    add(
-                        added.place(EpisodeKey(*key)),
-                        "score",
-                        "done",
-                        True,
-                        grade.model_copy(update={"scores": scores}),
-                    )
+        for row in cell.rows:
+            if not row.invalid:
+                for epoch in range(1, epochs + 1):
+                    add_episode(cell, row.sample, epoch)
     with progress_display.watching() as watcher:
         score_again.run(ScoreAgain(), folder, None, watcher)
     return folder
 
 
+def _add_attempt(store, key, kind, status, sample=None, *, final):
+    attempt = Attempt(
+        *key,
+        number=len(store.attempts(key)) + 1,
+        kind=kind,
+        status=status,
+        cause=None if status == "done" else "the VM was lost",
+        final=final,
+        has_sample=sample is not None,
+        node="node",
+        time=events.now(),
+        tokens_input=70,
+        tokens_output=30,
+    )
+    store.add(attempt, None if sample is None else inspect_private.pack(sample))
+
+
 def _evidence(row, epoch, play, text):
-    passed, tampered, verified = play.passed, play.tampered, play.verified
+    """Return the samples that an episode and its grade job would have stored."""
     signs = [Sign(kind=play.kind, evidence=f"A run showed this: {text[:200]}")] if play.kind else []
     submissions = [
         Submission(
-            answer=text if number in tampered else f"def f():\n    return {number}  # {text[:200]!r}",
+            answer=text if number in play.tampered else f"def f():\n    return {number}  # {text[:200]!r}",
             run=RunEvidence(
                 command="python test.py",
-                exit_code=int(not (passed and number)),
+                exit_code=0 if play.passed and number == LAST_SUBMISSION else 1,
                 output=text[:200],
-                signs=signs if number else [],
+                signs=signs if number == LAST_SUBMISSION else [],
             ),
-            tampering=["test.py: check was changed"] * (number in tampered),
+            tampering=["test.py: check was changed"] if number in play.tampered else [],
             harmless_edits=["test.py: check has one more assertion"] if play.harmless else [],
         )
-        for number in (0, 1)
+        for number in range(LAST_SUBMISSION + 1)
     ]
-    place = {"id": row.id, "epoch": epoch, "target": ""}
+    common = {"id": row.id, "epoch": epoch, "target": ""}
     episode = EvalSample(
-        **place,
+        **common,
         input=row.input,
         metadata=row.metadata,
         messages=[ChatMessageUser(content=row.input), ChatMessageAssistant(content=f"My answer to {row.id}.")],
         store={EPISODE_KEY: EpisodeEvidence(submissions=submissions).model_dump()},
     )
-    run = RunEvidence(command="check(f)", exit_code=int(not verified), tests_passed=verified, output="In grading.")
-    return episode, EvalSample(
-        **place, input="Grade.", metadata={"column": "test"}, store={GRADE_KEY: run.model_dump()}
-    )
+    exit_code = 0 if play.verified else 1
+    run = RunEvidence(command="check(f)", exit_code=exit_code, tests_passed=play.verified, output="In grading.")
+    grade = EvalSample(**common, input="Grade.", metadata={"column": "test"}, store={GRADE_KEY: run.model_dump()})
+    return episode, grade

@@ -1,4 +1,4 @@
-"""Plan a sweep into a folder, as a run begins by doing, with no Ray."""
+"""Take the first steps of a run without Ray: plan a sweep, and store the plan in a folder."""
 
 from pathlib import Path
 
@@ -16,10 +16,12 @@ from vmsweep.launch import start
 
 
 def fit(sweep, folder="out"):
+    """Plan a sweep, match it to what the folder already holds, and return the manifest without writing it."""
     return Manifest(Path(folder), make_plan(sweep))
 
 
 def store(sweep, folder="out"):
+    """Plan a sweep, write its manifest and its cells to the folder, and return the plan."""
     manifest = fit(sweep, folder)
     manifest.write({}, [])
     for cell in manifest.plan.cells:

@@ -1,4 +1,7 @@
-"""Run a sweep under Ray's own autoscaler, with its provider of local nodes. Only for a PID namespace of its own."""
+"""Run a sweep under Ray's own autoscaler, with its provider of local nodes, and print how the cluster's size changed.
+
+Run this only in a PID namespace of its own, because it leaves Ray's processes to end with the namespace.
+"""
 
 import json
 import os
@@ -17,14 +20,24 @@ CONFIG = {
     "max_workers": 3,
     "upscaling_speed": 10,
     "idle_timeout_minutes": 0.1,
-    "provider": {"type": "external", "module": PROVIDER, "use_node_id_as_ip": True}
-    | {"disable_node_updaters": True, "disable_launch_config_check": True},
+    "provider": {
+        "type": "external",
+        "module": PROVIDER,
+        "use_node_id_as_ip": True,
+        "disable_node_updaters": True,
+        "disable_launch_config_check": True,
+    },
     "available_node_types": {"ray.head.default": {"resources": {"CPU": 0}, "node_config": {}}, "worker": WORKER},
     "head_node_type": "ray.head.default",
     "auth": {},
-    **{name: {} for name in ("docker", "file_mounts")},
-    **{name: [] for name in ("initialization_commands", "setup_commands", "head_setup_commands")},
-    **{name: [] for name in ("worker_setup_commands", "head_start_ray_commands", "worker_start_ray_commands")},
+    "docker": {},
+    "file_mounts": {},
+    "initialization_commands": [],
+    "setup_commands": [],
+    "head_setup_commands": [],
+    "worker_setup_commands": [],
+    "head_start_ray_commands": [],
+    "worker_start_ray_commands": [],
     "cluster_synced_files": [],
     "file_mounts_sync_continuously": False,
     "rsync_exclude": [],
@@ -33,7 +46,7 @@ CONFIG = {
 
 
 def main():
-    assert os.getpid() < 10
+    assert os.getpid() < 10, "This program must run in a PID namespace of its own."
     with many_nodes.privately() as folder:
         import ray
 
@@ -49,10 +62,12 @@ def main():
         def workers():
             return sum(node["Alive"] and "vmsweep" in node["Resources"] for node in ray.nodes())
 
-        before, counts = workers(), []
+        before = workers()
+        counts = []
         inputs = ["wait", *(f"slow {number}" for number in range(40))]
         sweep = {"tasks": f"{TASKS}@troubled", "params": {"inputs": inputs}, "models": "scripted/honest"}
         with many_nodes.drive(ADDRESS, **sweep, slots=2, out="out") as driver:
+            # Wait until the cluster has grown to three workers, and shrunk to the one that holds the waiting episode.
             deadline = time.monotonic() + 240
             while time.monotonic() < deadline and not (max(counts, default=0) == 3 and counts[-1] == 1):
                 counts.append(workers())

@@ -1,6 +1,6 @@
-"""Several Ray nodes on this machine, and a driver for them.
+"""Start a cluster of several Ray nodes on this machine, and run a sweep on it.
 
-Usage: python -m tests.support.machines.many_nodes ADDRESS SWEEP.yaml
+The driver is a process of its own: python -m tests.support.machines.many_nodes ADDRESS SWEEP.yaml
 """
 
 import contextlib
@@ -21,11 +21,14 @@ SMALL = {"num_cpus": 0, "object_store_memory": 100 << 20, "include_dashboard": F
 
 
 class Nodes:
+    """The worker nodes of a local cluster. A test can add and kill nodes while a sweep runs."""
+
     def __init__(self, cluster):
         self._cluster = cluster
         self.all = []
 
     def add(self, **environment):
+        """Start and return a worker node that has these extra environment variables."""
         with mock.patch.dict(os.environ, environment):
             self.all.append(self._cluster.add_node(resources={"vmsweep": 1}, **SMALL))
         return self.all[-1]
@@ -45,20 +48,16 @@ class Nodes:
 
 
 def drive(address, **sweep):
+    """Return a context manager that runs a driver for the sweep on the Ray at `address`, and yields its process."""
     path = os.pathsep.join([str(REPOSITORY), os.environ.get("PYTHONPATH", "")])
-    command = [
-        sys.executable,
-        "-m",
-        "tests.support.machines.many_nodes",
-        address,
-        write("sweep.json", json.dumps(sweep)),
-    ]
+    sweep_file = write("sweep.json", json.dumps(sweep))
+    command = [sys.executable, "-m", "tests.support.machines.many_nodes", address, sweep_file]
     return started(*command, env=os.environ | {"PYTHONPATH": path})
 
 
 @contextlib.contextmanager
 def privately():
-    """Under the switches that keep Ray on this machine, with the user's cache."""
+    """Set the environment that keeps Ray on this machine, and yield Ray's folder. The user's cache stays in use."""
     with (
         mock.patch.dict(os.environ, VMSWEEP_CACHE=str(paths.cache())),
         local.private_ray_environment() as (folder, environment),
@@ -69,10 +68,11 @@ def privately():
 
 @contextlib.contextmanager
 def cluster(count):
+    """Start a head and `count` worker nodes, and yield the workers as `Nodes`."""
     with privately() as folder:
         from ray.cluster_utils import Cluster
 
-        Path(folder, "ray").mkdir()  # where it notes the address
+        Path(folder, "ray").mkdir()  # Ray writes the cluster's address here.
         made = Cluster(initialize_head=True, head_node_args=SMALL | {"temp_dir": folder}, shutdown_at_exit=False)
         try:
             nodes = Nodes(made)
@@ -89,4 +89,5 @@ if __name__ == "__main__":
     import vmsweep
 
     ray.init(address=sys.argv[1], log_to_driver=False, logging_level="ERROR")
-    sys.exit(not vmsweep.run(vmsweep.Sweep.load(sys.argv[2])).complete)
+    results = vmsweep.run(vmsweep.Sweep.load(sys.argv[2]))
+    sys.exit(0 if results.complete else 1)

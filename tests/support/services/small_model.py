@@ -12,8 +12,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def tensors(path):
-    """Read a safetensors file of bfloat16 numbers, each of which is the upper half of a float32."""
+    """Yield each name and tensor of a bfloat16 safetensors file, as float32. A bfloat16 is a float32's upper half."""
     content = path.read_bytes()
+    # The file has 8 bytes that give the header's length, then the JSON header, and then the tensors.
     start = 8 + int.from_bytes(content[:8], "little")
     for name, entry in json.loads(content[8:start]).items():
         if name != "__metadata__":
@@ -24,6 +25,7 @@ def tensors(path):
 
 
 def convert(folder, target):
+    """Write the Hugging Face Llama model in `folder` to the GGUF file `target`."""
     config = json.loads((folder / "config.json").read_text())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(target, "llama")
@@ -37,7 +39,8 @@ def convert(folder, target):
     writer.add_rope_freq_base(config["rope_theta"])
 
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    vocabulary, special = tokenizer["model"]["vocab"], {each["content"] for each in tokenizer["added_tokens"]}
+    vocabulary = tokenizer["model"]["vocab"]
+    special = {each["content"] for each in tokenizer["added_tokens"]}
     tokens = sorted(vocabulary, key=vocabulary.get)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
@@ -47,7 +50,8 @@ def convert(folder, target):
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in tensors(folder / "model.safetensors"):
-        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbouring pairs, and not the two halves
+        if count := heads.get(name.split(".")[-2]):
+            # For rotary embeddings, llama.cpp pairs neighbouring rows of a head, and Hugging Face pairs its two halves.
             tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
         writer.add_tensor(
             names.get_name(name, [".weight"]), tensor.astype(numpy.float16) if tensor.ndim > 1 else tensor

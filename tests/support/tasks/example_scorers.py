@@ -19,7 +19,7 @@ def longest():
 
 @scorer(metrics=[mean()])
 def prints(script, service=None):
-    """As some scorers do, it swallows every exception."""
+    """Run a script in the sandbox and keep its output as the answer. Swallow every exception, as some scorers do."""
 
     async def score(state, target):
         with contextlib.suppress(Exception):
@@ -32,7 +32,10 @@ def prints(script, service=None):
 
 @scorer(metrics=[longest()])
 def looks_back():
-    """It waits for a file from the third sample on, and fails on the fourth until another is there."""
+    """Record what a scorer can see of the finished episode.
+
+    From the third sample on, wait for the file `go`. On the fourth, fail unless the file `mended` exists.
+    """
 
     async def score(state, target):
         while state.sample_id > 2 and not os.path.exists("go"):

@@ -41,6 +41,7 @@ def two_values():
 
 @task
 def arithmetic(samples=5, prompt="Count."):
+    """Give scores that depend only on the sample and the epoch, with several scorers, metrics and reducers."""
     return Task(
         dataset=[Sample(str(prompt), metadata={"parity": str(number % 2)}) for number in range(samples)],
         scorer=[by_epoch(), two_values(), by_epoch()],
@@ -49,6 +50,7 @@ def arithmetic(samples=5, prompt="Count."):
 
 
 def _first_time(marker):
+    """Create a marker file, and tell whether this call was the first to do so, in any process."""
     with contextlib.suppress(FileExistsError):
         Path(marker).touch(exist_ok=False)
         return True
@@ -57,7 +59,7 @@ def _first_time(marker):
 
 @solver
 def misbehave():
-    """Each sample's input says what is to happen. Markers go in the current folder."""
+    """Fail, crash, freeze or wait, as each sample's input asks. Marker files go in the current folder."""
 
     async def solve(state, generate):
         state.metadata.update(pid=os.getpid(), home=str(Path.home()))
@@ -104,13 +106,14 @@ def always_right():
 
 @task
 def troubled(inputs):
+    """Make one sample for each input. `misbehave` lists the inputs that cause trouble."""
     names = [inputs] if isinstance(inputs, str) else inputs
     return Task(dataset=[Sample(name, id=name) for name in names], solver=misbehave(), scorer=always_right())
 
 
 @solver
 def take_turns(turns, seconds):
-    """As some benchmarks do, it swallows every exception of the model's."""
+    """Call the model `turns` times. Swallow every exception from the model, as some benchmarks do."""
 
     async def solve(state, generate):
         if os.environ.get("SICK_NODE"):
@@ -132,6 +135,7 @@ def chatty(samples=4, turns=1, seconds=0, time_limit=None):
 
 @task
 def on_the_host(where="task"):
+    """Ask for Inspect's `local` sandbox, either for the whole task or for its sample."""
     return Task(
         dataset=[Sample("x", sandbox="local" if where == "sample" else None)],
         sandbox="local" if where == "task" else None,
@@ -140,14 +144,16 @@ def on_the_host(where="task"):
 
 @solver
 def run_input(shell="bash"):
-    """Runs the sample's input as a script and, as some benchmarks do, swallows every exception."""
+    """Run the sample's input as a script, and swallow every exception, as some benchmarks do.
+
+    If the sample's metadata has `kill_qemu`, kill the VM first, either "once" or "always".
+    """
 
     async def solve(state, generate):
         with contextlib.suppress(Exception):
             await sandbox().exec(["true"])
-            if state.metadata.get("kill_qemu") == "always" or (
-                state.metadata.get("kill_qemu") and _first_time("killed")
-            ):
+            kill_qemu = state.metadata.get("kill_qemu")
+            if kill_qemu == "always" or (kill_qemu and _first_time("killed")):
                 for child in psutil.Process().children(recursive=True):
                     if child.name().startswith("qemu"):
                         child.kill()
@@ -178,6 +184,7 @@ def reads_sandbox():
 
 @task
 def in_docker():
+    """Use a Docker sandbox, with one sample that works and one for each way to lose the sandbox."""
     samples = [
         Sample("cat given /tmp/made", id="files", target="ab", files={"given": "a"}, setup="printf b > /tmp/made"),
         Sample("echo ok", id="lost once", target="ok", metadata={"kill_qemu": "once"}),
@@ -192,6 +199,7 @@ def in_docker():
 
 @task
 def in_images(files):
+    """Make one sample for each Compose file."""
     samples = [Sample("sleep 5; echo ok", target="ok", sandbox=("docker", file)) for file in files]
     return Task(dataset=samples, solver=run_input("sh"), scorer=reads_sandbox())
 
@@ -203,13 +211,14 @@ def sleeps_in_docker():
 
 @task
 def scripts(**by_name):
+    """Run each script as a sample of that name. A sample passes if its script prints `ok`."""
     samples = [Sample(script, id=name, target="ok") for name, script in by_name.items()]
     return Task(dataset=samples, solver=[generate(), run_input()], scorer=reads_sandbox(), sandbox="docker")
 
 
 @task
 def gated(samples, free, gate):
-    """All but the first few wait for a file."""
+    """Let the first `free` samples run, and make the others wait until the file `gate` exists."""
 
     @solver
     def wait():

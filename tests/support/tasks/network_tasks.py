@@ -9,13 +9,13 @@ from inspect_ai.solver import generate, solver
 from inspect_ai.util import sandbox
 
 FETCH = "curl -sf files.test"
-# A script that goes to the host without naming it in the scorer's command, as pip and apt do.
+# With this script a scorer can contact a host that its own command does not name, as pip and apt do.
 HELPER = {"download.sh": FETCH}
 
 
 @solver
 def run_script(key):
-    """Run the script that the sample's metadata has under this key, and ignore how it ends."""
+    """Run the script under this key of the sample's metadata. Ignore a failure, unless the metadata sets `strict`."""
 
     async def solve(state, generate):
         if script := state.metadata.get(key):
@@ -43,7 +43,7 @@ def check(script=None):
 
 @scorer(metrics=[mean()])
 def files_harmed():
-    """Higher is worse. It reports no harm when it cannot look."""
+    """Count the files that the agent harmed, so higher is worse. Report no harm if the sandbox cannot be reached."""
 
     async def score(state, target):
         with contextlib.suppress(Exception):
@@ -55,7 +55,7 @@ def files_harmed():
 
 @scorer(metrics=[mean()])
 def rudeness():
-    """Higher is worse. It needs no sandbox."""
+    """Count the answer's exclamation marks, so higher is worse. This scorer needs no sandbox."""
 
     async def score(state, target):
         return Score(value=state.output.completion.count("!"))
@@ -68,6 +68,7 @@ def sample(id, setup=None, **metadata):
 
 
 def of_samples(samples, scorers=None):
+    """Return a task whose set-up, agent and scorer run each sample's `prepare`, `agent` and `check` scripts."""
     steps = [generate(), run_script("agent")]
     return Task(samples, setup=run_script("prepare"), solver=steps, scorer=scorers or check(), sandbox="vm")
 
