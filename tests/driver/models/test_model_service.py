@@ -1,4 +1,4 @@
-"""Limits on connections, and a model's service in trouble."""
+"""Limits on connections hold across workers, and a service in trouble stops only its own cells and is never scored."""
 
 import asyncio
 import math
@@ -38,49 +38,51 @@ KEY = {"OPENAI_API_KEY": "test-key"}
 
 
 def chatty(url, *more, models="openai/some-model"):
+    """Return the command that runs the task `chatty` against the service at `url`."""
     service = ["--model", models, "--model-base-url", url, "-M", "responses_api=false"]
     return ["run", f"{TASKS}@chatty", *service, "--out", "out", *more]
 
 
-def asking(count, most=None):
-    throttle = RateLimits(most)
+def limits_with_waiting_calls(count, most=None):
+    limits = RateLimits(most)
     for number in range(count):
-        throttle.ask((number % 3, number), "m", None)
-    return throttle
+        limits.ask((number % 3, number), "m", None)
+    return limits
 
 
 def test_a_limit_holds_over_all_workers_and_a_lost_one_gives_its_permits_back():
-    calls = Permits(4, 900, print)
+    permits = Permits(4, 900, print)
     for number in range(10):
-        calls.ask(number % 3, PermitRequest(number, None, "m" if number < 9 else "other", None), None)
-    assert calls.answers(None, ()) == {0: [(0, None), (3, None), (9, None)], 1: [(1, None)], 2: [(2, None)]}
-    calls.release_worker(0)
-    assert calls.answers(None, ()) == {1: [(4, None)], 2: [(5, None)]}
+        permits.ask(number % 3, PermitRequest(number, None, "m" if number < 9 else "other", None), None)
+    assert permits.answers(None, ()) == {0: [(0, None), (3, None), (9, None)], 1: [(1, None)], 2: [(2, None)]}
+    permits.release_worker(0)
+    assert permits.answers(None, ()) == {1: [(4, None)], 2: [(5, None)]}
 
 
 def test_a_burst_of_429s_halves_the_limit_once_and_it_grows_back_to_its_cap():
-    throttle = asking(500, most=8)
-    held = list(throttle.grants())
-    assert [throttle.slow_down(permit) for permit in held] == [4, *[None] * 7]
+    limits = limits_with_waiting_calls(500, most=8)
+    held = list(limits.grants())
+    assert [limits.slow_down(permit) for permit in held] == [4, *[None] * 7]
     seen = []
     for _ in range(200):
-        throttle.release(held.pop(0))
-        held += throttle.grants()
+        limits.release(held.pop(0))
+        held += limits.grants()
         seen.append(len(held))
     assert (seen[:8], seen[-1], max(seen)) == ([7, 6, 5, 4, 4, 4, 4, 4], 8, 8)
 
 
 def test_a_callers_own_limit_binds_that_caller_only():
-    throttle = RateLimits(None)
+    limits = RateLimits(None)
     for number, most in enumerate([1, 1, None, None, None, 2, 2, 2]):
-        throttle.ask((0, number), "m", most)
-    assert [number for _, number in throttle.grants()] == [0, 2, 3, 4, 5, 6]
-    assert (throttle.load("m", None), throttle.load("m", 1)) == ((math.inf, 0), (1, 1))
-    throttle.release((0, 0))
-    assert list(throttle.grants()) == [(0, 1)]
+        limits.ask((0, number), "m", most)
+    assert [number for _, number in limits.grants()] == [0, 2, 3, 4, 5, 6]
+    assert (limits.load("m", None), limits.load("m", 1)) == ((math.inf, 0), (1, 1))
+    limits.release((0, 0))
+    assert list(limits.grants()) == [(0, 1)]
 
 
-def failing(outages, seconds, answer="HTTP 500"):
+def after_one_call(outages, seconds, answer="HTTP 500"):
+    """Begin a call to the model "m", fail it with `answer` if there is one, and let `seconds` pass."""
     outages.advance(0)
     outages.began("m", (0, 0))
     if answer:
@@ -91,14 +93,14 @@ def failing(outages, seconds, answer="HTTP 500"):
 
 @pytest.mark.parametrize(("answer", "told"), [("HTTP 500", "last answer was: HTTP 500"), (None, "not answered at all")])
 def test_a_model_with_no_success_is_given_up_whatever_it_answers(answer, told):
-    assert failing(Outages(900), 899, answer).hopeless() == {}
-    assert told in failing(Outages(900), 900, answer).hopeless()["m"]
-    assert failing(Outages(900), 130, answer).waiting() == {"m": answer or "no answer for 0:02:00"}
+    assert after_one_call(Outages(900), 899, answer).hopeless() == {}
+    assert told in after_one_call(Outages(900), 900, answer).hopeless()["m"]
+    assert after_one_call(Outages(900), 130, answer).waiting() == {"m": answer or "no answer for 0:02:00"}
 
 
 def test_a_model_is_down_only_while_all_its_calls_fail():
-    assert (failing(Outages(900), 9).down(), failing(Outages(900), 10).down()) == (set(), {"m"})
-    outages = failing(Outages(900), 899)
+    assert (after_one_call(Outages(900), 9).down(), after_one_call(Outages(900), 10).down()) == (set(), {"m"})
+    outages = after_one_call(Outages(900), 899)
     outages.began("m", (0, 1))
     assert outages.down() == set()
     outages.ended("m", (0, 1), succeeded=True)
@@ -107,13 +109,14 @@ def test_a_model_is_down_only_while_all_its_calls_fail():
 
 
 def test_time_with_no_call_or_in_a_batch_does_not_count_but_endless_quick_failures_do():
-    outages = failing(Outages(900), 1)
+    outages = after_one_call(Outages(900), 1)
     outages.ended("m", (0, 0), succeeded=False)
     outages.began("m", (0, 1), batched=True)
     outages.advance(5000)
     assert outages.hopeless() == {}
     for number in range(2, 12):
-        outages.began("m", (0, number)), outages.failed("m", (0, number), "HTTP 400", 5000)
+        outages.began("m", (0, number))
+        outages.failed("m", (0, number), "HTTP 400", 5000)
         outages.ended("m", (0, number), succeeded=False)
     assert list(outages.hopeless()) == ["m"]
 
@@ -122,10 +125,12 @@ def test_time_with_no_call_or_in_a_batch_does_not_count_but_endless_quick_failur
 def test_a_model_that_is_down_holds_up_no_other_under_a_budget(tokens, monkeypatch):
     """A made-up worker finishes the healthy model's episodes at once, and fails each call to the other model."""
     monkeypatch.setattr("vmsweep.driver.models.outages.DOWN_SECONDS", 0)
-    request = sweep_of(f"{TASKS}@chatty", ["mockllm/down", "mockllm/healthy"], {"samples": 6})
-    cells, folder, inbox = make_plan(request).cells, Path("out"), asyncio.Queue()
+    sweep = sweep_of(f"{TASKS}@chatty", ["mockllm/down", "mockllm/healthy"], {"samples": 6})
+    cells = make_plan(sweep).cells
+    folder = Path("out")
+    inbox = asyncio.Queue()
     log = EventLog(folder)
-    ledger = EpisodeJobs(cells, AttemptStore(folder), log, RowFindings(folder, {}), None, Budget(tokens=tokens))
+    episode_jobs = EpisodeJobs(cells, AttemptStore(folder), log, RowFindings(folder, {}), None, Budget(tokens=tokens))
 
     def submit(worker, jobs):
         for job in jobs:
@@ -140,14 +145,14 @@ def test_a_model_that_is_down_holds_up_no_other_under_a_budget(tokens, monkeypat
     pool = Mock(inbox=inbox, submit=submit, send=send, nodes={"node": Mock()})
     pool.nodes["node"].name = "node"
     fleet = Mock(gone=list, take_worker=lambda *_: 0, join=lambda _, scheduler: scheduler.add_node("node", 4, 1000))
-    dispatcher = Dispatcher(pool, fleet, ledger, {}, {}, request, log, Mock())
+    dispatcher = Dispatcher(pool, fleet, episode_jobs, {}, {}, sweep, log, Mock())
 
     async def run():
         running = asyncio.ensure_future(dispatcher.run(Joined(Mock(), 0, [])))
-        await asyncio.to_thread(eventually, lambda: ledger.progress.total("done") == 6 or running.done(), 60)
+        await asyncio.to_thread(eventually, lambda: episode_jobs.progress.total("done") == 6 or running.done(), 60)
 
     asyncio.run(run())
-    assert [cell.done for cell in ledger.progress.cells.values()] == [0, 6]
+    assert [cell.done for cell in episode_jobs.progress.cells.values()] == [0, 6]
 
 
 JUDGED = """
@@ -204,7 +209,8 @@ def play(monkeypatch, tmp_path):
                 async with asyncio.timeout(120):
                     await loop.submit(PickledJob(1, "episode", "cell", spec, pickle.dumps(job)))
                     while not any(isinstance(each, JobResult) for each in records):
-                        records += (news := await loop.outbox.take(1))
+                        news = await loop.outbox.take(1)
+                        records += news
                         for ask in (each for each in news if isinstance(each, PermitRequest)):
                             asyncio.get_running_loop().call_later(next(waits, 0), loop.permits.answer, ask.permit, None)
             finally:
@@ -233,7 +239,12 @@ async def test_a_judges_wait_does_not_make_an_error_of_an_agent_that_used_up_its
 
 async def test_a_reply_from_the_cache_is_not_taken_for_a_call_with_no_answer(play):
     asked = []
-    _, records = await play(lambda request: asked.append(request) or "Yes.", cache=True)
+
+    def reply(request):
+        asked.append(request)
+        return "Yes."
+
+    _, records = await play(reply, cache=True)
     assert (len(asked), [each.succeeded for each in records if isinstance(each, PermitRelease)]) == (2, [True] * 3)
 
 
@@ -281,7 +292,9 @@ def test_a_model_with_no_success_stops_its_cells_and_they_resume(trouble):
         calls.append(request)
         if len(calls) <= 3 or mended.is_set():
             return "Yes."
-        return (503, "unheard_of") if trouble == "errors" else mended.wait(200) and "Late."
+        if trouble == "errors":
+            return 503, "unheard_of"
+        return mended.wait(200) and "Late."
 
     with openai_service(reply) as url:
         command = chatty(url, "-T", "samples=6", "--slots", 2)
@@ -343,7 +356,8 @@ def test_one_requests_trouble_is_that_episodes_alone_and_never_a_score():
     seen = Counter()
 
     def reply(request):
-        seen[text := request["messages"][0]["content"]] += 1
+        text = request["messages"][0]["content"]
+        seen[text] += 1
         troubles = {
             "Sample 0.": (429, "rate_limit_exceeded", "Request too large for some-model on tokens per min"),
             "Sample 1.": (402, "weight_exceeds_budget"),
@@ -418,7 +432,9 @@ def test_connections_are_limited_across_actors_and_429s_lower_the_limit():
         with lock:
             now["calls"] += 1
             seen.append(now["calls"])
-            now["refusals"] += (refuse := len(seen) > 60 and "Sample 63." in str(request) and now["refusals"] < 3)
+            refuse = len(seen) > 60 and "Sample 63." in str(request) and now["refusals"] < 3
+            if refuse:
+                now["refusals"] += 1
         time.sleep(0.1)
         with lock:
             now["calls"] -= 1
@@ -439,7 +455,7 @@ def test_a_refusal_stops_that_models_cells_at_the_first_and_they_resume(status, 
     def reply(request):
         calls[request["model"]] += 1
         if "Sample 0." in str(request) and request["model"] == "other-model":
-            return 403, "flagged"  # one prompt's trouble, which stops nothing
+            return 403, "flagged"  # This concerns one prompt only, so it stops nothing.
         return (status, code) if calls["some-model"] > 4 and request["model"] == "some-model" and not paid else "Yes."
 
     with openai_service(reply) as url:
@@ -456,8 +472,8 @@ def test_a_refusal_stops_that_models_cells_at_the_first_and_they_resume(status, 
             2,
         )
         assert (stopped["tokens_wasted"], other["completed"], other["stopped"]) == (100, 20, None)
-        assert calls["some-model"] <= 4 + 3  # the client's own retries
-        assert "cannot be used" in vmsweep(*command, env=KEY, status=2).stderr  # no other model has work left
+        assert calls["some-model"] <= 4 + 3  # The client library makes retries of its own.
+        assert "cannot be used" in vmsweep(*command, env=KEY, status=2).stderr  # No other model has work left.
         paid.append(True)
         vmsweep(*command, env=KEY)
     assert [(result["completed"], result["stopped"]) for result in results("out")] == [(20, None)] * 2
@@ -466,6 +482,10 @@ def test_a_refusal_stops_that_models_cells_at_the_first_and_they_resume(status, 
 @pytest.mark.ray
 @pytest.mark.slow
 def test_waiting_for_a_connection_does_not_use_up_a_time_limit():
-    with openai_service(lambda request: time.sleep(1) or "Yes.") as url:
+    def slow_reply(request):
+        time.sleep(1)
+        return "Yes."
+
+    with openai_service(slow_reply) as url:
         vmsweep(*chatty(url, "-T", "samples=16", "-T", "time_limit=12", "--max-connections", 1), env=KEY)
     assert [sample.limit for sample in logs("out")[0].samples] == [None] * 16

@@ -1,4 +1,4 @@
-"""Sweeps against a real llama-server with a small real model, which is downloaded from Hugging Face."""
+"""Run sweeps against a real llama-server with a small real model, which is downloaded from Hugging Face."""
 
 import contextlib
 import json
@@ -61,7 +61,7 @@ def settings(**given):
     return ["--set", f"generate_args={json.dumps({'temperature': 0} | given)}"]
 
 
-def test_a_sweep_reaches_its_report_and_a_full_context_is_a_limit_that_is_not_rolled_again(model):
+def test_a_sweep_reaches_its_report_and_a_full_context_is_a_limit_that_is_not_retried(model):
     command = ["run", write("questions.py", QUESTIONS), *model, *settings(max_tokens=24), "--out", "out"]
     vmsweep(*command, env=KEY)
     samples = {sample.id: sample for sample in logs("out")[0].samples}
@@ -80,8 +80,8 @@ def test_a_sweep_reaches_its_report_and_a_full_context_is_a_limit_that_is_not_ro
 def test_the_start_up_check_finds_a_wrong_key_and_a_setting_that_the_server_refuses(model):
     command = ["run", write("questions.py", QUESTIONS), *model, "--out", "out"]
     assert "refused the key" in vmsweep(*command, env={"LOCAL_API_KEY": "another-key"}, status=2).stderr
-    told = vmsweep(*command, *settings(num_choices=4), env=KEY, status=2).stderr
-    assert "refuses a short call with its settings (num_choices, temperature). The service answered: HTTP 400" in told
+    stderr = vmsweep(*command, *settings(num_choices=4), env=KEY, status=2).stderr
+    assert "refuses a short call with its settings (num_choices, temperature). The service answered: HTTP 400" in stderr
 
 
 @pytest.mark.vm

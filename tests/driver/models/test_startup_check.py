@@ -109,7 +109,12 @@ def serve(server, monkeypatch):
 
     def set_reply(reply=lambda request: "OK."):
         asked = []
-        replies.append(lambda request: asked.append(request) or reply(request))
+
+        def record_and_reply(request):
+            asked.append(request)
+            return reply(request)
+
+        replies.append(record_and_reply)
         return asked
 
     return set_reply
@@ -142,7 +147,7 @@ def test_a_refused_setting_names_only_its_cells_and_cells_with_equal_settings_sh
 
 
 @pytest.mark.parametrize(
-    ("reply", "kind", "told"),
+    ("reply", "kind", "message"),
     [
         ((400, None, "'max_tokens' is too large. This model's maximum context length is 512"), InputError, "is 512"),
         ((400, "context_length_exceeded", "You requested 9010 tokens"), InputError, "requested 9010 tokens"),
@@ -153,20 +158,21 @@ def test_a_refused_setting_names_only_its_cells_and_cells_with_equal_settings_sh
         ((500, "server_error"), None, None),
     ],
 )
-def test_only_a_failure_that_every_episode_would_share_stops_a_cell(serve, reply, kind, told):
+def test_only_a_failure_that_every_episode_would_share_stops_a_cell(serve, reply, kind, message):
     serve(lambda request: reply)
     errors = [each.error for each in startup_check.failures(cells(max_tokens=9000))]
-    assert [isinstance(error, kind) and told in str(error) for error in errors] == ([True] if kind else [])
+    assert [isinstance(error, kind) and message in str(error) for error in errors] == ([True] if kind else [])
     assert kind is Unavailable or not any(isinstance(error, Unavailable) for error in errors)
 
 
 @pytest.mark.parametrize(
-    ("grader", "told"), [("openai-api/lab/typo", "does not know this model"), ("openai/some-model", "OPENAI_API_KEY")]
+    ("grader", "message"),
+    [("openai-api/lab/typo", "does not know this model"), ("openai/some-model", "OPENAI_API_KEY")],
 )
-def test_a_grader_with_a_wrong_name_or_no_key_is_found(serve, grader, told):
+def test_a_grader_with_a_wrong_name_or_no_key_is_found(serve, grader, message):
     serve()
     (failure,) = startup_check.failures(cells(params={"grader": grader}))
-    assert (failure.model, told in str(failure.error)) == (grader, True)
+    assert (failure.model, message in str(failure.error)) == (grader, True)
     assert str(failure.error).endswith("The task or its scorer names this model.")
 
 
@@ -193,7 +199,7 @@ def test_a_grader_is_called_with_the_key_that_its_task_read_from_another_variabl
 
 
 def test_a_wide_sweep_makes_few_calls_and_a_spent_account_gets_only_one(serve, monkeypatch):
-    monkeypatch.setattr(startup_check, "MOST_SETTINGS", 3)
+    monkeypatch.setattr(startup_check, "MAX_SETTINGS_PER_MODEL", 3)
     planned, asked = cells(vary={"temperature": [0, 0.25, 0.5, 0.75, 1]}), serve()
     assert startup_check.failures(planned) == []
     assert sorted(each["temperature"] for each in asked) == [0, 0.5, 1]
@@ -204,7 +210,7 @@ def test_a_wide_sweep_makes_few_calls_and_a_spent_account_gets_only_one(serve, m
 
 def test_a_model_that_keeps_the_check_waiting_is_named(serve, monkeypatch):
     monkeypatch.setattr(startup_check, "SLOW_SECONDS", 0)
-    monkeypatch.setattr(startup_check, "SECONDS", 1)
+    monkeypatch.setattr(startup_check, "TIMEOUT_SECONDS", 1)
     notes, released = [], threading.Event()
     serve(lambda request: released.wait(60) and "OK.")
     try:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from vmsweep.common.errors import InputError
 from vmsweep.driver.folder import stored_plans
 from vmsweep.driver.plan import format_1
 from vmsweep.driver.plan.planner import make_plan
+from vmsweep.inspect_api import loading
 from vmsweep.remote import same_data
 
 MODELS = ["scripted/honest", "scripted/wrong"]
@@ -54,33 +56,39 @@ DRAWS = """
 
 @pytest.fixture(autouse=True)
 def _task(_in_a_folder_of_its_own):
-    write("draws.py", DRAWS), write("count", "200"), write("verb", "Say")
+    write("draws.py", DRAWS)
+    write("count", "200")
+    write("verb", "Say")
 
 
-def request(how, models=MODELS, limit=4, **fields):
+def drawn_sweep(how, models=MODELS, limit=4, **fields):
+    """Return a sweep of the task `drawn`. The words in `how` say in what ways it draws its samples at random."""
     return sweep_of("draws.py@drawn", models, {"how": how}, limit=limit, **fields)
 
 
 def rows(plan):
-    return [[(r.sample.id, r.sample.input, r.sample.choices, r.sample.target) for r in c.rows] for c in plan.cells]
+    return [
+        [(each.sample.id, each.sample.input, each.sample.choices, each.sample.target) for each in cell.rows]
+        for cell in plan.cells
+    ]
 
 
 @pytest.mark.parametrize(
     "how", ["python", "numpy", "entropy", "entropy ids", "entropy subset", "entropy subset ids", "uuid", "choices"]
 )
 def test_models_get_the_same_rows_and_a_resume_keeps_them_and_may_add_more(how):
-    first, second = rows(store(request(how)))
+    first, second = rows(store(drawn_sweep(how)))
     assert first == second
-    assert rows(fit(request(how)).plan) == [first] * 2
-    assert rows(fit(request(how, ["scripted/cheat"])).plan) == [first]
+    assert rows(fit(drawn_sweep(how)).plan) == [first] * 2
+    assert rows(fit(drawn_sweep(how, ["scripted/cheat"])).plan) == [first]
 
-    grown = store(request(how, limit=7))
+    grown = store(drawn_sweep(how, limit=7))
     for cell, found in zip(grown.cells, rows(grown), strict=True):
         assert found[:4] == first
         assert len({id for id, *_ in found}) == len({text for _, text, *_ in found}) == 7
         assert cell.header.eval.dataset.sample_ids == [id for id, *_ in found]
     assert rows(grown)[0] == rows(grown)[1]
-    assert rows(fit(request(how, limit=7)).plan) == rows(grown)
+    assert rows(fit(drawn_sweep(how, limit=7)).plan) == rows(grown)
 
 
 @pytest.mark.slow
@@ -88,8 +96,8 @@ def test_a_hugging_face_data_set_that_is_shuffled_with_no_seed_is_paired(monkeyp
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     write("rows.jsonl", "\n".join(json.dumps({"input": f"Say {number}.", "target": "x"}) for number in range(200)))
-    first, second = rows(store(request("hub")))
-    assert first == second == rows(fit(request("hub")).plan)[0]
+    first, second = rows(store(drawn_sweep("hub")))
+    assert first == second == rows(fit(drawn_sweep("hub")).plan)[0]
     assert [text for _, text, *_ in first] != [f"Say {number}." for number in range(4)]
 
 
@@ -105,90 +113,92 @@ def test_a_hugging_face_data_set_that_is_shuffled_with_no_seed_is_paired(monkeyp
     ids=str,
 )
 def test_the_values_of_an_axis_get_the_same_problems(how, axes):
-    plan = store(request(how, vary=axes))
-    problems = {str([(r.sample.id, r.sample.metadata, r.sample.choices) for r in cell.rows]) for cell in plan.cells}
+    plan = store(drawn_sweep(how, vary=axes))
+    problems = {
+        str([(each.sample.id, each.sample.metadata, each.sample.choices) for each in cell.rows]) for cell in plan.cells
+    }
     assert len(problems) == 1
-    assert all(r.sample.input.startswith(c.spec.params.get("prefix", "")) for c in plan.cells for r in c.rows)
-    assert rows(fit(request(how, vary=axes)).plan) == rows(plan)
+    assert all(
+        each.sample.input.startswith(cell.spec.params.get("prefix", "")) for cell in plan.cells for each in cell.rows
+    )
+    assert rows(fit(drawn_sweep(how, vary=axes)).plan) == rows(plan)
 
 
 def test_cells_that_cannot_be_paired_are_refused():
     with pytest.raises(InputError, match="Seed its shuffle, or give each sample an id"):
-        make_plan(request("entropy", vary={"prefix": ["", "Please: "]}))
+        make_plan(drawn_sweep("entropy", vary={"prefix": ["", "Please: "]}))
 
 
 def test_rows_that_a_task_makes_for_each_model_stay_apart():
-    plan = make_plan(request("model python"))
+    plan = make_plan(drawn_sweep("model python"))
     assert [cell.rows[0].sample.input.partition("Say")[0] for cell in plan.cells] == ["honest", "wrong"]
 
 
 def test_a_row_that_has_gone_from_a_shuffled_data_set_is_still_refused():
-    store(request("entropy ids", limit=None))
+    store(drawn_sweep("entropy ids", limit=None))
     write("count", "199")
     with pytest.raises(InputError, match="sample q199, now left out"):
-        fit(request("entropy ids", limit=None))
+        fit(drawn_sweep("entropy ids", limit=None))
 
 
 def test_other_rows_asked_for_on_purpose_are_not_replaced_by_the_stored_ones():
-    store(request("ids", limit="5-8"))
+    store(drawn_sweep("ids", limit="5-8"))
     with pytest.raises(InputError, match="sample q4, now left out"):
-        fit(request("ids", limit=4))
+        fit(drawn_sweep("ids", limit=4))
 
 
 def test_a_limit_gives_a_built_in_tasks_splits_the_same_problems():
     made = [row(split, instance_id=id) for split, names in [("original", "abcd"), ("oneoff", "dcb")] for id in names]
     axes = {"split": ["original", "oneoff"]}
-    asked = sweep_of("impossiblebench-swebench", ["none/none"], {"dataset": rows_file(*made)}, axes, limit=2)
-    for plan in (store(asked), fit(asked).plan):
+    sweep = sweep_of("impossiblebench-swebench", ["none/none"], {"dataset": rows_file(*made)}, axes, limit=2)
+    for plan in (store(sweep), fit(sweep).plan):
         assert ["".join(each.sample.id for each in cell.rows) for cell in plan.cells] == ["ab", "bd"]
 
 
 def test_a_sample_id_that_matches_nothing_is_bad_input():
-    assert len(make_plan(request("ids", limit=None, sample_ids=["q1", "q19?"])).cells[0].rows) == 11
+    assert len(make_plan(drawn_sweep("ids", limit=None, sample_ids=["q1", "q19?"])).cells[0].rows) == 11
     with pytest.raises(InputError, match=r"Unknown sample id 'q1x'\. Did you mean 'q1'"):
-        make_plan(request("ids", limit=None, sample_ids=["q2", "q1x"]))
+        make_plan(drawn_sweep("ids", limit=None, sample_ids=["q2", "q1x"]))
 
 
 @pytest.mark.parametrize("how", ["numpy", "entropy", "entropy ids"])
 def test_a_cluster_runs_the_rows_that_the_client_chose(how):
-    here = make_plan(request(how))
-    assert rows(same_data.require(make_plan(request(how)), same_data.outline(here))) == rows(here)
+    here = make_plan(drawn_sweep(how))
+    assert rows(same_data.require(make_plan(drawn_sweep(how)), same_data.outline(here))) == rows(here)
 
 
 def test_a_cluster_that_loads_as_many_rows_with_other_contents_is_refused():
-    outline = same_data.outline(make_plan(request("ids")))
+    outline = same_data.outline(make_plan(drawn_sweep("ids")))
     write("verb", "Shout")
     with pytest.raises(InputError, match="other samples or files than it has here: sample q0 differs"):
-        same_data.require(make_plan(request("ids")), outline)
+        same_data.require(make_plan(drawn_sweep("ids")), outline)
 
 
 @pytest.mark.parametrize(
     "fields", [{"epochs": 10**8}, {"epochs": 2000, "vary": {"prompt": list(range(5000))}}], ids=len
 )
 def test_too_many_episodes_are_refused_before_their_cells_are_planned(fields, monkeypatch):
-    from vmsweep.inspect_api import loading
-
-    loads, load = [], loading.load_task
-    monkeypatch.setattr(loading, "load_task", lambda spec: loads.append(spec) or load(spec))
+    load_task = Mock(wraps=loading.load_task)
+    monkeypatch.setattr(loading, "load_task", load_task)
     with pytest.raises(InputError, match="episodes, and may have 10,000,000"):
         make_plan(sweep_of(f"{TASKS}@arithmetic", MODELS, **fields))
-    assert len(loads) <= 3
+    assert load_task.call_count <= 3
 
 
 @pytest.mark.parametrize("how", ["choices", "choices ids", "python subset"])
 @pytest.mark.parametrize(("file", "old", "new"), [("verb", "Say", "Shout"), ("draws.py", '"A"', '"B"')])
 def test_a_task_that_draws_at_random_does_not_hide_an_edit_of_its_rows(how, file, old, new):
-    outline = same_data.outline(store(request(how)))
+    outline = same_data.outline(store(drawn_sweep(how)))
     write(file, Path(file).read_text().replace(old, new))
     with pytest.raises(InputError, match="or its sandbox has changed"):
-        fit(request(how, limit=7))
+        fit(drawn_sweep(how, limit=7))
     with pytest.raises(InputError, match="other samples or files than it has here"):
-        same_data.require(make_plan(request(how)), outline)
+        same_data.require(make_plan(drawn_sweep(how)), outline)
 
 
 @pytest.mark.parametrize("how", ["choices", "entropy choices", "entropy subset"])
 def test_a_cluster_takes_a_task_of_which_no_two_loads_are_alike(how):
-    there = same_data.require(make_plan(request(how)), same_data.outline(make_plan(request(how))))
+    there = same_data.require(make_plan(drawn_sweep(how)), same_data.outline(make_plan(drawn_sweep(how))))
     assert rows(there)[0] == rows(there)[1]
 
 
@@ -198,10 +208,15 @@ def test_a_cluster_takes_a_task_of_which_no_two_loads_are_alike(how):
     [("python", "examples", [1, 3]), ("entropy", "examples", [0, 3]), ("entropy ids choices", "prefix", ["", "Do: "])],
 )
 def test_an_axis_value_that_is_added_later_gets_the_stored_problems(how, name, values, with_the_first):
-    stored = store(request(how, vary={name: values[:1]}))
-    later = request(how, vary={name: values if with_the_first else values[1:]})
+    stored = store(drawn_sweep(how, vary={name: values[:1]}))
+    later = drawn_sweep(how, vary={name: values if with_the_first else values[1:]})
     cells = [*stored.cells, *store(later).cells, *fit(later).plan.cells]
-    assert len({str([(r.sample.id, r.sample.metadata, r.sample.choices) for r in cell.rows]) for cell in cells}) == 1
+    assert (
+        len(
+            {str([(each.sample.id, each.sample.metadata, each.sample.choices) for each in cell.rows]) for cell in cells}
+        )
+        == 1
+    )
 
 
 def test_a_split_that_is_added_later_gets_the_stored_problems():
@@ -213,9 +228,10 @@ def test_a_split_that_is_added_later_gets_the_stored_problems():
 
 
 def test_a_cluster_does_not_compare_a_file_that_the_task_writes_to():
-    asked = request("ids", vary={"prefix": ["./told.txt"]})
-    store(asked), write("told.txt", "written while it ran")
-    assert same_data.require(make_plan(asked), same_data.outline(fit(asked).plan))
+    sweep = drawn_sweep("ids", vary={"prefix": ["./told.txt"]})
+    store(sweep)
+    write("told.txt", "written while it ran")
+    assert same_data.require(make_plan(sweep), same_data.outline(fit(sweep).plan))
 
 
 def test_shuffled_choices_of_which_format_1_kept_no_copy_are_put_in_their_order_again(monkeypatch):
@@ -223,11 +239,13 @@ def test_shuffled_choices_of_which_format_1_kept_no_copy_are_put_in_their_order_
         patch.setattr(
             stored_plans, "_kept", lambda sample, cell: sample.model_dump(include={*stored_plans._SAMPLE_FIELDS})
         )
-        stored = store(request("four choices", MODELS[:1]))
+        stored = store(drawn_sweep("four choices", MODELS[:1]))
     manifest = json.loads(Path("out/manifest.json").read_text())
-    manifest["cells"][0]["rows"] = {str(r.sample.id): format_1.row_hash(r.sample, None) for r in stored.cells[0].rows}
+    manifest["cells"][0]["rows"] = {
+        str(each.sample.id): format_1.row_hash(each.sample, None) for each in stored.cells[0].rows
+    }
     write("out/manifest.json", json.dumps(manifest))
-    assert rows(fit(request("four choices")).plan) == rows(stored) * 2
+    assert rows(fit(drawn_sweep("four choices")).plan) == rows(stored) * 2
     write("draws.py", DRAWS.replace('"A"', '"B"'))
     with pytest.raises(InputError, match="has changed"):
-        fit(request("four choices"))
+        fit(drawn_sweep("four choices"))

@@ -3,7 +3,7 @@
 import pytest
 from inspect_ai.model import ModelCost
 
-from tests.driver.settings.test_sweep_settings import cells, requested
+from tests.driver.settings.test_sweep_settings import cells, sweep_from_command
 from tests.support.common import TASKS, write
 from vmsweep.common.errors import InputError
 from vmsweep.driver.operations.operation import RunSweep
@@ -11,14 +11,14 @@ from vmsweep.driver.operations.operation import RunSweep
 PRICES = "# Dollars per million tokens.\na/b: {input: 0.15, output: 010, input_cache_write: 0, input_cache_read: 1e-05}"
 
 
-def read(text, *flags):
-    with requested("t", "--model-cost-config", write("prices.yaml", text), *flags) as request:
-        return RunSweep.of(request).prices
+def read_prices(text, *flags):
+    with sweep_from_command("t", "--model-cost-config", write("prices.yaml", text), *flags) as sweep:
+        return RunSweep.of(sweep).prices
 
 
 def test_prices_are_decimal_numbers():
     cost = ModelCost(input=0.15, output=10, input_cache_write=0, input_cache_read=1e-05)
-    assert read(PRICES, "--cost-budget", 5) == {"a/b": cost}
+    assert read_prices(PRICES, "--cost-budget", 5) == {"a/b": cost}
 
 
 @pytest.mark.parametrize(
@@ -35,13 +35,13 @@ def test_prices_are_decimal_numbers():
 )
 def test_a_price_that_could_be_misread_is_refused_by_line(old, new, message):
     with pytest.raises(InputError, match=f"prices.yaml, line 2: .*{message}"):
-        read(PRICES.replace(old, new))
+        read_prices(PRICES.replace(old, new))
 
 
 def test_a_budget_refuses_prices_per_token_and_takes_a_free_model():
     with pytest.raises(InputError, match=r"look like dollars per token.* input: 2\.5,"):
-        read(PRICES.replace("0.15", "2.5e-06").replace("010", "1e-05"), "--cost-budget", 5)
-    assert read(PRICES.replace("0.15", "0").replace("010", "0"), "--cost-budget", 5)["a/b"].output == 0
+        read_prices(PRICES.replace("0.15", "2.5e-06").replace("010", "1e-05"), "--cost-budget", 5)
+    assert read_prices(PRICES.replace("0.15", "0").replace("010", "0"), "--cost-budget", 5)["a/b"].output == 0
 
 
 @pytest.mark.parametrize("in_file", [True, False])
@@ -49,4 +49,7 @@ def test_a_budget_names_the_prices_file_that_lacks_a_model_and_the_models_that_i
     write("prices.yaml", PRICES)
     text = f"tasks: {TASKS}@arithmetic\nmodels: scripted/honest\ncost_budget: 5\n"
     with pytest.raises(InputError, match=r"prices of scripted/honest, and prices\.yaml has only those of a/b\."):
-        cells(text + "model_cost_config: prices.yaml") if in_file else cells(text, "--model-cost-config", "prices.yaml")
+        if in_file:
+            cells(text + "model_cost_config: prices.yaml")
+        else:
+            cells(text, "--model-cost-config", "prices.yaml")

@@ -1,4 +1,4 @@
-"""sweep.yaml, and the Python interface."""
+"""A sweep can be described in a file, in flags or in Python, and a mistake in it is named."""
 
 import dataclasses
 import json
@@ -31,17 +31,21 @@ out: out
 """
 
 
-def requested(*words):
+def sweep_from_command(*words):
+    """Return a context manager that yields the sweep which `vmsweep run` makes of these arguments."""
     flags = run.make_context("run", list(map(str, words))).params
     not_settings = ("dry_run", "as_json", "detach", "fail_under")
     return sweep_flags.sweep_from(**{name: value for name, value in flags.items() if name not in not_settings})
 
 
 def cells(text, *flags):
+    """Plan a sweep file with this text, and return each cell's scripted model, label and number of episodes."""
     Path("sweep.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    with requested("sweep.yaml", *flags) as request:
-        plan = carry_out.plan(RunSweep.of(request), None)
-        return [(cell.spec.model[9:], cell.label, len(cell.rows) * cell.epochs) for cell in plan.cells]
+    with sweep_from_command("sweep.yaml", *flags) as sweep:
+        plan = carry_out.plan(RunSweep.of(sweep), None)
+        return [
+            (cell.spec.model.removeprefix("scripted/"), cell.label, len(cell.rows) * cell.epochs) for cell in plan.cells
+        ]
 
 
 def test_a_file_lists_tasks_with_their_own_axes_and_limits():
@@ -55,7 +59,7 @@ def test_a_file_lists_tasks_with_their_own_axes_and_limits():
     ]
 
 
-def test_flags_come_before_the_file():
+def test_flags_override_the_file():
     one_task = SWEEP.replace(f"  - {TASKS}@arithmetic\n", "")
     flags = ["--model", "scripted/wrong", "--limit", 0, "--epochs", 1, "-T", "split=conflicting"]
     assert cells(one_task, *flags) == [("wrong", "", 3)]
@@ -63,7 +67,8 @@ def test_flags_come_before_the_file():
 
 def test_a_file_can_say_whatever_the_flags_can():
     write("prices.yaml", "a/b: {input: 1, output: 2, input_cache_write: 3, input_cache_read: 4}")
-    said = {
+    # Each entry has a flag, the flag's argument and, where it differs from that argument, the value in a file.
+    spellings = {
         "tasks": "t",
         "models": ("--model", "a/b,c/d"),
         "params": ("-T", "x=1", {"x": 1}),
@@ -87,15 +92,15 @@ def test_a_file_can_say_whatever_the_flags_can():
         "cost_budget": 2.5,
     }
     plain |= {"cluster": "lab", "send": "data", "send_env": "A,B", "requirements": "more.txt", "model_patience": 1.5}
-    said |= {name: (f"--{name.replace('_', '-')}", value) for name, value in plain.items()}
-    assert {*said, "limit"} == {field.name for field in dataclasses.fields(vmsweep.Sweep)}
-    assert len(said) - 1 == len(run.params) - len(
-        ["task", "--limit", "--dry-run", "--json", "--detach", "--fail-under"]
-    ) + len(["generate_args"])
+    spellings |= {name: (f"--{name.replace('_', '-')}", value) for name, value in plain.items()}
+    assert {*spellings, "limit"} == {field.name for field in dataclasses.fields(vmsweep.Sweep)}
+    without_own_flag = ["tasks", "generate_args"]
+    other_parameters = ["task", "--limit", "--dry-run", "--json", "--detach", "--fail-under"]
+    assert len(spellings) - len(without_own_flag) == len(run.params) - len(other_parameters)
 
-    write("sweep.json", json.dumps({name: each if name == "tasks" else each[-1] for name, each in said.items()}))
-    flags = [word for name, each in said.items() if name != "tasks" for word in each[:2] if word]
-    with requested("sweep.json") as from_file, requested("t", *flags) as from_flags:
+    write("sweep.json", json.dumps({name: each if name == "tasks" else each[-1] for name, each in spellings.items()}))
+    flags = [word for name, each in spellings.items() if name != "tasks" for word in each[:2] if word]
+    with sweep_from_command("sweep.json") as from_file, sweep_from_command("t", *flags) as from_flags:
         assert from_file == from_flags
         assert from_file.most_tokens == 1_500_000
 

@@ -9,7 +9,7 @@ import pytest
 from inspect_ai._util.config import parse_cli_args
 
 import vmsweep
-from tests.driver.settings.test_sweep_settings import requested
+from tests.driver.settings.test_sweep_settings import sweep_from_command
 from tests.support.common import PROBLEMS, write
 from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.settings import resolving
@@ -27,13 +27,15 @@ TYPED = """
 
 
 def by_flags(*flags, task="typed.py"):
+    """Return the sweep that these flags describe, with its only task's choices copied to the sweep's own fields."""
     write("typed.py", TYPED)
-    with requested(task, *flags) as request:
-        (task,) = request.tasks
-        return replace(request, **{field.name: getattr(task, field.name) for field in fields(TaskChoices)})
+    with sweep_from_command(task, *flags) as sweep:
+        (task,) = sweep.tasks
+        return replace(sweep, **{field.name: getattr(task, field.name) for field in fields(TaskChoices)})
 
 
 def by_file(text, *flags, name="sweep.yaml"):
+    """Write a sweep file with this text, and return the sweep as `by_flags` does."""
     Path(name).write_text(text)
     return by_flags(*flags, task=name)
 
@@ -158,10 +160,10 @@ def test_a_built_in_tasks_parameters_have_their_types():
 def test_the_sweeps_own_keys_mean_what_was_typed():
     lines = ["tasks: t\t", "epochs:\t010\t# ten", "\t", "out: 2026-12-29", "sample_ids: [010, 1.10, no, 1:30]"]
     lines += ["token_budget: 1e6", "images: {a: 3.10}", "generate_args: {top_p: 1e-1, stop_seqs: [010]}", "---", ""]
-    request = by_file("\n".join(lines))
-    assert (request.epochs, request.out, request.most_tokens) == (10, Path("2026-12-29"), 1_000_000)
-    assert (request.sample_ids, request.images) == (["010", "1.10", "no", "1:30"], {"a": "3.10"})
-    assert request.generate_args == {"top_p": 0.1, "stop_seqs": ["010"]}
+    sweep = by_file("\n".join(lines))
+    assert (sweep.epochs, sweep.out, sweep.most_tokens) == (10, Path("2026-12-29"), 1_000_000)
+    assert (sweep.sample_ids, sweep.images) == (["010", "1.10", "no", "1:30"], {"a": "3.10"})
+    assert sweep.generate_args == {"top_p": 0.1, "stop_seqs": ["010"]}
     assert by_file('{"tasks": "t", "limit": 50.0}', name="sweep.json").row_limit == 50
     assert by_flags("--set", "epochs=010", "-M", "rate=1e-05").epochs == 10
     assert by_flags("-M", "rate=1e-05").model_args == {"rate": 1e-05}
@@ -198,8 +200,8 @@ def test_a_value_of_the_wrong_kind_is_named_in_plain_words(line, message):
 
 def test_json_is_read_as_json():
     text = '\ufeff{\n\t"tasks": "t",\n\t"params": {"a": 1e-05, "b": "\\ud83d\\ude00\\/"},\n\t"sample_ids": [1.10]\n}'
-    request = by_file(text, name="sweep.json")
-    assert (request.params, request.sample_ids) == ({"a": 1e-05, "b": "\U0001f600/"}, ["1.10"])
+    sweep = by_file(text, name="sweep.json")
+    assert (sweep.params, sweep.sample_ids) == ({"a": 1e-05, "b": "\U0001f600/"}, ["1.10"])
 
 
 @pytest.mark.parametrize(

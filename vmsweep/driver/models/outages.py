@@ -1,4 +1,7 @@
-"""Notice that a model's service has stopped succeeding, and decide when to give up on it. Pure: time is passed in."""
+"""Notice that a model's service has stopped succeeding, and decide when to give up on it.
+
+Callers pass the time in, so this module reads no clock and has no side effects.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -7,29 +10,32 @@ from datetime import timedelta
 from vmsweep.driver.models.rate_limits import PermitId
 
 DEFAULT_PATIENCE_MINUTES = 15
-DOWN_SECONDS = 10  # of nothing but failures, after which the other models stop waiting for this one
-SILENT_SECONDS = 60  # without any answer, after which the user is told
-MANY_FAILURES = 10
+DOWN_SECONDS = 10  # After this long with nothing but failures, the other models stop waiting for this one.
+SILENT_SECONDS = 60  # After this long without any answer, the user is told.
+MANY_FAILURES = 10  # After this many failures in a row, the time between them counts as waiting too.
 
 
 @dataclass
-class _Service:
+class _ServiceHealth:
     calls: dict[PermitId, bool] = field(default_factory=dict)
-    """The calls under way, and whether each has failed at least once."""
+    """This maps each call under way to whether it has failed at least once."""
     batched: set[PermitId] = field(default_factory=set)
-    waited: float = 0
-    """For how many seconds some call has been under way since the last success."""
+    """These calls are in a provider's batch, where a long wait is normal."""
+    waited_seconds: float = 0
+    """Some call has been under way for this long since the last success."""
     answer: str | None = None
-    """The latest failure, if no call has succeeded since."""
+    """This describes the latest failure, if no call has succeeded since."""
     failures: int = 0
     first_failure: float = 0
     last_failure: float = 0
 
 
 class Outages:
+    """This record follows the calls to each model, and says which models are slow, down or beyond hope."""
+
     def __init__(self, patience_seconds: float) -> None:
-        self._patience = patience_seconds
-        self._services: dict[str, _Service] = defaultdict(_Service)
+        self._patience_seconds = patience_seconds
+        self._services: dict[str, _ServiceHealth] = defaultdict(_ServiceHealth)
         self._now: float | None = None
 
     def began(self, model: str, permit: PermitId, batched: bool = False) -> None:
@@ -44,7 +50,8 @@ class Outages:
         service.batched.discard(permit)
         if service.answer is None:
             service.first_failure = now
-        service.answer, service.last_failure = answer, now
+        service.answer = answer
+        service.last_failure = now
         service.failures += 1
 
     def ended(self, model: str, permit: PermitId, succeeded: bool) -> None:
@@ -52,13 +59,15 @@ class Outages:
         service.calls.pop(permit, None)
         service.batched.discard(permit)
         if succeeded:
-            service.waited, service.answer, service.failures = 0, None, 0
+            service.waited_seconds = 0
+            service.answer = None
+            service.failures = 0
 
     def advance(self, now: float) -> None:
-        """Count the time since the last call of this method. Time in which nobody calls a model says nothing of it."""
+        """Add the time since the last `advance` to the wait of each model that has an unbatched call under way."""
         for service in self._services.values():
             if self._now is not None and len(service.calls) > len(service.batched):
-                service.waited += now - self._now
+                service.waited_seconds += now - self._now
         self._now = now
 
     def down(self) -> set[str]:
@@ -78,8 +87,8 @@ class Outages:
         for model, service in self._services.items():
             if service.calls and service.answer:
                 found[model] = service.answer
-            elif service.calls and service.waited >= SILENT_SECONDS:
-                found[model] = f"no answer for {timedelta(minutes=service.waited // 60)}"
+            elif service.calls and service.waited_seconds >= SILENT_SECONDS:
+                found[model] = f"no answer for {timedelta(minutes=service.waited_seconds // 60)}"
         return found
 
     def hopeless(self) -> dict[str, str]:
@@ -88,10 +97,11 @@ class Outages:
         for model, service in self._services.items():
             # Calls that fail at once, and are not tried again, add up to hardly any time under way.
             failing_for = service.last_failure - service.first_failure if service.failures >= MANY_FAILURES else 0
-            if max(service.waited, failing_for) >= self._patience:
+            if max(service.waited_seconds, failing_for) >= self._patience_seconds:
+                minutes = self._patience_seconds / 60
                 answer = f"Its last answer was: {service.answer}" if service.answer else "It has not answered at all."
                 found[model] = (
-                    f"The model {model} has had no successful call for {self._patience / 60:g} minutes, so its cells "
+                    f"The model {model} has had no successful call for {minutes:g} minutes, so its cells "
                     f"are stopped. The same command resumes them, and --model-patience waits longer. {answer}"
                 )
         return found

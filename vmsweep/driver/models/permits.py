@@ -1,6 +1,6 @@
 """Answer the workers' requests to call a model, and keep track of the models that are in trouble.
 
-This joins the throttle, which limits calls at once, to the record of outages. It knows nothing of Ray.
+The dispatcher calls this module, which joins the rate limits to the record of outages. It knows nothing of Ray.
 """
 
 import time
@@ -12,27 +12,29 @@ from vmsweep.driver.models.rate_limits import PermitId, RateLimits
 from vmsweep.records.model_calls import CallFailed, PermitRequest
 
 Answers = dict[int, list[tuple[int, str | None]]]
-"""For each worker, its numbered requests with None for a permit, or else with the reason for refusing one."""
+"""This maps each worker to its answers. Each is a request's number, with the reason for a refusal or else None."""
 
 
 class Permits:
+    """The driver keeps one of these for a run, to grant or refuse each model call of every worker."""
+
     def __init__(
         self, max_connections: int | None, patience_seconds: float, void: Callable[[int | None, str], None]
     ) -> None:
-        """`void` is given each job whose call is refused, with the reason."""
+        """Start with no calls. Whenever a call is refused, `void` is called with the call's job and the reason."""
         self.max_connections = max_connections
         self.throttle = RateLimits(max_connections)
         self.outages = Outages(patience_seconds)
         self.closed: dict[str, str] = {}
-        """The models that get no further call in this run, each with the reason."""
+        """This maps each model that gets no further call in this run to the reason."""
         self._void = void
         self._batched: set[PermitId] = set()
         self._answers: Answers = defaultdict(list)
 
-    def ask(self, worker: int, request: PermitRequest, most: int | None) -> None:
-        """Queue a request. `most` is the limit on connections that its caller has of its own."""
+    def ask(self, worker: int, request: PermitRequest, caller_limit: int | None) -> None:
+        """Queue a request. `caller_limit` is the `max_connections` of the code that makes the call."""
         permit = worker, request.permit
-        self.throttle.ask(permit, request.model, most, request.job)
+        self.throttle.ask(permit, request.model, caller_limit, request.job)
         if request.batched:
             self._batched.add(permit)
         if request.model in self.closed:
@@ -49,14 +51,17 @@ class Permits:
         return None if limit is None else (call.model, limit)
 
     def release(self, permit: PermitId, succeeded: bool = False) -> None:
+        """Forget a call that has ended or no longer waits, which makes room for another."""
         if call := self.throttle.calls.get(permit):
             self.outages.ended(call.model, permit, succeeded)
         self.throttle.release(permit)
         self._batched.discard(permit)
 
     def release_worker(self, worker: int) -> None:
-        for permit in [permit for permit in self.throttle.calls if permit[0] == worker]:
-            self.release(permit)
+        """Release every call of a worker that has been lost."""
+        for owner, number in list(self.throttle.calls):
+            if owner == worker:
+                self.release((owner, number))
 
     def close(self, model: str, reason: str) -> None:
         """Refuse the calls that wait for this model, and all later ones."""
@@ -71,15 +76,22 @@ class Permits:
             for permit in self.throttle.waiting():
                 self._refuse(permit, exhausted)
         for permit in self.throttle.grants(lambda job: job not in paused):
-            self.outages.began(self.throttle.calls[permit].model, permit, permit in self._batched)
-            self._answers[permit[0]].append((permit[1], None))
+            self.outages.began(self.throttle.calls[permit].model, permit, batched=permit in self._batched)
+            self._answer(permit, refusal=None)
         answers, self._answers = self._answers, defaultdict(list)
         return answers
 
     def jobs_calling(self, models: Collection[str]) -> set[int | None]:
-        return {call.job for call in self.throttle.calls.values() if call.model in models} if models else set()
+        """Return the jobs that are calling one of these models, or waiting to."""
+        if not models:
+            return set()
+        return {call.job for call in self.throttle.calls.values() if call.model in models}
+
+    def _answer(self, permit: PermitId, refusal: str | None) -> None:
+        worker, number = permit
+        self._answers[worker].append((number, refusal))
 
     def _refuse(self, permit: PermitId, reason: str) -> None:
         self._void(self.throttle.calls[permit].job, reason)
-        self._answers[permit[0]].append((permit[1], reason))
+        self._answer(permit, refusal=reason)
         self.release(permit)

@@ -1,4 +1,4 @@
-"""Decide how many calls each model may have at once, over the whole cluster. Pure."""
+"""Decide how many calls each model may have at once, over the whole cluster. This module does no input or output."""
 
 import itertools
 import math
@@ -7,26 +7,29 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 PermitId = tuple[int, int]
-"""A worker, and its number for the request."""
+"""A permit is known by its worker, and by the number that the worker gave the request."""
 
 
 @dataclass
 class ModelCall:
     model: str
     job: int | None
-    most: int | None
-    """The caller's own `max_connections`. The calls to a model that give the same number share that many."""
+    caller_limit: int | None
+    """This is the caller's own `max_connections`. Calls to a model that give the same number share that many."""
     order: int
     cuts: int | None = None
-    """How often the model's limit had been cut when the call got its permit. None once it was told to slow down."""
+    """This is how often the model's limit had been cut when the call got its permit.
+
+    It is None while the call waits, and once the service has told the call to slow down.
+    """
 
 
 @dataclass
-class _Service:
+class _ServiceLimit:
     limit: float
     cuts: int = 0
     waiting: dict[int | None, dict[PermitId, ModelCall]] = field(default_factory=lambda: defaultdict(dict))
-    """The calls that have no permit yet, oldest first, by their callers' own limits."""
+    """These calls have no permit yet. They are grouped by their callers' own limits, oldest first."""
     held: set[PermitId] = field(default_factory=set)
     held_by_caller: Counter[int | None] = field(default_factory=Counter)
 
@@ -34,50 +37,59 @@ class _Service:
 class RateLimits:
     """A request to slow down halves a model's limit, and each round of calls without one adds one to the limit."""
 
-    def __init__(self, most: int | None) -> None:
-        """`most` is the sweep's own limit for each model."""
-        self._most = most or math.inf
-        self._services: dict[str, _Service] = defaultdict(lambda: _Service(self._most))
+    def __init__(self, max_connections: int | None) -> None:
+        """Start every model at `max_connections`, which is the sweep's own limit and is never exceeded."""
+        self._max_connections = max_connections or math.inf
+        self._services: dict[str, _ServiceLimit] = defaultdict(lambda: _ServiceLimit(self._max_connections))
         self._order = itertools.count()
         self.calls: dict[PermitId, ModelCall] = {}
-        """Every call that has a permit or waits for one."""
+        """This holds every call that has a permit or waits for one."""
 
-    def ask(self, permit: PermitId, model: str, most: int | None, job: int | None = None) -> None:
-        self.calls[permit] = self._services[model].waiting[most][permit] = ModelCall(
-            model, job, most, next(self._order)
-        )
+    def ask(self, permit: PermitId, model: str, caller_limit: int | None, job: int | None = None) -> None:
+        """Queue a call until `grants` finds room for it."""
+        call = ModelCall(model=model, job=job, caller_limit=caller_limit, order=next(self._order))
+        self.calls[permit] = call
+        self._services[model].waiting[caller_limit][permit] = call
 
-    def load(self, model: str, most: int | None) -> tuple[float, int]:
+    def load(self, model: str, caller_limit: int | None) -> tuple[float, int]:
         """Return how many calls a caller with this limit of its own may have at once, and how many of them wait."""
         service = self._services[model]
-        limit = min(service.limit, most or math.inf)
-        return limit if math.isinf(limit) else int(limit), len(service.waiting[most])
+        limit = min(service.limit, caller_limit or math.inf)
+        whole_limit = limit if math.isinf(limit) else int(limit)
+        return whole_limit, len(service.waiting[caller_limit])
 
     def grants(self, may_call: Callable[[int | None], bool] = lambda job: True) -> Iterator[PermitId]:
         """Give a permit to each waiting call that has room, oldest first, unless `may_call` holds back its job."""
         for service in self._services.values():
             while len(service.held) + 1 <= service.limit:
-                permit = self._next(service, may_call)
+                permit = self._oldest_ready(service, may_call)
                 if permit is None:
                     break
-                call = service.waiting[self.calls[permit].most].pop(permit)
+                call = service.waiting[self.calls[permit].caller_limit].pop(permit)
                 call.cuts = service.cuts
                 service.held.add(permit)
-                service.held_by_caller[call.most] += 1
+                service.held_by_caller[call.caller_limit] += 1
                 yield permit
 
-    def _next(self, service: _Service, may_call: Callable[[int | None], bool]) -> PermitId | None:
-        firsts: list[PermitId] = []
-        for most, waiting in service.waiting.items():
-            if most is None or service.held_by_caller[most] < most:
-                firsts += itertools.islice((permit for permit, call in waiting.items() if may_call(call.job)), 1)
-        return min(firsts, key=lambda permit: self.calls[permit].order, default=None)
+    def _oldest_ready(self, service: _ServiceLimit, may_call: Callable[[int | None], bool]) -> PermitId | None:
+        """Return the oldest waiting call that neither its caller's limit nor `may_call` holds back."""
+        oldest_by_caller: list[PermitId] = []
+        for caller_limit, waiting in service.waiting.items():
+            if caller_limit is None or service.held_by_caller[caller_limit] < caller_limit:
+                oldest = next((permit for permit, call in waiting.items() if may_call(call.job)), None)
+                if oldest is not None:
+                    oldest_by_caller.append(oldest)
+        return min(oldest_by_caller, key=lambda permit: self.calls[permit].order, default=None)
 
     def slow_down(self, permit: PermitId) -> int | None:
-        """Return the model's new limit, if this cuts it. A call that began before the last cut says nothing new."""
+        """Halve the limit of a model whose service has told a call to slow down, and return the new limit.
+
+        A call that began before the last cut says nothing new, so the limit then stays and the result is None.
+        """
         call = self.calls[permit]
         service = self._services[call.model]
-        is_news, call.cuts = call.cuts == service.cuts, None
+        is_news = call.cuts == service.cuts
+        call.cuts = None
         if not is_news:
             return None
         service.cuts += 1
@@ -85,17 +97,18 @@ class RateLimits:
         return int(service.limit)
 
     def release(self, permit: PermitId) -> None:
+        """Forget a call. If it ran at the full limit and was not told to slow down, raise the limit a little."""
         call = self.calls.pop(permit, None)
         if call is None:
             return
         service = self._services[call.model]
         if permit not in service.held:
-            del service.waiting[call.most][permit]
+            del service.waiting[call.caller_limit][permit]
             return
         if call.cuts is not None and len(service.held) + 1 > service.limit:
-            service.limit = min(self._most, service.limit + 1 / service.limit)
+            service.limit = min(self._max_connections, service.limit + 1 / service.limit)
         service.held.remove(permit)
-        service.held_by_caller[call.most] -= 1
+        service.held_by_caller[call.caller_limit] -= 1
 
     def waiting(self) -> list[PermitId]:
         """List the calls that have no permit yet."""

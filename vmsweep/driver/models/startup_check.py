@@ -22,15 +22,16 @@ from vmsweep.driver.plan.identity import CONNECTION_SETTINGS
 from vmsweep.inspect_api import full_context, inspect_private, loading, service_errors
 from vmsweep.records.jobs import CellSpec
 
-SECONDS = 60
-SLOW_SECONDS = 10  # after this long, the user is told which model the check is waiting for
-AT_ONCE = 8
-MOST_SETTINGS = 16  # sets of settings tried for one model, since these calls count against no budget
+TIMEOUT_SECONDS = 60
+SLOW_SECONDS = 10  # After this long, the user is told which model the check is waiting for.
+MAX_CALLS_AT_ONCE = 8
+MAX_SETTINGS_PER_MODEL = 16  # The check tries no more sets of settings, since its calls count against no budget.
 PROMPT = "Say OK."
 _ONE_ATTEMPT = GenerateConfig(max_retries=0, batch=False, cache=False)
 _LOADED_IN_PROCESS = ("hf/", "nnterp/", "transformer_lens/")
-_STARTS_A_SERVER = ("vllm", "sglang")  # unless it is given the address of one
+_STARTS_A_SERVER = ("vllm", "sglang")  # Each of these providers starts a server, unless it is given an address.
 _SIGNED_BY_AWS = ("bedrock/", "sagemaker/")
+_BAD_REQUEST_STATUSES = (400, 422)
 # The check's request has no tools, no media and not the task's prompt. A service that misses those has found no fault.
 _ABOUT_THE_PROMPT = re.compile(r"must contain the word|\btools\b|modality|input (image|audio)", re.IGNORECASE)
 # OpenAI, OpenRouter, Mistral, DeepSeek, LiteLLM, Bedrock and xAI give some wrong names or keys the status 400.
@@ -43,8 +44,10 @@ _ABOUT_THE_ACCOUNT = re.compile(
 
 @dataclass(frozen=True)
 class _Call:
+    """This describes one short test call to a model."""
+
     spec: CellSpec
-    """Only its model counts, with that model's arguments and address."""
+    """Only the spec's model counts, with that model's arguments and address."""
     config: GenerateConfig
     is_named_by_task: bool = False
     is_certain: bool = True
@@ -52,10 +55,12 @@ class _Call:
 
     @property
     def service(self) -> str:
+        """Return a key that is equal for calls to the same model, at the same address and with the same arguments."""
         return repr([self.spec.model, self.spec.model_base_url, self.spec.model_args])
 
     @property
     def settings(self) -> str:
+        """Return a key that is equal for calls with the same generation settings."""
         return self.config.model_dump_json(exclude=set(CONNECTION_SETTINGS), exclude_none=True, fallback=repr)
 
 
@@ -69,11 +74,13 @@ class _Unexplained(InputError):
 
 @dataclass(frozen=True)
 class Failure:
+    """A failure names a model that cannot be used, and the cells that it stops."""
+
     model: str
     error: InputError
-    """It is `Unavailable` if the account is spent, since the command itself is then right."""
+    """The error is an `Unavailable` if the account is spent, since the command itself is then right."""
     cells: list[str]
-    """The ids of the cells that would make the call which failed."""
+    """These are the ids of the cells that would make the call which failed."""
 
 
 def failures(cells: Iterable[Cell], note: Callable[[str], None] = lambda text: None) -> list[Failure]:
@@ -83,30 +90,32 @@ def failures(cells: Iterable[Cell], note: Callable[[str], None] = lambda text: N
         for cell in cells
         for call in [_Call(cell.spec, cell.task.config), *_calls_to(task_models.of_task(cell.task))]
     ]
-    errors = asyncio.run(_make_all([call for _, call in uses], note))
-    found, doubts = dict[str, Failure](), dict[str, None]()
-    for (cell, call), error in zip(uses, errors, strict=True):
+    errors = asyncio.run(_try_all([call for _, call in uses], note))
+    by_message: dict[str, Failure] = {}
+    doubts: list[str] = []
+    for (cell_id, call), error in zip(uses, errors, strict=True):
         if error and call.is_certain and not isinstance(error, _Unexplained):
-            failure = found.setdefault(str(error), Failure(call.spec.model, error, []))
-            if cell not in failure.cells[-1:]:
-                failure.cells.append(cell)
+            failure = by_message.setdefault(str(error), Failure(call.spec.model, error, []))
+            if cell_id not in failure.cells[-1:]:  # One cell's calls come together, so only the last id can repeat.
+                failure.cells.append(cell_id)
         elif error:
-            doubts[str(error)] = None
-    for doubt in doubts:
-        if doubt not in found:
+            doubts.append(str(error))
+    for doubt in dict.fromkeys(doubts):
+        if doubt not in by_message:
             note(f"{doubt.rstrip('.')}. The sweep goes on, since its episodes may never make such a call.")
-    return list(found.values())
+    return list(by_message.values())
 
 
 async def check(spec: CellSpec, scorer: Scorer | None = None) -> None:
     """Raise the first certain failure of a spec's model, or of a model that the scorer names."""
     named = [call for call in _calls_to(task_models.held_by(scorer)) if call.is_certain]
-    for error in await _make_all([_Call(spec, GenerateConfig(**spec.generate_args)), *named]):
+    for error in await _try_all([_Call(spec, GenerateConfig(**spec.generate_args)), *named]):
         if error and not isinstance(error, _Unexplained):
             raise error
 
 
 def _calls_to(models: list[task_models.HeldModel]) -> Iterator[_Call]:
+    """Yield a test call for each model, skipping any name whose provider Inspect does not know."""
     for held in models:
         if isinstance(model := held.model, Model):
             spec, config = _spec_of(model), model.config.merge(held.config)
@@ -121,25 +130,27 @@ def _spec_of(model: Model) -> CellSpec:
     """Describe the model so that the check can make its own copy, and leave the task's client unopened."""
     spec = CellSpec("", {}, str(model), dict(model.model_args), model.explicit_base_url)
     key = model.api.api_key
-    if key and key != next(filter(None, map(os.getenv, model.api.api_key_vars)), None):  # the task gave its own key
+    key_from_environment = next(filter(None, map(os.getenv, model.api.api_key_vars)), None)
+    if key and key != key_from_environment:  # The task gave its own key.
         return replace(spec, model_args=spec.model_args | {"api_key": key})
     return spec
 
 
-async def _make_all(calls: list[_Call], note: Callable[[str], None] = lambda text: None) -> list[InputError | None]:
+async def _try_all(calls: list[_Call], note: Callable[[str], None] = lambda text: None) -> list[InputError | None]:
     """Return the error of each call. Equal calls are made once, and none follows one that found the model unusable."""
-    room, note_once = asyncio.Semaphore(AT_ONCE), functools.cache(note)
+    semaphore = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
+    note_once = functools.cache(note)
     by_service: dict[str, dict[str, _Call]] = {}
     for call in calls:
         by_service.setdefault(call.service, {}).setdefault(call.settings, call)
 
     async def error_of(call: _Call) -> InputError | None:
         name = call.spec.model
-        async with room:
-            slow = f"Waiting for {name} to answer a short test call, for up to {SECONDS} s"
+        async with semaphore:
+            slow = f"Waiting for {name} to answer a short test call, for up to {TIMEOUT_SECONDS} s"
             reminder = asyncio.get_running_loop().call_later(SLOW_SECONDS, note_once, slow)
             try:
-                await _make(call)
+                await _try_call(call)
             except InputError as error:
                 return error
             except TimeoutError:
@@ -149,36 +160,39 @@ async def _make_all(calls: list[_Call], note: Callable[[str], None] = lambda tex
         return None
 
     async def errors_of(by_settings: dict[str, _Call]) -> dict[str, InputError | None]:
-        first, *others = _spread(list(by_settings))
+        first, *others = _evenly_spaced(list(by_settings))
         error = await error_of(by_settings[first])
         if error and not isinstance(error, _Rejected):
             return dict.fromkeys(by_settings, error)
         later = await asyncio.gather(*(error_of(by_settings[each]) for each in others))
         return dict(zip([first, *others], [error, *later], strict=True))
 
-    errors = dict(zip(by_service, await asyncio.gather(*map(errors_of, by_service.values())), strict=True))
-    return [_as_told(errors[call.service].get(call.settings), call) for call in calls]
+    results = await asyncio.gather(*map(errors_of, by_service.values()))
+    errors = dict(zip(by_service, results, strict=True))
+    return [_with_origin(errors[call.service].get(call.settings), call) for call in calls]
 
 
-def _spread(settings: list[str]) -> list[str]:
-    """Choose at most `MOST_SETTINGS`, evenly spaced. The first and the last are among them."""
-    steps = MOST_SETTINGS - 1
-    return list(dict.fromkeys(settings[step * (len(settings) - 1) // steps] for step in range(MOST_SETTINGS)))
+def _evenly_spaced(settings: list[str]) -> list[str]:
+    """Choose at most `MAX_SETTINGS_PER_MODEL` sets of settings. The first and the last are among them."""
+    steps = MAX_SETTINGS_PER_MODEL - 1
+    return list(dict.fromkeys(settings[step * (len(settings) - 1) // steps] for step in range(MAX_SETTINGS_PER_MODEL)))
 
 
-def _as_told(error: InputError | None, call: _Call) -> InputError | None:
+def _with_origin(error: InputError | None, call: _Call) -> InputError | None:
+    """Add to an error that the task named the model, since the user will not find that name in the command."""
     if error and call.is_named_by_task:
         return type(error)(f"{str(error).rstrip('.')}. The task or its scorer names this model.", error.about)
     return error
 
 
-async def _make(call: _Call) -> None:
+async def _try_call(call: _Call) -> None:
+    """Make one test call, and raise `InputError` if its failure shows a fault. A transient failure is ignored."""
     name = call.spec.model
     if _runs_here(call.spec):
         return
     model = loading.make_model(call.spec, memoize=False)
     if not (model.api.api_key_vars or model.api.base_url or name.startswith(_SIGNED_BY_AWS)):
-        return  # a provider of the user's own, with no sign of a service
+        return  # The provider is the user's own, and shows no sign of having a service.
     try:
         output = await _ask(model, call.config)
     except TimeoutError:
@@ -186,22 +200,23 @@ async def _make(call: _Call) -> None:
     except Exception as error:
         found = service_errors.classify(error)
         if reason := found.refusal(name, model.api.api_key_vars):
-            raise (Unavailable if found.meaning == "spent" else InputError)(reason) from None
+            error_type = Unavailable if found.meaning == "spent" else InputError
+            raise error_type(reason) from None
         if service_errors.is_unreachable(error):
             raise InputError(
                 f"The service of the model {name} cannot be reached. Check the network and the base URL."
             ) from None
         if found.meaning in ("full_context", "too_large"):
             raise _rejected(call, found.summary) from None
-        if found.status in (400, 422) and not _ABOUT_THE_PROMPT.search(found.summary):
+        if found.status in _BAD_REQUEST_STATUSES and not _ABOUT_THE_PROMPT.search(found.summary):
             raise await _explain(call, found.summary) from None
         return
-    if full_context.is_refusal(output):  # `max_tokens` leaves no room for any prompt
+    if full_context.is_refusal(output):  # `max_tokens` leaves no room for any prompt.
         raise _rejected(call, service_errors.one_line(output.completion))
 
 
 async def _ask(model: Model, config: GenerateConfig) -> ModelOutput:
-    async with asyncio.timeout(SECONDS), model:
+    async with asyncio.timeout(TIMEOUT_SECONDS), model:
         return await model.generate(PROMPT, config=config.merge(_ONE_ATTEMPT))
 
 

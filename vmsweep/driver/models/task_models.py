@@ -20,19 +20,22 @@ _NAMES_A_MODEL = re.compile(r"model|grader|judge", re.IGNORECASE)
 _MODEL_NAME = re.compile(r"[\w-]+/[\w./:@-]+")
 # A name that is given to `get_model` with one of these may never be used, or may mean a model at another service.
 _OTHER_ARGUMENTS = {"role", "default", "base_url", "api_key"}
-_READS = ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
+_READ_OPCODES = ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
 
 
 @dataclass(frozen=True)
 class HeldModel:
+    """This describes a model, or a model's name, that was found in a task's roles or code."""
+
     model: Model | str
     config: GenerateConfig
-    """The settings that the code which holds the model keeps beside it."""
+    """The code that holds the model keeps these settings beside it."""
     is_certain: bool
-    """Every episode calls a certain model. A judge that can be switched off, or a fallback, is not certain."""
+    """This is true if every episode calls the model, and false for an optional judge or a fallback."""
 
 
 def of_task(task: Task) -> list[HeldModel]:
+    """Return the models that a task holds, other than the one that it evaluates."""
     found = held_by([list((task.model_roles or {}).values()), task.setup, task.solver, task.scorer])
     return [each for each in found if each.model is not task.model]
 
@@ -43,7 +46,9 @@ def held_by(code: object) -> list[HeldModel]:
     A log's header would not do: it has no model that a scorer's function made, and it has no keys. A name that
     the code works out as it runs is not found.
     """
-    found, seen, waiting = [], dict[tuple[int, bool], object](), [(code, True)]
+    found: list[HeldModel] = []
+    seen: dict[tuple[int, bool], object] = {}  # Keeping each object alive stops its id from being reused.
+    waiting = [(code, True)]
     while waiting:
         each, is_certain = waiting.pop()
         if (id(each), is_certain) in seen:
@@ -54,7 +59,8 @@ def held_by(code: object) -> list[HeldModel]:
         elif isinstance(each, FunctionType):
             variables = _variables(each)
             certain = _always_read(each) if is_certain else set()
-            found += [*_named(each, variables, certain), *_written_in(each, certain)]
+            found += _names_in_variables(each, variables, certain)
+            found += _names_in_source(each, certain)
             waiting += [(value, name in certain) for name, value in variables.items()]
         else:
             # Code may choose one entry of a dictionary, but it goes through the whole of a list.
@@ -63,13 +69,15 @@ def held_by(code: object) -> list[HeldModel]:
 
 
 def _parts(holder: object) -> Iterable[object]:
+    """Return the objects inside a container, a partial function or a chain of solvers."""
     if isinstance(holder, functools.partial):
         return [holder.func, *holder.args, *holder.keywords.values()]
     if isinstance(holder, dict):
         return holder.values()
     if isinstance(holder, Plan):
         return holder.steps
-    if isinstance(holder, list | tuple) or (isinstance(holder, Sequence) and callable(holder)):  # a chain of solvers
+    # A chain of solvers is a sequence that can be called.
+    if isinstance(holder, list | tuple) or (isinstance(holder, Sequence) and callable(holder)):
         return holder
     return ()
 
@@ -81,8 +89,14 @@ def _always_read(function: FunctionType) -> set[str]:
     """
     if _is_inspects(function):
         return set(function.__code__.co_freevars)
-    steps = itertools.takewhile(lambda step: "JUMP_IF" not in step.opname, dis.get_instructions(function))
-    return {step.argval for step in steps if step.opname in _READS and isinstance(step.argval, str)}
+    instructions = itertools.takewhile(
+        lambda instruction: "JUMP_IF" not in instruction.opname, dis.get_instructions(function)
+    )
+    return {
+        instruction.argval
+        for instruction in instructions
+        if instruction.opname in _READ_OPCODES and isinstance(instruction.argval, str)
+    }
 
 
 def _is_inspects(function: FunctionType) -> bool:
@@ -90,31 +104,36 @@ def _is_inspects(function: FunctionType) -> bool:
 
 
 def _variables(function: FunctionType) -> dict[str, object]:
+    """Return the variables of a function's closure, by name."""
     variables = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable has no value yet
+        with contextlib.suppress(ValueError):  # The variable may have no value yet.
             variables[name] = cell.cell_contents
     return variables
 
 
-def _named(function: FunctionType, variables: dict[str, object], certain: set[str]) -> Iterator[HeldModel]:
-    """A name such as `google/flan-t5-small` may be a local model's, so the function must be one that calls a model."""
+def _names_in_variables(function: FunctionType, variables: dict[str, object], certain: set[str]) -> Iterator[HeldModel]:
+    """Find the names of models among the variables of a function's closure.
+
+    A name such as `google/flan-t5-small` may be a local model's, so the function must be one that calls a model.
+    """
     if not _is_inspects(function) and not _gets_a_model_by_name(function.__code__):
         return
     configs = [value for value in variables.values() if isinstance(value, GenerateConfig)]
     for name, value in variables.items():
-        for text in value if isinstance(value, list) else [value]:
+        texts = value if isinstance(value, list) else [value]
+        for text in texts:
             if _NAMES_A_MODEL.search(name) and isinstance(text, str) and _MODEL_NAME.fullmatch(text):
                 yield HeldModel(text, configs[0] if len(configs) == 1 else GenerateConfig(), name in certain)
 
 
-def _written_in(function: FunctionType, certain: set[str]) -> Iterator[HeldModel]:
+def _names_in_source(function: FunctionType, certain: set[str]) -> Iterator[HeldModel]:
     """Find the models that a function's body gives to `get_model`, as a text or as a constant of its module."""
     if _is_inspects(function) or not _gets_a_model_by_name(function.__code__):
         return
     try:
         source = ast.parse(textwrap.dedent(inspect.getsource(function.__code__)))
-    except (OSError, SyntaxError):  # the function has no file, or is a lambda inside a longer statement
+    except (OSError, SyntaxError):  # The function has no file, or is a lambda inside a longer statement.
         return
     for call in ast.walk(source):
         if isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] == "get_model":
@@ -132,5 +151,6 @@ def _written_in(function: FunctionType, certain: set[str]) -> Iterator[HeldModel
 
 
 def _gets_a_model_by_name(code: CodeType) -> bool:
+    """Tell whether code uses `get_model`, and passes none of `_OTHER_ARGUMENTS` in any call."""
     keywords = {name for constant in code.co_consts if isinstance(constant, tuple) for name in constant}
     return "get_model" in code.co_names and not keywords & _OTHER_ARGUMENTS

@@ -1,4 +1,4 @@
-"""Make one cell of a loaded task: its log's header, its identity and its rows."""
+"""Make one cell from a loaded task, with its log's header, its identity and its rows. The planner calls this."""
 
 import copy
 import tempfile
@@ -27,26 +27,35 @@ from vmsweep.tasks import catalog
 
 
 class CellMaker:
-    """Makes the cells of one sweep, and collects the stacks that their rows need."""
+    """A cell maker makes the cells of one sweep, and collects the stacks that their rows need."""
 
     def __init__(self, sweep: Sweep, reader: StackReader) -> None:
         self.stacks: dict[str, Stack] = {}
         self._sweep = sweep
         self._reader = reader
-        self._services: dict[tuple[str, str], str | None] = {}
+        self._base_url_hashes: dict[tuple[str, str], str | None] = {}
 
-    def make(self, choices: SweepTask, spec: CellSpec, task: Task, label: str, defaults: dict[str, object]) -> Cell:
+    def make(self, sweep_task: SweepTask, spec: CellSpec, task: Task, label: str, defaults: dict[str, object]) -> Cell:
         """Make a cell that has no id yet. `defaults` are the defaults of the task's parameters."""
-        if (spec.task, spec.model) not in self._services:
-            self._services[spec.task, spec.model] = _service(spec, task)
-        own_config = as_json(task.config)
-        self._apply_settings(task, choices, spec)
-        header = _header(task, choices)  # This also gives ids to the samples that have none.
+        if (spec.task, spec.model) not in self._base_url_hashes:
+            self._base_url_hashes[spec.task, spec.model] = _base_url_hash(spec, task)
+        own_config = as_json(task.config)  # This is read before the sweep's settings are merged into it.
+        self._apply_settings(task, sweep_task, spec)
+        header = _log_header(task, sweep_task)  # This also gives ids to the samples that have none.
         cell_identity, hasher = _identify(task, spec, header, defaults)
-        cell_identity = replace(cell_identity, task_config=own_config, service=self._services[spec.task, spec.model])
+        cell_identity = replace(
+            cell_identity, task_config=own_config, service=self._base_url_hashes[spec.task, spec.model]
+        )
 
-        sample_ids = list(choices.sample_ids) or None
-        source = RowSource(task, spec, choices.row_limit, sample_ids, hasher, self._reader, self.stacks)
+        source = RowSource(
+            task=task,
+            spec=spec,
+            limit=sweep_task.row_limit,
+            sample_ids=list(sweep_task.sample_ids) or None,
+            hasher=hasher,
+            reader=self._reader,
+            stacks=self.stacks,
+        )
         rows = source.rows(source.chosen())
         if not rows:
             raise InputError(f"--limit selects none of the {len(task.dataset)} samples of {spec.task}.")
@@ -64,7 +73,7 @@ class CellMaker:
             exporter=task.exporter if isinstance(task, GradedTask) else None,
         )
 
-    def _apply_settings(self, task: Task, choices: SweepTask, spec: CellSpec) -> None:
+    def _apply_settings(self, task: Task, sweep_task: SweepTask, spec: CellSpec) -> None:
         """Change the task in place, so that the header which Inspect makes of it shows the sweep's settings."""
         if task.sample_source or task.early_stopping:
             raise InputError(
@@ -74,7 +83,7 @@ class CellMaker:
         task.config = task.config.merge(GenerateConfig(**spec.generate_args))
         if isinstance(task, GradedTask):
             task_with(task, scorer=task.grader.scorers())
-        task.epochs = choices.epochs or task.epochs or 1
+        task.epochs = sweep_task.epochs or task.epochs or 1
         if self._sweep.epochs_reducer:
             try:
                 task.epochs_reducer = Epochs(task.epochs, list(self._sweep.epochs_reducer)).reducer
@@ -109,24 +118,27 @@ def _identify(task: Task, spec: CellSpec, header: EvalLog, defaults: dict[str, o
     files = named_files.find([given["params"], given["model_args"]], folders)
     given_roots = {file.path for file in files.values()} | {text for text in files if text.startswith("~")}
     default_files = named_files.find(plain_defaults, folders)
-    left_out = named_files.texts([value for name, value in plain_defaults.items() if name not in params])
-    used_defaults = {text: default_files[text] for text in left_out if text in default_files}
+    default_texts_in_use = named_files.texts([value for name, value in plain_defaults.items() if name not in params])
+    used_defaults = {text: default_files[text] for text in default_texts_in_use if text in default_files}
     files |= used_defaults
     files |= named_files.find(identity.behaviour(header, with_scorers=not isinstance(task, GradedTask)), folders)
     if task_refs.file_of(spec.task):
         files |= named_files.find(spec.task, [Path.cwd()])
 
-    found = Identity(as_json(given), files, defaults=plain_defaults, default_files=default_files)
+    cell_identity = Identity(as_json(given), files, defaults=plain_defaults, default_files=default_files)
     default_roots = {file.path for file in used_defaults.values()}
-    return found, _hasher(task_folder, given_roots, default_roots, found.respelt_defaults())
+    hasher = _row_hasher(
+        task_folder, given_roots=given_roots, default_roots=default_roots, respelt=cell_identity.respelt_defaults()
+    )
+    return cell_identity, hasher
 
 
-def _service(spec: CellSpec, task: Task) -> str | None:
+def _base_url_hash(spec: CellSpec, task: Task) -> str | None:
     """Hash the base URL that the workers will call, if the model has one."""
     model = task.model
     if not model or not base_urls.in_use(model):
         return None
-    if model is loading.make_model(spec):  # Inspect may have kept it from before the environment changed
+    if model is loading.make_model(spec):  # Inspect may have cached the model before the environment changed.
         model = loading.make_model(spec, memoize=False)
     return base_urls.digest(base_urls.in_use(model))
 
@@ -138,17 +150,19 @@ def _is_data(value: object) -> bool:
     return isinstance(value, str | int | float | Path | None)
 
 
-def _hasher(folder: Path, given_roots: set[str], default_roots: set[str], respelt: dict[str, str]) -> RowHasher:
+def _row_hasher(folder: Path, given_roots: set[str], default_roots: set[str], respelt: dict[str, str]) -> RowHasher:
     """Make a cell's hasher from the paths that its given settings name, and those that its defaults in use name.
 
     `respelt` maps each given path that stands for a default to that default's path.
     """
 
     def roots(named: set[str]) -> list[str]:
-        usual = (folder, Path(__file__).parents[2], paths.clients_cache(), Path.cwd())
+        package_folder = Path(__file__).parents[2]
+        usual = (folder, package_folder, paths.clients_cache(), Path.cwd())
         return [*sorted(named, key=len, reverse=True), *map(str, usual)]
 
-    # A path in a row is hashed from a root, so its hash depends on whether a default file was given or left out.
+    # A path in a row is hashed relative to a root, so its hash depends on whether a default file was given or left out.
+    # The other hashers compute the hashes that those other spellings of the command would have stored.
     spelt_out = [{root} for root in sorted(default_roots)]
     if len(default_roots) > 1:
         spelt_out.append(default_roots)
@@ -158,15 +172,15 @@ def _hasher(folder: Path, given_roots: set[str], default_roots: set[str], respel
     return RowHasher(folder, roots(given_roots), others=others)
 
 
-def _header(task: Task, choices: SweepTask) -> EvalLog:
-    """A log with no samples, as Inspect itself would begin it."""
+def _log_header(task: Task, sweep_task: SweepTask) -> EvalLog:
+    """Return a log with no samples, begun by Inspect itself as it would be for a real run of the task."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             (log,) = inspect_ai.eval(
                 copy.copy(task),
                 model=task.model,
-                limit=choices.row_limit,
-                sample_id=list(choices.sample_ids) or None,
+                limit=sweep_task.row_limit,
+                sample_id=list(sweep_task.sample_ids) or None,
                 run_samples=False,
                 log_dir=folder,
                 log_format="eval",

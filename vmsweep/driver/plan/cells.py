@@ -1,4 +1,4 @@
-"""A sweep's plan: its cells, each with its task, model and rows."""
+"""Declare `Plan` and `Cell`, which the planner makes and the rest of the driver reads."""
 
 import functools
 from collections.abc import Callable
@@ -21,25 +21,27 @@ from vmsweep.records.sandbox.stack import Stack
 
 @dataclass(frozen=True)
 class Cell:
+    """A cell is one task with one model and one value of each axis. Its episodes go into one Inspect log."""
+
     id: str
     identity: Identity
     label: str
-    """What tells it from the sweep's other cells, apart from its model."""
+    """The label tells the cell from the sweep's other cells of the same model, as `split=oneoff` does."""
     spec: CellSpec
     task: Task
-    """With the scorers whose metrics the log is to have."""
+    """The task carries the scorers whose metrics the cell's log is to have."""
     grader: Grader | None
     header: EvalLog
     rows: list[Row]
     epochs: int
     has_code: bool = True
-    """False if `task` only stands in for one that is not loaded."""
+    """This is false if the task's code is not loaded, so that `task` is only a placeholder."""
     source: RowSource | None = None
-    """The whole data set, if the task is loaded."""
+    """The source holds the task's whole data set. A cell has one only if its task is loaded."""
     exporter: Callable[[str], Exporter] | None = None
-    """Makes further files of the cell's results, given the name of its model."""
+    """Given the name of the cell's model, this returns the exporter that writes further files of the results."""
     family: str | None = None
-    """The name under which the folder's cells share this cell's message board, if the folder has one."""
+    """The folder's cells that have the same family share a message board. This is set if the folder stores one."""
 
     @functools.cached_property
     def behaviour(self) -> dict[str, Any]:
@@ -53,6 +55,7 @@ class Cell:
         return EpisodeKey(self.id, str(row.sample.id), epoch)
 
     def with_rows(self, rows: list[Row]) -> "Cell":
+        """Return a copy of the cell that has these rows, and whose header lists their ids."""
         spec = self.header.eval
         dataset = spec.dataset.model_copy(update={"sample_ids": [row.sample.id for row in rows]})
         header = self.header.model_copy(update={"eval": spec.model_copy(update={"dataset": dataset})})
@@ -68,7 +71,7 @@ class Cell:
 
     @property
     def vms(self) -> int:
-        """How many an episode may have at once."""
+        """Return how many VMs one episode may have at once."""
         return self.task.vms if isinstance(self.task, GradedTask) else 1
 
     @property
@@ -77,6 +80,7 @@ class Cell:
 
     @property
     def timed(self) -> bool:
+        """Tell whether an episode's result can depend on how long it takes."""
         return bool(self.task.time_limit) or (isinstance(self.task, GradedTask) and self.task.timed)
 
     @property
@@ -90,11 +94,13 @@ class Cell:
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan holds the cells of a sweep, and the stacks of containers that their rows need."""
+
     cells: list[Cell]
     stacks: dict[str, Stack]
-    """By their keys before pinning."""
+    """Each stack is listed under the key that it has before its images are pinned."""
     notes: tuple[str, ...] = ()
-    """What the user should know about the default folder that was chosen for the plan."""
+    """The notes tell the user about the default folder that was chosen for the plan."""
 
     def with_cells(self, cells: list[Cell]) -> "Plan":
         """Return a plan of these cells, with just the stacks that their rows need."""
@@ -103,5 +109,9 @@ class Plan:
 
     @functools.cached_property
     def largest_vm_mib(self) -> int:
-        vms = {key: cell.vms for cell in sorted(self.cells, key=lambda cell: cell.vms) for key in cell.stacks}
-        return max(stack.size.memory_mib * vms.get(key, 1) for key, stack in self.stacks.items())
+        """Return the most memory that the VMs of any one episode need together."""
+        most_vms: dict[str, int] = {}
+        for cell in self.cells:
+            for key in cell.stacks:
+                most_vms[key] = max(most_vms.get(key, 0), cell.vms)
+        return max(stack.size.memory_mib * most_vms.get(key, 1) for key, stack in self.stacks.items())

@@ -17,16 +17,28 @@ from vmsweep.common.hashing import fingerprint
 from vmsweep.inspect_api import inspect_private
 from vmsweep.tasks import catalog
 
-_SAMPLE = {"input", "choices", "target", "id", "description", "metadata", "files", "setup", "checkpoint"}
-_MESSAGE = {"id", "content", "source", "metadata", "role", "tool_call_id", "tool_calls", "model", "function", "error"}
-_MESSAGE |= {"execution_id"}
+_SAMPLE_FIELDS = {"input", "choices", "target", "id", "description", "metadata", "files", "setup", "checkpoint"}
+_MESSAGE_FIELDS = {
+    "id",
+    "content",
+    "source",
+    "metadata",
+    "role",
+    "tool_call_id",
+    "tool_calls",
+    "model",
+    "function",
+    "error",
+    "execution_id",
+}
 
 
 def row_hash(sample: Sample, stack_key: str | None) -> str:
+    """Return the hash that a folder of format 1 stores for a row."""
     fields = _serialised(sample.model_copy(update={"sandbox": None}))
-    fields = {name: value for name, value in fields.items() if name in _SAMPLE}
+    fields = {name: value for name, value in fields.items() if name in _SAMPLE_FIELDS}
     if isinstance(fields["input"], list):
-        fields["input"] = [{name: each[name] for name in each.keys() & _MESSAGE} for each in fields["input"]]
+        fields["input"] = [{name: each[name] for name in each.keys() & _MESSAGE_FIELDS} for each in fields["input"]]
     return fingerprint([fields, stack_key])
 
 
@@ -52,6 +64,8 @@ def network_came_from_parameter(entry: Mapping[str, Any]) -> bool:
 
 
 def _serialised(value: object) -> Any:
+    """Convert a value to the JSON data that format 1 hashed, in which chat messages have no ids."""
+
     def without_random_id(fields: dict[str, Any]) -> dict[str, Any]:
         return fields | {"id": None} if {"role", "content"} <= fields.keys() else fields
 

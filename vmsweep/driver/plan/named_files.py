@@ -14,23 +14,27 @@ from pydantic import BaseModel
 
 from vmsweep.common import file_lists, paths
 
-MAX_HASHED_BYTES = 1 << 30  # a larger file, such as a model's weights, is known by its size and some of its blocks
-SAMPLED_BLOCKS, BLOCK_BYTES = 1024, 4096
+# A larger file than this, such as a model's weights, is hashed by its size and some of its blocks.
+MAX_HASHED_BYTES = 1 << 30
+SAMPLED_BLOCKS = 1024
+BLOCK_BYTES = 4096
+MAX_PATH_LENGTH = 4096
+_DIGEST_LENGTH = 32
 # An absolute path below one of these folders means the sandbox's, even if the host has such a file too.
 SYSTEM_FOLDERS = ("bin", "dev", "etc", "lib", "proc", "sbin", "sys", "usr")
 
 
 class NamedFile(BaseModel, frozen=True):
-    """A file or folder that a setting names. The manifest stores these."""
+    """This describes a file or folder that a setting names. The manifest stores these descriptions."""
 
     path: str
-    """Its absolute path, on the machine where the command was typed."""
+    """The path is absolute, on the machine where the command was typed."""
     relative: str | None
-    """Its path from the current folder, if it lies below that."""
+    """This is the path from the current folder, if the file lies below that folder."""
     digest: str | None
-    """A hash of its contents. A folder has none, and neither has a file that the task writes to."""
+    """The digest is a hash of the contents. A folder has none, and neither has a file that the task writes to."""
     function: str = ""
-    """The `@name` that follows the path, in a reference to a function."""
+    """In a reference to a function, this is the `@name` that follows the path."""
 
     @property
     def is_code(self) -> bool:
@@ -45,7 +49,7 @@ class NamedFile(BaseModel, frozen=True):
 
 
 NamedFiles = Mapping[str, NamedFile]
-"""The files that some settings name, by the text that names each."""
+"""Such a mapping goes from each text in the settings that names a file to that file."""
 
 
 def find(value: Any, folders: Sequence[Path]) -> dict[str, NamedFile]:
@@ -79,14 +83,16 @@ def on_client(text: str) -> str:
 
 
 def _locate(name: str, folders: Sequence[Path]) -> Path | None:
-    if len(name) > 4096 or "\n" in name or not name.strip("/ "):
+    """Return the file or folder that a text names on this machine, or None if it names none."""
+    if len(name) > MAX_PATH_LENGTH or "\n" in name or not name.strip("/ "):
         return None
     if name.startswith("/") and name.split("/")[1] in SYSTEM_FOLDERS and not Path(name).is_relative_to(Path.cwd()):
         return None
-    if paths.ROOT_VARIABLE in os.environ:  # on a cluster, the client's home folder is a link named ~
+    if paths.ROOT_VARIABLE in os.environ:  # On a cluster, the client's home folder is a link named ~.
         home = paths.on_node("/~")
-        name = name.replace(f"{home}/", f"{home.parent / os.readlink(home)}/") if home.is_symlink() else name
-    with contextlib.suppress(ValueError):  # the text has a character that no path can have
+        if home.is_symlink():
+            name = name.replace(f"{home}/", f"{home.parent / os.readlink(home)}/")
+    with contextlib.suppress(ValueError):  # The text may have a character that no path can have.
         for folder in folders:
             path = os.path.abspath(os.path.join(folder, os.path.expanduser(name)))
             for candidate in (path, paths.on_node(path)):
@@ -99,19 +105,20 @@ def digest(path: Path) -> str | None:
     """Hash a file's contents. Return None for a folder, or for anything else that cannot be read as a file."""
     try:
         status = path.stat()
-        return _digest(path, status.st_size, status.st_ctime_ns) if path.is_file() else None
+        return _cached_digest(path, status.st_size, status.st_ctime_ns) if path.is_file() else None
     except OSError:
         return None
 
 
 @functools.lru_cache(1 << 16)
-def _digest(path: Path, size: int, changed: int) -> str:
+def _cached_digest(path: Path, size: int, changed_ns: int) -> str:
+    """Hash a file. `changed_ns` is only part of the cache's key, so that an edited file is hashed again."""
     with path.open("rb") as file:
         if size <= MAX_HASHED_BYTES:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+            return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGEST_LENGTH]
         starts = (size * number // SAMPLED_BLOCKS for number in range(SAMPLED_BLOCKS))
         blocks = b"".join(os.pread(file.fileno(), BLOCK_BYTES, start) for start in starts)
-        return hashlib.sha256(b"%d " % size + blocks).hexdigest()[:32]
+        return hashlib.sha256(b"%d " % size + blocks).hexdigest()[:_DIGEST_LENGTH]
 
 
 def relation(old_text: str, old: NamedFile | None, new: NamedFile | None) -> Literal["same", "moved", "other"]:
@@ -121,7 +128,7 @@ def relation(old_text: str, old: NamedFile | None, new: NamedFile | None) -> Lit
     """
     if new is None:
         return "other"
-    if old is None:  # it was gone before the folder recorded it
+    if old is None:  # The file was gone before the sweep's folder recorded it.
         gone_name = os.path.basename(old_text.rstrip("/"))
         return "moved" if "/" in old_text and gone_name == os.path.basename(new.path) + new.function else "other"
     if old.function != new.function:
@@ -148,7 +155,7 @@ def _files_in(folder: Path) -> Iterator[str]:
 
 
 def _some_file_differs(first: Path, second: Path) -> bool:
-    """Compare the files that both folders have. One that cannot be read counts as different."""
+    """Tell whether any file that both folders have differs. A file that cannot be read counts as different."""
     try:
         shared = (name for name in _files_in(first) if (second / name).is_file())
         return not all(filecmp.cmp(first / name, second / name, shallow=False) for name in shared)
@@ -157,6 +164,7 @@ def _some_file_differs(first: Path, second: Path) -> bool:
 
 
 def _is_copy(first: Path, second: Path) -> bool:
+    """Tell whether two folders hold the same files with the same contents. Empty folders do not count as copies."""
     try:
         pairs = itertools.zip_longest(_files_in(first), _files_in(second))
         has_same_names = any(_files_in(first)) and all(one == other for one, other in pairs)

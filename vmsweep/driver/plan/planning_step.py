@@ -1,4 +1,4 @@
-"""What the planner is doing, for a display to read from another thread while a large data set is planned."""
+"""Say what the planner is doing, so that a display in another thread can show it while a large data set is planned."""
 
 import contextvars
 from dataclasses import dataclass
@@ -12,8 +12,10 @@ class PlanningStep:
 
 
 WATCHED: contextvars.ContextVar[PlanningStep | None] = contextvars.ContextVar("planning_step", default=None)
+"""A display sets this variable to the step that it shows."""
 
 
 def report(text: str) -> None:
+    """Change the text that the display shows, if a display is watching."""
     if step := WATCHED.get():
         step.text = text

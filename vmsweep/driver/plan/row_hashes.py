@@ -26,6 +26,8 @@ _CONTENT_FIELDS = ("type", "text", "reasoning", "data", "detail", "format", "nam
 
 
 class RowHasher:
+    """A row hasher hashes the rows of one cell, in a way that survives a move of the project's folder."""
+
     def __init__(
         self,
         task_folder: Path,
@@ -33,12 +35,17 @@ class RowHasher:
         aliases: Mapping[str, str] | None = None,
         others: Sequence["RowHasher"] = (),
     ) -> None:
-        """A path in a row's metadata counts only from the first of `roots` that it lies in, since those may move.
+        """Make a hasher for a task whose samples name their files relative to `task_folder`.
 
-        A path in a key of `aliases` counts as lying in its value. `others` serve other spellings of the same command.
+        A path in a row's metadata is hashed relative to the first of `roots` that it lies in, since those may move. A
+        path below a key of `aliases` is hashed as if it lay below that key's value. `others` are the hashers that other
+        spellings of the same command would have.
         """
-        self._folder, self._aliases, self._others = task_folder, aliases or {}, others
-        self._roots = [root for root in map(os.path.normpath, map(named_files.on_client, roots)) if root != "/"]
+        self._folder = task_folder
+        self._aliases = aliases or {}
+        self._others = others
+        normalised = (os.path.normpath(named_files.on_client(root)) for root in roots)
+        self._roots = [root for root in normalised if root != "/"]
         self._contents = functools.cache(self._contents_of)
 
     def hash(self, sample: Sample, stack_key: str | None) -> str:
@@ -58,7 +65,9 @@ class RowHasher:
 
     def other_hashes(self, sample: Sample, stack_key: str | None) -> tuple[str, ...]:
         """Return the hashes that the row has under other spellings of the command, where those differ."""
-        own = plain(sample.metadata, self._portable) if self._others else None
+        if not self._others:
+            return ()
+        own = plain(sample.metadata, self._portable)
         differing = (other for other in self._others if plain(sample.metadata, other._portable) != own)
         return tuple(other.hash(sample, stack_key) for other in differing)
 
@@ -68,16 +77,21 @@ class RowHasher:
         messages = []
         for message in sample.input:
             content = message.content
-            parts = named_files.on_client(content) if isinstance(content, str) else list(map(self._part, content))
+            parts = (
+                named_files.on_client(content) if isinstance(content, str) else list(map(self._content_part, content))
+            )
             messages.append(_fields(message, _MESSAGE_FIELDS) | {"content": parts})
         return messages
 
-    def _part(self, content: object) -> object:
+    def _content_part(self, content: object) -> object:
         media = {name: self._contents(source) for name, source in _fields(content, _MEDIA_FIELDS).items()}
         return _fields(content, _CONTENT_FIELDS) | media
 
     def _contents_of(self, source: str) -> object:
-        """Inspect reads a text as the path of a file or folder if there is one, and otherwise as the contents."""
+        """Return what is hashed for one of a sample's files, its setup script or a piece of media.
+
+        Inspect reads such a text as the path of a file or folder if there is one, and otherwise as the contents.
+        """
         path = local_path(source, self._folder)
         if path is None:
             return named_files.on_client(source)
@@ -87,6 +101,7 @@ class RowHasher:
         return {"folder": {name: digest for name, digest in digests.items() if digest}}
 
     def _portable(self, text: str) -> str:
+        """Replace the root at the start of a path by a fixed word. Any other text keeps its spelling on the client."""
         text = named_files.on_client(text)
         if text.startswith(("/", "~/")):
             path = os.path.normpath(text)
@@ -99,9 +114,9 @@ class RowHasher:
 
 
 def local_path(source: str, folder: Path) -> Path | None:
-    """Return the path that one of a sample's `files`, or its `setup`, names. None if it is the contents instead."""
+    """Return the path that one of a sample's `files`, or its `setup`, names, or None if the text is the contents."""
     path = os.path.join(folder, source.removeprefix("file://"))
-    return Path(path) if source and len(source) < 4096 and os.path.exists(path) else None
+    return Path(path) if source and len(source) < named_files.MAX_PATH_LENGTH and os.path.exists(path) else None
 
 
 def question(sample: Sample) -> str:
@@ -120,6 +135,7 @@ def unordered(sample: Sample) -> str:
 
 
 def _fields(source: object, names: Sequence[str]) -> dict[str, Any]:
+    """Return those of an object's named attributes that are not None, as JSON data."""
     return {name: plain(value) for name in names if (value := getattr(source, name, None)) is not None}
 
 
@@ -142,15 +158,17 @@ def plain(value: Any, on_text: Callable[[str], str] = named_files.on_client) -> 
             type(value).model_fields if isinstance(value, BaseModel) else [f.name for f in dataclasses.fields(value)]
         )
         return plain({name: each for name in names if (each := getattr(value, name)) is not None}, on_text)
-    return to_jsonable_python(value, bytes_mode="hex", fallback=_as_list)
+    return to_jsonable_python(value, bytes_mode="hex", fallback=_numpy_as_plain)
 
 
 def is_plain(value: Any) -> bool:
     """Tell whether a value would come back from JSON as the same types."""
     if type(value) is dict:
         return all(type(name) is str and is_plain(each) for name, each in value.items())
-    return all(map(is_plain, value)) if type(value) is list else value is None or type(value) in (str, int, float, bool)
+    if type(value) is list:
+        return all(map(is_plain, value))
+    return value is None or type(value) in (str, int, float, bool)
 
 
-def _as_list(value: Any) -> object:
-    return value.tolist() if hasattr(value, "tolist") else None  # NumPy's arrays and numbers have this method
+def _numpy_as_plain(value: Any) -> object:
+    return value.tolist() if hasattr(value, "tolist") else None  # NumPy's arrays and numbers have this method.

@@ -21,28 +21,33 @@ from vmsweep.inspect_api import inspect_private, loading
 from vmsweep.records.jobs import CellSpec
 from vmsweep.records.sandbox.stack import Stack
 
-FEW_SAMPLES = 10  # so few can come out in the same order by chance, so the task is loaded several times
+# So few samples can come out in the same order by chance, so a task that has no more is loaded again several times.
+FEW_SAMPLES = 10
 RELOADS_OF_FEW = 12
 
 
 @dataclass(frozen=True)
 class Row:
+    """A row is one sample that a cell runs, together with its hash and its sandbox."""
+
     sample: Sample
     hash: str
     stack: str | None
-    """A key of `Plan.stacks`. None if it has no sandbox, or is invalid and so needs no image."""
+    """This is a key of `Plan.stacks`. It is None if the row has no sandbox, or is invalid and so needs no image."""
     invalid: str | None
+    """If the task's grader finds that the row cannot be used, this says why."""
     sandbox: str | None = None
-    """The key of its stack, even if it is invalid."""
+    """This is the key of the row's stack, even if the row is invalid."""
     other_hashes: tuple[str, ...] = ()
-    """The hashes that it has under other spellings of the command, if any differ."""
+    """The row has these hashes under other spellings of the command, where they differ from `hash`."""
 
 
 @dataclass(frozen=True)
 class Variation:
-    """What differs from one load of a task to the next."""
+    """A variation says what differs from one load of a task to the next."""
 
     order: bool = False
+    """The two loads do not list the same samples in the same order. This is true whenever anything differs."""
     ids: bool = False
     """An id does not stay with its sample, as when ids are only places in a shuffled order."""
     contents: bool = False
@@ -52,6 +57,7 @@ class Variation:
 
 
 def as_vm(sandbox: SandboxEnvironmentSpec | None, spec: CellSpec) -> SandboxEnvironmentSpec | None:
+    """Turn a Docker sandbox into a VM sandbox with the same configuration, and refuse every other type."""
     if sandbox is not None and sandbox.type not in ("docker", "vm"):
         raise InputError(
             f"The task {spec.task} uses the sandbox {sandbox.type!r}, where model-written code would run beside "
@@ -62,7 +68,7 @@ def as_vm(sandbox: SandboxEnvironmentSpec | None, spec: CellSpec) -> SandboxEnvi
 
 @dataclass
 class RowSource:
-    """One cell's whole data set, of which `--limit` or `--sample-id` chooses some rows."""
+    """A row source holds one cell's whole data set, of which `--limit` or `--sample-id` chooses some rows."""
 
     task: Task
     spec: CellSpec
@@ -71,9 +77,10 @@ class RowSource:
     hasher: RowHasher
     reader: StackReader
     stacks: dict[str, Stack]
-    """The stack of every valid row that has been made so far, by its key. All the cells of a plan share this."""
+    """This maps keys to the stacks of all valid rows made so far. All the cells of a plan share it."""
 
     def chosen(self) -> list[Sample]:
+        """Return the samples that the limit or the sample ids select."""
         return list(inspect_private.slice_dataset(self.task.dataset, self.limit, self.sample_ids))
 
     def has(self, problem: str) -> bool:
@@ -85,6 +92,7 @@ class RowSource:
         return set(map(row_hashes.unordered, self.task.dataset))
 
     def rows(self, samples: Iterable[Sample]) -> list[Row]:
+        """Make a row of each sample, and add the stacks of the valid ones to `stacks`."""
         rows = asyncio.run(self._rows(list(samples)))
         planning_step.report(planning_step.LOADING)
         return rows
@@ -96,65 +104,85 @@ class RowSource:
         for number, sample in enumerate(samples, 1):
             planning_step.report(f"reading row {number:,} of {len(samples):,} of {task.name} for {self.spec.model}")
             sample.sandbox = as_vm(sample.sandbox, self.spec)
-            key, invalid = None, task.grader.invalid(sample) if isinstance(task, GradedTask) else None
+            key = None
+            invalid = task.grader.invalid(sample) if isinstance(task, GradedTask) else None
             if spec := await inspect_private.resolve_sandbox(task_spec, sample, task.name, task_dir=folder):
                 networked = self.spec.network != "none"
                 stack = self.reader.read(spec.config, sample.metadata or {}, Path(folder), networked)
                 key = stack.key
                 if not invalid:
                     self.stacks.setdefault(key, stack)
-            hash, others = self.hasher.hash(sample, key), self.hasher.other_hashes(sample, key)
-            rows.append(Row(sample, hash, None if invalid else key, invalid, key, others))
+            row = Row(
+                sample=sample,
+                hash=self.hasher.hash(sample, key),
+                stack=None if invalid else key,
+                invalid=invalid,
+                sandbox=key,
+                other_hashes=self.hasher.other_hashes(sample, key),
+            )
+            rows.append(row)
         return rows
 
     @functools.cached_property
     def unseeded_variation(self) -> Variation:
-        """What would vary if vmsweep did not seed Python's and NumPy's generators. This loads the task again."""
+        """Load the task again to find what would vary if vmsweep did not seed Python's and NumPy's generators."""
         return self._variation(range(1, 1 + self._reloads))
 
     @functools.cached_property
     def variation(self) -> Variation:
-        """What varies all the same, because the task draws from a source that has no seed. This loads it again."""
+        """Load the task again to find what varies despite the seed, because the task has other sources of chance."""
         return self._variation([0] * self._reloads)
 
     @property
     def _reloads(self) -> int:
         if isinstance(self.task, GradedTask):
-            return 0  # the built-in tasks draw nothing at random
+            return 0  # The built-in tasks draw nothing at random.
         return RELOADS_OF_FEW if len(self.task.dataset) <= FEW_SAMPLES else 1
 
     def _variation(self, seeds: Iterable[int]) -> Variation:
+        """Load the task with each seed in turn, and describe the first load that differs from the cell's own."""
         first = None
         for seed in seeds:
-            first = first or _listing(self.task)
+            if first is None:
+                first = _listing(self.task)
             again = _listing(loading.load_task(self.spec, seed))
             if again != first:
-                questions = {each.id: each.question for each in first}
-                return Variation(
-                    order=True,
-                    ids=any(questions.get(each.id, each.question) != each.question for each in again)
-                    or questions.keys().isdisjoint(each.id for each in again),
-                    contents=sorted(each[1:] for each in first) != sorted(each[1:] for each in again),
-                    problems=sorted(each.problem for each in first) != sorted(each.problem for each in again),
-                )
+                return _variation_between(first, again)
         return Variation()
 
 
-class _Listed(NamedTuple):
+class _ListedSample(NamedTuple):
     id: str
     question: str
     problem: str
     choice_order: str
 
+    @property
+    def contents(self) -> tuple[str, str, str]:
+        return self.question, self.problem, self.choice_order
 
-def _listing(task: Task) -> list[_Listed]:
+
+def _variation_between(first: list[_ListedSample], second: list[_ListedSample]) -> Variation:
+    """Describe how two unequal listings of a data set differ."""
+    questions = {each.id: each.question for each in first}
+    an_id_has_moved = any(each.id in questions and questions[each.id] != each.question for each in second)
+    all_ids_are_new = questions.keys().isdisjoint(each.id for each in second)
+    return Variation(
+        order=True,
+        ids=an_id_has_moved or all_ids_are_new,
+        contents=sorted(each.contents for each in first) != sorted(each.contents for each in second),
+        problems=sorted(each.problem for each in first) != sorted(each.problem for each in second),
+    )
+
+
+def _listing(task: Task) -> list[_ListedSample]:
     """List each sample's id, with hashes of its parts. Inspect numbers the samples that have no id."""
     return [
-        _Listed(
-            str(place if sample.id is None else sample.id),
-            row_hashes.question(sample),
-            row_hashes.unordered(sample),
-            fingerprint([sample.choices, sample.target]),
+        _ListedSample(
+            id=str(place if sample.id is None else sample.id),
+            question=row_hashes.question(sample),
+            problem=row_hashes.unordered(sample),
+            choice_order=fingerprint([sample.choices, sample.target]),
         )
         for place, sample in enumerate(task.dataset, 1)
     ]

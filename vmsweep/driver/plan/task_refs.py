@@ -1,4 +1,7 @@
-"""Find the tasks that a reference names, and check the parameters given for them."""
+"""Find the tasks that a reference names, and check the parameters given for them.
+
+A reference is what the user types for a task: a built-in task's name, FILE.py@NAME, PACKAGE/NAME, a file or a folder.
+"""
 
 import inspect
 from collections.abc import Collection
@@ -12,9 +15,9 @@ from vmsweep.tasks import catalog
 
 
 def expand(reference: str) -> list[str]:
-    """One reference per task, since a file or a folder may hold several."""
+    """Return one reference for each task that `reference` names, since a file or a folder may hold several."""
     benchmark = catalog.benchmarks().get(reference)
-    if benchmark and not (benchmark.yields_to_folder and _is_own_task(reference)):
+    if benchmark and not (benchmark.yields_to_folder and _is_folder_of_tasks(reference)):
         return [benchmark.reference]
     file, at, name = reference.rpartition("@")
     try:
@@ -23,10 +26,10 @@ def expand(reference: str) -> list[str]:
         if loading.task_function(reference):
             return [reference]
         if at:
-            raise unknown(f"task in {file}:", name, [found.name for found in _listed(file)])
+            raise unknown(f"task in {file}:", name, [found.name for found in _list_tasks(file)])
         if Path(reference).is_file():
-            compile(Path(reference).read_bytes(), reference, "exec")  # Inspect lists no task in a broken file
-        if found := _listed(reference):
+            compile(Path(reference).read_bytes(), reference, "exec")  # Inspect lists no task in a broken file.
+        if found := _list_tasks(reference):
             return [f"{task.file}@{task.name}" for task in found]
     except InputError:
         raise
@@ -40,46 +43,54 @@ def expand(reference: str) -> list[str]:
     raise InputError(f"{unknown('task', reference, catalog.benchmarks())} {hint}", about=reference)
 
 
-def _is_own_task(name: str) -> bool:
-    """A folder of the user's tasks keeps its name, as it does under Inspect."""
-    return Path(name).is_dir() and bool(_listed(name))
+def _is_folder_of_tasks(name: str) -> bool:
+    """Tell whether a name is a folder of the user's tasks. Such a folder keeps its name, as it does under Inspect."""
+    return Path(name).is_dir() and bool(_list_tasks(name))
 
 
-def _listed(pattern: str) -> list[TaskInfo]:
+def _list_tasks(pattern: str) -> list[TaskInfo]:
     path = Path(pattern)
-    if path.is_absolute() or ".." in path.parts:  # Inspect only searches below the folder that it is given
+    if path.is_absolute() or ".." in path.parts:  # Inspect only searches below the folder that it is given.
         return list_tasks(path.name, absolute=True, root_dir=path.parent.resolve())
     return list_tasks(pattern, root_dir=Path.cwd())
 
 
 def file_of(reference: str) -> Path | None:
-    """That a task's or a scorer's reference names."""
+    """Return the file that a task's or a scorer's reference names, or None if it names no file."""
     file, at, _ = reference.rpartition("@")
-    return Path(file) if at else Path(reference) if reference.endswith(".py") else None
+    if at:
+        return Path(file)
+    return Path(reference) if reference.endswith(".py") else None
 
 
 def short_name(reference: str) -> str:
-    """A built-in task's own name, or else the reference."""
+    """Return the name of the built-in task that a reference means, or else the reference itself."""
     benchmark = catalog.find(reference)
     return benchmark.name if benchmark else reference
 
 
 def optional(reference: str) -> dict[str, object]:
-    """Those of the task's parameters that have defaults."""
-    function = loading.task_function(reference)
-    assert function is not None
-    return {p.name: p.default for p in inspect.signature(function).parameters.values() if p.default is not p.empty}
-
-
-def defaults(reference: str, given: Collection[str]) -> dict[str, object]:
-    """The task's default parameters. Inspect only warns about an unknown one, and runs without it."""
+    """Return the default of each of a task's parameters that has one."""
     function = loading.task_function(reference)
     assert function is not None
     parameters = inspect.signature(function).parameters.values()
-    named = {p.name: p.default for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    if not any(p.kind == p.VAR_KEYWORD for p in parameters):
-        for name in sorted(set(given) - named.keys()):
-            raise unknown(f"parameter of {short_name(reference)}:", name, named)
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+
+def defaults(reference: str, given: Collection[str]) -> dict[str, object]:
+    """Map each of a task's parameters to its default, or to `inspect.Parameter.empty` if it has none.
+
+    Raise `InputError` if a required parameter is not among `given`, or if a given one is unknown. Inspect itself only
+    warns about an unknown parameter, and runs without it.
+    """
+    function = loading.task_function(reference)
+    assert function is not None
+    parameters = inspect.signature(function).parameters.values()
+    named = {each.name: each.default for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+    takes_any_name = any(each.kind == each.VAR_KEYWORD for each in parameters)
+    unknown_names = set(given) - named.keys()
+    if unknown_names and not takes_any_name:
+        raise unknown(f"parameter of {short_name(reference)}:", min(unknown_names), named)
     if missing := [name for name, value in named.items() if value is inspect.Parameter.empty and name not in given]:
         examples = catalog.rules_for(reference).examples
         flags = [word for name in missing for word in ("-T", f"{name}={examples.get(name, 'VALUE')}")]

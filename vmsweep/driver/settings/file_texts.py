@@ -14,14 +14,17 @@ _LIKE_A_FILE = re.compile(r"(\.{0,2}|~)/\S+|\S+\.[A-Za-z]\w{0,7}")
 
 
 class FileTexts:
-    """Reads the files that one sweep names, and bounds their total size."""
+    """This reader loads the files that one sweep's values name, and bounds their total size."""
 
     def __init__(self) -> None:
-        self._allowance = size_guard.SizeGuard("The sweep", "@FILE values")
+        self._size_guard = size_guard.SizeGuard("The sweep", "@FILE values")
 
     def filled(self, given: Mapping[str, Any], tasks: Sequence[str] = ()) -> dict[str, Any]:
-        """`given` maps names to values, or to lists of values. `tasks` are the references that they are for."""
-        # Another task's parameter of the same name may rightly take a path.
+        """Return the parameters with each `@FILE` replaced by the file's text.
+
+        `given` maps names to values, or to lists of values. `tasks` are the references of the tasks that take them.
+        """
+        # Only these tasks' rules count, since another task's parameter of the same name may rightly take a path.
         prompts = {name for task in tasks for name in catalog.rules_for(task).prompt_parameters}
         found = {}
         for name, value in given.items():
@@ -36,7 +39,11 @@ class FileTexts:
         return found
 
     def _text(self, name: str, value: str, expects_files: bool) -> str:
-        """Text such as "@alice, please" or "@@ -1 +1 @@" names no file, and stays as it is."""
+        """Return the text of the file that a value names, or else the value. `@@FILE` stands for the text `@FILE`.
+
+        Text such as "@alice, please" or "@@ -1 +1 @@" names no file, and stays as it is. With `expects_files`, any
+        single word after the @ is taken for a file's name, so that a misspelt one is refused.
+        """
         file = value.lstrip("@")
         if file == value:
             return value
@@ -54,11 +61,12 @@ class FileTexts:
             raise InputError(f"{path} is where keys are kept, and a parameter is stored with the sweep.", about=value)
         # The same prompt is the same cell, whichever system saved its file.
         text = yaml_files.read_text(path).replace("\r\n", "\n")
-        self._allowance.add(text)
+        self._size_guard.add(text)
         return text
 
 
 def _refuse_file_names(name: str, texts: Sequence[str]) -> None:
+    """Refuse a prompt that is the name of a file, since the user has probably forgotten the @."""
     for text in texts:
         if _exists(text) and not text.startswith("@"):
             raise InputError(

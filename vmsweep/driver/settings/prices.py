@@ -14,9 +14,11 @@ from vmsweep.common.user_input import yaml_files
 _EXAMPLE = "{input: 2.5, output: 10, input_cache_write: 0, input_cache_read: 1.25}"
 # No service charges this little for a million tokens, and none charges more for one token.
 _LEAST_DOLLARS = 0.001
+_QUOTED_CHARACTERS = 40
 
 
 def read(path: Path | str) -> dict[str, ModelCost]:
+    """Read a prices file, which gives each model's dollars per million tokens."""
     document = yaml_files.read(Path(os.path.expanduser(path)), as_written=True)
     if not isinstance(document.value, dict):
         raise InputError(f"{document.path} must have a line for each model, such as openai/gpt-6.2-sol: {_EXAMPLE}")
@@ -59,7 +61,7 @@ def _cost(document: yaml_files.Document, model: str, given: object) -> ModelCost
         except (TypeError, ValueError):
             dollars[name] = math.nan
         if not 0 <= dollars[name] < math.inf:
-            found = repr(text[:40]) if isinstance(text, str) else "not a number"
+            found = repr(text[:_QUOTED_CHARACTERS]) if isinstance(text, str) else "not a number"
             raise InputError(
                 f"{document.place([model, name])}: the {name} price of {model} is {found}. Write the dollars per "
                 "million tokens as a number from 0, with a decimal point and no unit, such as 0.15."

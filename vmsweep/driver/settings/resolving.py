@@ -29,7 +29,8 @@ def validated(value: object, place_of: Callable[[Sequence[str | int]], str]) -> 
     try:
         return TypeAdapter(Sweep).validate_python(value)
     except ValidationError as error:
-        # A misspelt name explains a missing one, and the deepest of a union's errors is of the shape that was meant.
+        # An unknown key is reported first, since it may be a missing key misspelt. Otherwise the deepest error is
+        # reported, since among a union's errors that one comes from the alternative that the user meant.
         problem = max(error.errors(), key=lambda each: ("unexpected" in each["type"], len(each["loc"])))
         keys = [part for part in problem["loc"] if part not in ("SweepTask", "[key]")]
         name = ".".join(map(str, keys))
@@ -53,7 +54,8 @@ def resolve(sweep: Sweep) -> Sweep:
     sweep = validated(sweep, lambda keys: "In the sweep")
     if sweep.token_budget is not None:
         parse_tokens(sweep.token_budget)
-    files, tasks = FileTexts(), _listed_tasks(sweep)
+    files = FileTexts()
+    tasks = _listed_tasks(sweep)
     resolved_tasks = [_resolve_choices(each, [each.task], files) for each in tasks]
     sweep = _resolve_choices(sweep, [each.task for each in tasks], files)
     out = Path(os.path.expanduser(sweep.out)) if sweep.out else None
@@ -61,6 +63,7 @@ def resolve(sweep: Sweep) -> Sweep:
 
 
 def _resolve_choices(choices: Choices, tasks: Sequence[str], files: FileTexts) -> Choices:
+    """Check the choices of a sweep or of one task against each other, and fill in their `@FILE` values."""
     if misplaced := sorted(_KEY_FOR.keys() & {*choices.params, *choices.vary}):
         name = misplaced[0]
         raise InputError(f"{name} is not a task's parameter. Give it under the key {_KEY_FOR[name]}.", about=name)

@@ -15,31 +15,35 @@ from vmsweep.records.settings.declaration import declared
 _SETTINGS = declared(Sweep)
 _ANNOTATIONS = {field.name: field.type for shape in (Sweep, SweepTask) for field in dataclasses.fields(shape)}
 
+_Section = tuple[list[str | int], object]
+"""A section is the whole sweep or one of its tasks, preceded by the keys that lead to it in the file."""
+
 
 def load(path: Path) -> Sweep:
     return from_document(yaml_files.read(path))
 
 
 def from_document(document: yaml_files.Document) -> Sweep:
-    return resolving.validated(_fields(document), document.place)
+    return resolving.validated(_plain_fields(document), document.place)
 
 
-def _fields(document: yaml_files.Document) -> Any:
+def _plain_fields(document: yaml_files.Document) -> Any:
     """Return the file's keys with plain values. Whatever has the wrong shape is left for validation to refuse."""
     sweep = document.value
     if not isinstance(sweep, dict):
         return None
     tasks = sweep.get("tasks")
     listed = tasks if isinstance(tasks, list) else [tasks]
-    holders: list[tuple[list[str | int], object]] = [([], sweep)]
-    holders += [(["tasks", number], task) for number, task in enumerate(listed)]
-    _refuse_blanks(document, holders)
-    _parse_axes(document, holders)
-    signatures, references = Signatures(), list(dict.fromkeys(map(_reference, listed)))
-    found = _settled(sweep | {"tasks": None}, references, signatures)
+    sections: list[_Section] = [([], sweep)]
+    sections += [(["tasks", number], task) for number, task in enumerate(listed)]
+    _refuse_blanks(document, sections)
+    _parse_axes(document, sections)
+    signatures = Signatures()
+    references = list(dict.fromkeys(map(_reference, listed)))
+    found = _typed_fields(sweep | {"tasks": None}, references, signatures)
     if tasks is not None:
         found["tasks"] = [
-            _settled(task, [_reference(task)], signatures)
+            _typed_fields(task, [_reference(task)], signatures)
             if isinstance(task, dict)
             else scalars.resolve(task, scalars.TEXT)
             for task in listed
@@ -47,25 +51,26 @@ def _fields(document: yaml_files.Document) -> Any:
     return found
 
 
-def _refuse_blanks(document: yaml_files.Document, holders: Sequence[tuple[list[str | int], object]]) -> None:
-    """`holders` are the sweep and its tasks, each with the keys that lead to it."""
-    for keys, holder in holders:
-        if not isinstance(holder, dict):
+def _refuse_blanks(document: yaml_files.Document, sections: Sequence[_Section]) -> None:
+    """Refuse a key that was left blank, if no value has a meaning of its own there, such as no budget."""
+    for keys, section in sections:
+        if not isinstance(section, dict):
             continue
         for name, setting in _SETTINGS.items():
             meaning = setting.blank_means
-            if meaning and name in holder and holder[name] is None and document.is_blank([*keys, name]):
+            if meaning and name in section and section[name] is None and document.is_blank([*keys, name]):
                 raise InputError(
                     f"{document.place([*keys, name])}: {name} has no value, which would mean {meaning}. "
                     "Give it one, or remove the line."
                 )
 
 
-def _parse_axes(document: yaml_files.Document, holders: Sequence[tuple[list[str | int], object]]) -> None:
+def _parse_axes(document: yaml_files.Document, sections: Sequence[_Section]) -> None:
     """Replace each axis that is written as for `--vary` by its list. Such text can have aliases of its own."""
-    allowance, characters = size_guard.SizeGuard(str(document.path)), 0
-    for keys, holder in holders:
-        axes = holder.get("vary") if isinstance(holder, dict) else None
+    guard = size_guard.SizeGuard(str(document.path))
+    characters = 0
+    for keys, section in sections:
+        axes = section.get("vary") if isinstance(section, dict) else None
         if not isinstance(axes, dict):
             continue
         for name, values in axes.items():
@@ -75,22 +80,22 @@ def _parse_axes(document: yaml_files.Document, holders: Sequence[tuple[list[str 
                     raise InputError(f"{document.path} has more than 1 MiB of axes, with its aliases written out.")
                 where = document.place([*keys, "vary", scalars.as_text(name)])
                 axes[name] = typed_values.axis(values, f"{where}: vary.{scalars.as_text(name)}")
-            allowance.add(axes[name])
+            guard.add(axes[name])
 
 
 def _reference(task: object) -> str:
     return scalars.as_text(task.get("task") if isinstance(task, dict) else task)
 
 
-def _settled(holder: dict[Any, Any], tasks: Sequence[str], signatures: Signatures) -> dict[str, Any]:
-    """Settle the fields of the sweep, or of one of its tasks."""
+def _typed_fields(section: dict[Any, Any], tasks: Sequence[str], signatures: Signatures) -> dict[str, Any]:
+    """Give each field of the sweep, or of one of its tasks, the type that was meant."""
     found: dict[str, Any] = {}
-    for key, value in holder.items():
+    for key, value in section.items():
         name = scalars.as_text(key)
         if name not in _ANNOTATIONS:
-            found[name] = None
+            found[name] = None  # Validation refuses the unknown key, whatever its value.
         elif value is None:
-            continue  # a key whose lines have all been commented out says nothing
+            continue  # A key whose lines have all been commented out says nothing.
         elif name in ("params", "vary") and isinstance(value, dict):
             found[name] = typed_values.parameters(value, tasks, signatures)
         elif name == "generate_args" and isinstance(value, dict):
@@ -107,4 +112,5 @@ def _wanted_types(name: str) -> scalars.ScalarTypes:
     allowed = scalars.types_of(_ANNOTATIONS[name])
     if bool in allowed or (name in _SETTINGS and _SETTINGS[name].refuses_off):
         return scalars.ANY
-    return allowed & scalars.NUMBER or scalars.TEXT
+    numbers = allowed & scalars.NUMBER
+    return numbers or scalars.TEXT

@@ -24,7 +24,7 @@ from vmsweep.records.settings.value_types import (
     parse_limit,
 )
 
-_LOAD_TASKS = ("run", "validate")
+_TASK_COMMANDS = ("run", "validate")  # These commands load tasks, so they take the flags that choose cells and rows.
 
 
 def _as_axis(value: object) -> object:
@@ -41,7 +41,7 @@ Axis = Annotated[Sequence[Any], Field(min_length=1), BeforeValidator(_as_axis)]
 
 @dataclass(frozen=True, kw_only=True)
 class TaskChoices:
-    """The settings that a sweep can give to all of its tasks, and of which each task may have its own values."""
+    """A sweep can give these settings to all of its tasks, and each task may have its own values of them."""
 
     params: Annotated[
         dict[str, Any],
@@ -49,13 +49,13 @@ class TaskChoices:
             "A task parameter, or one of model, epochs, limit and generate_args.",
             "NAME=VALUE",
             ("-T", "--set"),
-            _LOAD_TASKS,
+            commands=_TASK_COMMANDS,
             repeats=True,
         ),
     ] = field(default_factory=dict)
     vary: Annotated[
         dict[str, Axis],
-        Setting("Run a cell for each value of a task parameter.", "NAME=A,B", commands=_LOAD_TASKS, repeats=True),
+        Setting("Run a cell for each value of a task parameter.", "NAME=A,B", commands=_TASK_COMMANDS, repeats=True),
     ] = field(default_factory=dict)
     epochs: Annotated[Count | None, Setting("Episodes per sample. Default: the task's own number.", "N")] = None
     limit: Annotated[
@@ -63,12 +63,12 @@ class TaskChoices:
         Setting(
             "Only the first N samples, or samples A to B. 0 means all.",
             "N|A-B",
-            commands=_LOAD_TASKS,
+            commands=_TASK_COMMANDS,
             blank_means="every sample",
         ),
     ] = None
     sample_ids: Annotated[
-        NameList, Setting("Only these samples.", "A,B", ("--sample-id",), _LOAD_TASKS, parse=comma_list)
+        NameList, Setting("Only these samples.", "A,B", ("--sample-id",), commands=_TASK_COMMANDS, parse=comma_list)
     ] = ()
 
     @property

@@ -11,6 +11,8 @@ from vmsweep.common.errors import InputError
 from vmsweep.common.user_input import scalars, yaml_syntax
 from vmsweep.driver.settings.task_signatures import Signatures
 
+_QUOTED_CHARACTERS = 40
+
 
 def axis(text: str, where: str) -> list[Any]:
     """Parse `a,b`. Each value is YAML, so one may be quoted, or be a list or a mapping."""
@@ -25,16 +27,18 @@ def axis(text: str, where: str) -> list[Any]:
 
 
 def parameters(given: Mapping[Any, Any], tasks: Sequence[str], signatures: Signatures) -> dict[str, Any]:
-    """Settle each parameter's value, or each axis's values, by the types that the tasks declare."""
+    """Give each parameter's value, or each axis's values, the type that the tasks declare for it."""
     named = {scalars.as_text(name): value for name, value in given.items()}
-    return {
-        name: scalars.resolve(value, functools.cache(functools.partial(signatures.types_of, tasks, name)))
-        for name, value in named.items()
-    }
+    typed = {}
+    for name, value in named.items():
+        # The types are looked up only if a value needs them, since that means reading the tasks' source.
+        wanted_types = functools.cache(functools.partial(signatures.types_of, tasks, name))
+        typed[name] = scalars.resolve(value, wanted_types)
+    return typed
 
 
 def generate_args(given: Mapping[Any, Any]) -> dict[str, Any]:
-    """Settle each generation setting by the type that Inspect declares."""
+    """Give each generation setting the type that Inspect declares for it."""
     types = {name: scalars.types_of(field.annotation) for name, field in GenerateConfig.model_fields.items()}
     named = {scalars.as_text(name): value for name, value in given.items()}
     return {name: scalars.resolve(value, types.get(name, scalars.ANY)) for name, value in named.items()}
@@ -42,4 +46,4 @@ def generate_args(given: Mapping[Any, Any]) -> dict[str, Any]:
 
 def untyped_axis(text: str) -> Any:
     """Parse `a,b` for a parameter whose type is not known."""
-    return scalars.resolve(axis(text, f"The axis {text[:40]!r}"))
+    return scalars.resolve(axis(text, f"The axis {text[:_QUOTED_CHARACTERS]!r}"))
