@@ -253,7 +253,7 @@ def _checked_defaults(sweep: Sweep, task: SweepTask) -> dict[str, object]:
     model_flags = [] if sweep.models else ["--model", EXAMPLE_MODEL]
     no_model = "There is no default model."
     try:
-        defaults = task_refs.defaults(task.task, [*task.params, *task.vary])
+        defaults = task_refs.check_parameters(task.task, [*task.params, *task.vary])
     except MissingInput as missing:
         message = f"{no_model} {missing}" if model_flags else str(missing)
         raise MissingInput(message, model_flags + missing.flags) from None

@@ -21,7 +21,7 @@ from vmsweep.inspect_api import inspect_private, loading
 from vmsweep.records.jobs import CellSpec
 from vmsweep.records.sandbox.stack import Stack
 
-# So few samples can come out in the same order by chance, so a task that has no more is loaded again several times.
+# A data set this small can come out in the same order by chance, so its task is reloaded several times.
 FEW_SAMPLES = 10
 RELOADS_OF_FEW = 12
 

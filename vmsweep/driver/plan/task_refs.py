@@ -77,7 +77,7 @@ def optional(reference: str) -> dict[str, object]:
     return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
-def defaults(reference: str, given: Collection[str]) -> dict[str, object]:
+def check_parameters(reference: str, given: Collection[str]) -> dict[str, object]:
     """Map each of a task's parameters to its default, or to `inspect.Parameter.empty` if it has none.
 
     Raise `InputError` if a required parameter is not among `given`, or if a given one is unknown. Inspect itself only
