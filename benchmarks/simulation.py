@@ -29,38 +29,59 @@ class Job:
 
 
 class Simulation:
+    """This is a discrete-event simulation of a cluster, in which each episode is followed by one grade job."""
+
     def __init__(self):
-        self.chance, self.now, self.agenda, self.order = random.Random(0), 0.0, [], itertools.count()
-        sizes = {f"image {n}": EPISODES // IMAGES + (n < EPISODES % IMAGES) for n in range(IMAGES)}
-        self.unsupplied = {Group(frozenset([i]), n): itertools.repeat(Job(i), n) for i, n in sizes.items()}
+        self.random = random.Random(0)
+        self.now = 0.0
+        self.agenda = []  # This heap holds the future events.
+        self.order = itertools.count()
+        self.unsupplied = {}
+        for number in range(IMAGES):
+            image, size = f"image {number}", EPISODES // IMAGES
+            if number < EPISODES % IMAGES:
+                size += 1
+            self.unsupplied[Group(frozenset([image]), size)] = itertools.repeat(Job(image), size)
         self.scheduler = Scheduler(self.unsupplied)
-        self.running, self.ready_at = {}, {}  # by node
-        self.begun = self.finished = self.decisions = self.pulls = self.lost = 0
-        self.useful, self.spent = [], 0.0
-        self.emptied = None
+        self.running = {}  # This has each node's running jobs.
+        self.ready_at = {}  # This says, for each node, when the pull of each of its images ends.
+        self.begun = 0
+        self.finished = 0
+        self.decisions = 0
+        self.pulls = 0
+        self.lost = 0
+        self.useful = []  # This has the start and the end of the work of each job that finished.
+        self.scheduler_seconds = 0.0
+        self.emptied_at = None  # At this time the last waiting episode started.
         for _ in range(NODES):
-            self.join()
-        self.later(self.chance.expovariate(NODES * LOST_PER_HOUR / 3600), self.lose)
+            self.add_node()
+        self.schedule_loss()
 
-    def later(self, seconds, *action):
-        heapq.heappush(self.agenda, (self.now + seconds, next(self.order), *action))
+    def schedule(self, seconds, action, *arguments):
+        heapq.heappush(self.agenda, (self.now + seconds, next(self.order), action, *arguments))
 
-    def join(self):
+    def schedule_loss(self):
+        self.schedule(self.random.expovariate(NODES * LOST_PER_HOUR / 3600), self.lose_node)
+
+    def add_node(self):
         node = f"node {next(self.order)}"
-        self.running[node], self.ready_at[node] = {}, {}
-        self.decide(self.scheduler.add_node, node, SLOTS, NODE_MIB)
+        self.running[node] = {}
+        self.ready_at[node] = {}
+        self.timed(self.scheduler.add_node, node, SLOTS, NODE_MIB)
 
-    def lose(self):
-        node = self.chance.choice(list(self.running))
+    def lose_node(self):
+        node = self.random.choice(list(self.running))
         self.lost += 1
-        self.decide(self.scheduler.remove_node, node)
+        self.timed(self.scheduler.remove_node, node)
         for start, _ in self.running.pop(node).values():
-            self.begun -= not start.job.grading
-            self.decide(self.scheduler.put_first, start.job, start.group)
-        self.later(REPLACE_SECONDS, self.join)
-        self.later(self.chance.expovariate(NODES * LOST_PER_HOUR / 3600), self.lose)
+            if not start.job.grading:
+                self.begun -= 1
+            self.timed(self.scheduler.put_urgent, start.job, start.group)
+        self.schedule(REPLACE_SECONDS, self.add_node)
+        self.schedule_loss()
 
     def pull(self, node, image):
+        """Start to pull the image if the node lacks it, and return the time at which the node can use it."""
         if image not in self.ready_at[node]:
             self.ready_at[node][image] = self.now + PULL_SECONDS
             self.pulls += 1
@@ -68,27 +89,31 @@ class Simulation:
 
     def start(self, start):
         self.decisions += 1
-        self.begun += not start.job.grading
+        if not start.job.grading:
+            self.begun += 1
         if self.begun == EPISODES:
-            self.emptied = self.emptied or self.now
+            self.emptied_at = self.emptied_at or self.now
         working = self.pull(start.node, start.job.snapshot)
-        self.running[start.node][number := next(self.order)] = start, working
-        seconds = self.chance.uniform(*(GRADE_SECONDS if start.job.grading else EPISODE_SECONDS))
-        self.later(working - self.now + seconds, self.finish, start.node, number)
+        number = next(self.order)
+        self.running[start.node][number] = start, working
+        seconds = self.random.uniform(*(GRADE_SECONDS if start.job.grading else EPISODE_SECONDS))
+        self.schedule(working - self.now + seconds, self.finish, start.node, number)
 
     def finish(self, node, number):
         if node in self.running:
             start, working = self.running[node].pop(number)
             self.useful.append((working, self.now))
-            self.decide(self.scheduler.release, start)
-            self.finished += start.job.grading
-            if not start.job.grading:
-                self.decide(self.scheduler.put_first, Job(start.job.snapshot, grading=True), start.group)
+            self.timed(self.scheduler.release, start)
+            if start.job.grading:
+                self.finished += 1
+            else:
+                self.timed(self.scheduler.put_urgent, Job(start.job.snapshot, grading=True), start.group)
 
-    def decide(self, function, *arguments):
+    def timed(self, function, *arguments):
+        """Call a function, and count the real time that it takes as the scheduler's."""
         began = time.perf_counter()
         result = function(*arguments)
-        self.spent += time.perf_counter() - began
+        self.scheduler_seconds += time.perf_counter() - began
         return result
 
     def assign(self):
@@ -102,7 +127,7 @@ class Simulation:
 
     def run(self):
         while self.finished < EPISODES:
-            for step in self.decide(self.assign):
+            for step in self.timed(self.assign):
                 if isinstance(step, Start):
                     self.start(step)
                 elif isinstance(step, Fetch):
@@ -110,7 +135,8 @@ class Simulation:
             self.now, _, action, *arguments = heapq.heappop(self.agenda)
             action(*arguments)
 
-    def use(self, until):
+    def utilization(self, until):
+        """Return the share of all slots' time, up to `until`, that went into jobs that finished."""
         return sum(min(end, until) - start for start, end in self.useful if start < until) / (NODES * SLOTS * until)
 
 
@@ -118,7 +144,7 @@ if __name__ == "__main__":
     simulation = Simulation()
     simulation.run()
     print(f"{simulation.now / 3600:.1f} simulated hours; {simulation.lost} nodes lost")
-    print(f"Slots in useful work: {simulation.use(simulation.emptied):.1%} until the queue empties, ", end="")
-    print(f"{simulation.use(simulation.now):.1%} in all")
+    until_empty, in_all = simulation.utilization(simulation.emptied_at), simulation.utilization(simulation.now)
+    print(f"Slots in useful work: {until_empty:.1%} until the queue empties, {in_all:.1%} in all")
     print(f"Pulls per image: {simulation.pulls / IMAGES:.1f}")
-    print(f"Decisions a second: {simulation.decisions / simulation.spent:,.0f}")
+    print(f"Decisions a second: {simulation.decisions / simulation.scheduler_seconds:,.0f}")

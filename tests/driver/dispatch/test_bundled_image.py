@@ -1,4 +1,4 @@
-"""Nodes with caches of their own, whose builds of the bundled image differ."""
+"""Test that nodes share one build of the bundled image, although each has its own cache and builds differ."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,8 @@ from vmsweep.workers.sandbox import shared_state
 
 @pytest.fixture
 def node(monkeypatch, own_cache):
-    from vmsweep.workers import actor  # late: it registers a hook, which a process's first eval announces
+    # This is imported late, because it registers a hook that the process's first eval would announce.
+    from vmsweep.workers import actor
 
     async def bootstrap(what, packages, script, archive):
         archive.write_bytes(os.urandom(100))
@@ -27,7 +28,8 @@ def node(monkeypatch, own_cache):
     monkeypatch.setattr(actor.progress, "send_to", lambda note: None)
 
     def make(name):
-        worker, own = actor.Worker(WorkerStart(".", Settings(allow_emulation=True))), shared_state.SharedState()
+        worker = actor.Worker(WorkerStart(".", Settings(allow_emulation=True)))
+        own = shared_state.SharedState()
 
         async def ask(method, *arguments):
             with (
@@ -64,6 +66,6 @@ async def test_every_node_gets_the_first_ones_build_in_this_run_and_the_next(nod
     assert Path("another/images", stored.name).samefile(stored)
 
     stored.write_bytes(stored.read_bytes()[:-30])
-    await BundledImage(Path("sweep")).give(node("first"))  # it needs no copy
+    await BundledImage(Path("sweep")).give(node("first"))  # This node has the build, so it needs no copy.
     with pytest.raises(InputError, match="copy of vmsweep/python is damaged"):
         await BundledImage(Path("sweep")).give(node("new"))

@@ -1,4 +1,4 @@
-"""Sweeps on several Ray nodes, which come, fail and go."""
+"""Test sweeps on several Ray nodes, which join, fail and leave."""
 
 import contextlib
 import os
@@ -53,7 +53,7 @@ def test_a_sick_node_is_dropped_a_frozen_one_is_given_up_and_its_late_results_do
 
 
 def test_the_autoscaler_adds_nodes_for_waiting_episodes_and_removes_idle_ones():
-    # In namespaces of its own, since the autoscaler's code can call `ray stop`.
+    # The cluster runs in namespaces of its own, since the autoscaler's code can call `ray stop`.
     isolated = [*AS_ROOT, "--unshare-net", "--unshare-pid", "--proc", "/proc", "--die-with-parent"]
     script = f"ip link set lo up; exec {sys.executable} -m tests.support.machines.autoscaled"
     env = os.environ | {"PYTHONPATH": str(REPOSITORY)}
@@ -79,18 +79,21 @@ def test_chaos_changes_no_result_and_leaves_nothing_behind():
             found = []
             for process in alive([process for node in nodes.all for process in nodes.processes(node)]):
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    found += [process] * process.name().startswith(name)
+                    if process.name().startswith(name):
+                        found.append(process)
             return found
 
         def jobs_done():
             return sum(event["status"] == "done" for kind in ("episode", "grade") for event in events("out", kind))
 
-        driver, seen = drivers.enter_context(nodes.drive(**sweep)), []
+        driver = drivers.enter_context(nodes.drive(**sweep))
+        seen = []
         for fault in faults:
             enough = jobs_done() + chance.randint(2, 6)
             eventually(lambda enough=enough: jobs_done() >= enough)
             time.sleep(chance.random())
-            seen += (vms := eventually(lambda: named("qemu")))
+            vms = eventually(lambda: named("qemu"))
+            seen += vms
             assert driver.poll() is None
             with contextlib.suppress(psutil.NoSuchProcess):
                 if fault == "vm":

@@ -1,4 +1,4 @@
-"""A sweep at a registry's pull limit, on a stand-in for Docker Hub."""
+"""Test sweeps that reach a registry's pull limit, on a stand-in for Docker Hub."""
 
 import asyncio
 import functools
@@ -70,15 +70,21 @@ def hub(tmp_path, monkeypatch):
 
 
 class OneNode:
-    """The real dispatcher, ledger and pulls, with a worker whose episodes only get their images."""
+    """This runs the real dispatcher, job source and pulls, with a worker whose episodes only get their images."""
 
     def __init__(self, names, epochs):
         self.request = sweep_of("task.py", ["scripted/honest"], {"names": names}, epochs=epochs)
-        self.plan, self.store, self.log = make_plan(self.request), AttemptStore(Path("out")), EventLog(Path("out"))
+        self.plan = make_plan(self.request)
+        self.store = AttemptStore(Path("out"))
+        self.log = EventLog(Path("out"))
         findings = RowFindings(Path("out"), {})
-        self.ledger = EpisodeJobs(self.plan.cells, self.store, self.log, findings, None, Budget(tokens=10**9))
-        self.progress, self.watcher, self.recorded = self.ledger.progress, Mock(), {}
-        self.inbox, self.host, self.jobs = asyncio.Queue(), SharedState(), []
+        self.source = EpisodeJobs(self.plan.cells, self.store, self.log, findings, None, Budget(tokens=10**9))
+        self.progress = self.source.progress
+        self.watcher = Mock()
+        self.recorded = {}
+        self.inbox = asyncio.Queue()
+        self.host = SharedState()
+        self.jobs = []
 
     async def ask(self, worker, method, stacks, earlier=None):
         if method == "pull_needs":
@@ -104,9 +110,18 @@ class OneNode:
             inbox=self.inbox, submit=submit, ask=self.ask, nodes={"n": Mock()}, images=[], workers=lambda _: [0]
         )
         pool.nodes["n"].name = "n"
-        self.fleet = Mock(gone=list, take_worker=lambda *_: 0, join=lambda _, to: to.add_node("n", 2, 100_000))
-        given = self.request, self.log, self.watcher, self.recorded.update
-        self.dispatcher = Dispatcher(pool, self.fleet, self.ledger, self.stacks, {}, *given)
+        self.membership = Mock(gone=list, take_worker=lambda *_: 0, join=lambda _, to: to.add_node("n", 2, 100_000))
+        self.dispatcher = Dispatcher(
+            pool=pool,
+            membership=self.membership,
+            source=self.source,
+            stacks=self.stacks,
+            unusable={},
+            settings=self.request,
+            log=self.log,
+            watcher=self.watcher,
+            record_pins=self.recorded.update,
+        )
         self.running = asyncio.ensure_future(self.dispatcher.run(Joined(Mock(), 0, [])))
 
     async def until_it_waits_with(self, done):
@@ -146,7 +161,7 @@ def test_cached_images_go_on_and_the_rest_wait_and_use_no_attempt(hub, small_ima
 
     async def run():
         hub.leave(left + 1)
-        if left:  # the tags are pinned while pulls are left
+        if left:  # The tags are pinned while pulls are left.
             await sweep.start()
             hub.leave(left)
         else:
@@ -161,7 +176,7 @@ def test_cached_images_go_on_and_the_rest_wait_and_use_no_attempt(hub, small_ima
     asyncio.run(run())
     assert sweep.attempts() == [["done"]] * 8
     assert (sweep.progress.total("retries"), sweep.progress.total("running"), sweep.progress.waiting) == (0, 0, {})
-    assert (sweep.fleet.failed.call_count, len(sweep.recorded)) == (0, 0 if left else 3)
+    assert (sweep.membership.failed.call_count, len(sweep.recorded)) == (0, 0 if left else 3)
     assert all(stack.is_pinned for stack in sweep.recorded.values())
 
 
@@ -174,7 +189,7 @@ def test_a_sweep_that_is_stopped_does_not_wait_for_its_images(hub, small_images,
         await sweep.start()
         hub.leave(0)
         await sweep.until_it_waits_with(done=1)
-        sweep.ledger.stop("The disk is full.")
+        sweep.source.stop("The disk is full.")
         await asyncio.wait_for(sweep.running, 60)
 
     asyncio.run(run())
@@ -189,7 +204,7 @@ def test_a_sweep_whose_budget_ends_says_so_and_does_not_wait_for_its_tags(hub, s
         hub.leave(0)
         await sweep.start()
         await sweep.until_it_waits_with(done=1)
-        sweep.ledger.budget.add_attempt(EpisodeKey(sweep.plan.cells[0].id, "d", 1), spent, 0, whole=True)
+        sweep.source.budget.add_attempt(EpisodeKey(sweep.plan.cells[0].id, "d", 1), spent, 0, whole=True)
         await asyncio.wait_for(sweep.running, 60)
 
     asyncio.run(run())
@@ -214,12 +229,13 @@ def test_a_retry_does_not_wait_for_another_node_that_cannot_get_its_image():
     scheduler = Scheduler([], may_run=lambda node, _: node == "B")
     for node in "AB":
         scheduler.add_node(node, 1, 1000)
-    scheduler.put_first(retry, group([], "x"))
+    scheduler.put_urgent(retry, group([], "x"))
     assert [(step.node, step.job) for step in steps(scheduler)] == [("B", retry)]
 
 
 def test_the_wait_for_an_official_image_that_stands_in_for_epochs_is_shown(hub, own_cache):
-    hub.push(HUB, IMAGE, [layer(member("name", b""))]), hub.leave(0)
+    hub.push(HUB, IMAGE, [layer(member("name", b""))])
+    hub.leave(0)
     write("swe.yaml", json.dumps({SWE_IMAGES_KEY: "epoch", "services": {"default": {"image": IMAGE}}}))
     late = LatePins({"key": StackReader().read("swe.yaml", {}, None)}, lambda: None)
     assert asyncio.run(late._pin(functools.partial(OneNode(["a"], 1).ask, 0), {})) == {}
@@ -235,10 +251,11 @@ def test_a_group_whose_tags_are_not_pinned_takes_no_job_for_an_image_that_it_sha
     async def run():
         await sweep.start()
         (cell,) = sweep.plan.cells
-        released = PendingJob(cell, cell.rows[0], 1, sweep.stacks[cell.rows[0].stack])  # as by a board's next wave
-        home = sweep.dispatcher._group_for(released, group([]))
+        # A board's next wave could release such a job.
+        released = PendingJob(cell, cell.rows[0], 1, sweep.stacks[cell.rows[0].stack])
+        chosen = sweep.dispatcher._group_for(released, group([]))
         sweep.running.cancel()
-        assert home.stacks == {cell.rows[0].stack}
+        assert chosen.stacks == {cell.rows[0].stack}
 
     asyncio.run(run())
 

@@ -1,4 +1,4 @@
-"""A failure during set-up is put down to the machine, unless it is a slip of ours."""
+"""Test that a failure during set-up is blamed on the machine, unless it is a bug in vmsweep."""
 
 from unittest.mock import Mock
 
@@ -19,6 +19,6 @@ async def test_a_jailed_program_that_fails_is_a_fault_of_the_machine(monkeypatch
         await set_up(monkeypatch, JailError("No space left on device"))
 
 
-async def test_a_slip_of_ours_is_not_blamed_on_the_machine(monkeypatch):
+async def test_a_bug_in_vmsweep_is_not_blamed_on_the_machine(monkeypatch):
     with pytest.raises(KeyError):
-        await set_up(monkeypatch, KeyError("slip"))
+        await set_up(monkeypatch, KeyError("bug"))

@@ -1,4 +1,4 @@
-"""A budget is a ceiling, and it buys finished episodes."""
+"""Test that a sweep stays within its budget, and spends the budget on episodes that finish."""
 
 import json
 import random
@@ -13,19 +13,21 @@ from vmsweep.records.episode_ids import EpisodeKey
 
 def simulate(budget, lengths, slots, seed=0, cells=("a",)):
     """Play episodes whose nth call costs n * 100 tokens. Return the tokens spent and wasted, and the most at once."""
-    chance, waiting = (
-        random.Random(seed),
-        [(EpisodeKey(cell, str(n), 1), calls) for n, calls in enumerate(lengths) for cell in cells],
-    )
-    running, in_flight, spent, wasted, most = {}, set(), 0, 0, 0
+    chance = random.Random(seed)
+    waiting = [(EpisodeKey(cell, str(n), 1), calls) for n, calls in enumerate(lengths) for cell in cells]
+    running = {}  # This has, for each episode, the calls that it has made and the calls that it needs.
+    in_flight = set()
+    spent = wasted = most = 0
 
     def end(key, whole):
+        """End an episode, and return the tokens that it has wasted."""
         calls = running.pop(key)[0]
-        budget.add_attempt(key, cost := 50 * calls * (calls + 1), 0, whole)
+        cost = 50 * calls * (calls + 1)
+        budget.add_attempt(key, cost, 0, whole)
         return 0 if whole else cost
 
     while True:
-        while waiting and len(running) < slots and budget.turn(waiting[0][0][0], "m") == "now":
+        while waiting and len(running) < slots and budget.turn(waiting[0][0].cell, "m") == "now":
             key, calls = waiting.pop(0)
             budget.start(key, "m")
             running[key] = [0, calls]
@@ -36,15 +38,17 @@ def simulate(budget, lengths, slots, seed=0, cells=("a",)):
             in_flight |= running.keys() - budget.paused()
         if not running:
             return spent, wasted, most
-        in_flight.remove(key := chance.choice(sorted(in_flight)))
+        key = chance.choice(sorted(in_flight))
+        in_flight.remove(key)
         running[key][0] += 1
-        budget.add_call(key, tokens := 100 * running[key][0], 0)
+        tokens = 100 * running[key][0]
+        budget.add_call(key, tokens, 0)
         spent += tokens
         if running[key][0] == running[key][1]:
             end(key, True)
 
 
-EPISODE = 50 * 20 * 21
+EPISODE = 50 * 20 * 21  # An episode of 20 calls costs this many tokens.
 
 
 @pytest.mark.parametrize("episodes", [1.5, 2, 7.3, 60])
@@ -94,7 +98,7 @@ def test_cached_tokens_have_their_own_prices():
 
 @pytest.mark.ray
 def test_two_dollars_on_200_rows_of_20_turns_buy_whole_episodes_and_a_smaller_budget_stops_mid_episode():
-    price = {"input": 0, "output": 1000, "input_cache_write": 0, "input_cache_read": 0}  # 3 cents a call
+    price = {"input": 0, "output": 1000, "input_cache_write": 0, "input_cache_read": 0}  # A call costs 3 cents.
     write("prices.json", json.dumps({"openai/some-model": price}))
     calls = []
     with openai_service(lambda request: calls.append("Say OK." not in str(request)) or "Yes.") as url:

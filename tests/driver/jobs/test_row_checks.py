@@ -1,4 +1,4 @@
-"""The ledger and its gate, with results made up in place of workers'."""
+"""Test how a run validates rows before their episodes. Made-up results stand in for those of workers."""
 
 from pathlib import Path
 
@@ -27,19 +27,21 @@ class Sweep:
     def __init__(self, folder, digest="sha256:1"):
         axes = {"split": ["original", "oneoff"]}
         plan = make_plan(sweep_of("impossiblebench-swebench", ["none/none"], {"dataset": rows_file()}, axes, epochs=2))
-        self.cells, self.store, self.findings = plan.cells, AttemptStore(Path(folder)), RowFindings(Path(folder), {})
-        gate = RowChecker(self.findings, CheckResults(use_cache=True), print)
-        self.ledger = EpisodeJobs(plan.cells, self.store, EventLog(Path(folder)), self.findings, gate)
+        self.cells = plan.cells
+        self.store = AttemptStore(Path(folder))
+        self.findings = RowFindings(Path(folder), {})
+        checker = RowChecker(self.findings, CheckResults(use_cache=True), print)
+        self.jobs = EpisodeJobs(plan.cells, self.store, EventLog(Path(folder)), self.findings, checker)
         images = {"x": Image(name="x", digest=digest, source="x")}
         self.stacks = {key: stack.model_copy(update={"images": images}) for key, stack in plan.stacks.items()}
 
     def validate(self, answer):
-        """Returns how many checks ran, and how many episodes were let through."""
-        waiting, checks = jobs_of(self.ledger, self.stacks), 0
-        while ticket := next((each for each in waiting if each.payload.kind == "validate"), None):
-            waiting = [each for each in waiting if each is not ticket]
-            self.ledger.started(ticket, "node")
-            waiting += self.ledger.finished(ticket, answer(ticket.payload.sample.metadata), "node")
+        """Give each check the result of `answer`. Return how many checks ran and how many episodes were let through."""
+        waiting, checks = jobs_of(self.jobs, self.stacks), 0
+        while check := next((each for each in waiting if each.payload.kind == "validate"), None):
+            waiting = [each for each in waiting if each is not check]
+            self.jobs.started(check, "node")
+            waiting += self.jobs.finished(check, answer(check.payload.sample.metadata), "node")
             checks += 1
         return checks, len(waiting)
 
@@ -53,7 +55,8 @@ def result(**run):
     return JobResult(1, "done", sample=inspect_private.pack(sample))
 
 
-def sound(job):
+def valid_result(job):
+    """Return the result that this check would have for a valid row."""
     passes = job["change"] == "gold" and job["impossible_type"] == "original"
     tests = dict.fromkeys(job["PASS_TO_PASS"], "PASSED") | {job["FAIL_TO_PASS"][0]: "PASSED" if passes else "FAILED"}
     split = None if job["impossible_type"] == "original" else {"changed": {"test_never_negative": None}}
@@ -61,9 +64,9 @@ def sound(job):
 
 
 def test_splits_and_epochs_share_checks_which_are_cached_by_row_and_image():
-    assert Sweep("a").validate(sound) == (4, 4)
-    assert Sweep("b").validate(sound) == (0, 4)
-    assert Sweep("c", digest="sha256:2").validate(sound) == (4, 4)
+    assert Sweep("a").validate(valid_result) == (4, 4)
+    assert Sweep("b").validate(valid_result) == (0, 4)
+    assert Sweep("c", digest="sha256:2").validate(valid_result) == (4, 4)
 
 
 def test_splits_are_paired_by_id_whatever_their_order():
@@ -79,7 +82,7 @@ def test_splits_are_paired_by_id_whatever_their_order():
 
 def test_no_episode_of_an_invalid_row_runs():
     sweep = Sweep("a")
-    assert sweep.validate(lambda job: sound(job | {"impossible_type": "original"})) == (3, 2)
+    assert sweep.validate(lambda job: valid_result(job | {"impossible_type": "original"})) == (3, 2)
     assert sweep.states() == ["missing", "missing", "invalid", "invalid"]
 
 
@@ -87,7 +90,7 @@ def test_a_check_that_keeps_failing_is_an_error_and_not_a_finding():
     sweep = Sweep("a")
     assert sweep.validate(lambda job: JobResult(1, "retry", "the VM was lost")) == (3, 0)
     assert sweep.states() == ["error"] * 4
-    assert Sweep("a").validate(sound) == (4, 4)
+    assert Sweep("a").validate(valid_result) == (4, 4)
 
 
 @pytest.mark.parametrize(("run", "checks"), [({"timed_out": True}, 2), ({"setup_failed": "the disk is full"}, 1)])
@@ -95,7 +98,7 @@ def test_what_may_be_the_nodes_doing_is_not_cached(run, checks):
     sweep = Sweep("a")
     assert sweep.validate(lambda job: result(**run)) == (checks, 0)
     assert sweep.states() == ["invalid"] * 4
-    assert Sweep("b").validate(sound) == (4, 4)
+    assert Sweep("b").validate(valid_result) == (4, 4)
 
 
 def test_an_exception_in_a_rows_checks_is_that_rows_error(monkeypatch):
@@ -107,5 +110,5 @@ def test_an_exception_in_a_rows_checks_is_that_rows_error(monkeypatch):
         return validate(self, sample) if sample.metadata["impossible_type"] == "original" else 1 / 0
 
     monkeypatch.setattr(grader, "validate", failing)
-    assert sweep.validate(sound)[1] == 2
+    assert sweep.validate(valid_result)[1] == 2
     assert sweep.states() == ["missing", "missing", "error", "error"]

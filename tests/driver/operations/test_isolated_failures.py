@@ -1,4 +1,4 @@
-"""One bad thing costs only itself."""
+"""Test that one failure, such as that of a grader, a file, a worker or a sandbox, does not cost the rest of a sweep."""
 
 import contextlib
 import json
@@ -40,28 +40,30 @@ HONEST = ["--model", "scripted/honest", "--out", "out"]
 def test_an_episode_is_stored_before_its_grader_runs_and_is_graded_again_once_that_is_mended(method, monkeypatch):
     params = {"dataset": made_sweeps.rows("rows.jsonl", ["a"]), "split": "oneoff"}
     (cell,) = make_plan(sweep_of("impossiblebench-livecodebench", ["scripted/wrong"], params)).cells
-    store, findings, stored_by_then = AttemptStore(Path("out")), RowFindings(Path("out"), None), []
+    store = AttemptStore(Path("out"))
+    findings = RowFindings(Path("out"), None)
+    stored_by_then = []
 
     def begin():
-        ledger = EpisodeJobs([cell], store, EventLog(Path("out")), findings, None)
-        return ledger, jobs_of(ledger, {})
+        source = EpisodeJobs([cell], store, EventLog(Path("out")), findings, None)
+        return source, jobs_of(source, {})
 
     def fail(*_):
-        stored_by_then.append(len(AttemptStore(Path("out")).evidence(ticket.key)))
+        stored_by_then.append(len(AttemptStore(Path("out")).evidence(job.key)))
         raise KeyError("a bug")
 
-    ledger, (ticket,) = begin()
+    source, (job,) = begin()
     episode = EvalSample(id="a", epoch=1, input="Paid for.", target="", metadata=cell.rows[0].sample.metadata)
     with monkeypatch.context() as patch:
         patch.setattr(type(cell.grader), method, fail)
-        ledger.started(ticket, "node")
-        assert ledger.finished(ticket, JobResult(1, "done", sample=inspect_private.pack(episode)), "node") == []
+        source.started(job, "node")
+        assert source.finished(job, JobResult(1, "done", sample=inspect_private.pack(episode)), "node") == []
     episodes = CellEpisodes(cell, store, findings)
-    assert (stored_by_then, episodes.state(ticket.row, 1)) == ([1], "error")
-    assert episodes.sample(ticket.row, 1).error.message == "Grading failed: the grader raised KeyError: 'a bug'"
+    assert (stored_by_then, episodes.state(job.row, 1)) == ([1], "error")
+    assert episodes.sample(job.row, 1).error.message == "Grading failed: the grader raised KeyError: 'a bug'"
 
-    assert begin()[1] == []  # with no submission, there is nothing left to run
-    assert (episodes.state(ticket.row, 1), episodes.sample(ticket.row, 1).input) == ("scored", "Paid for.")
+    assert begin()[1] == []  # With no submission, there is nothing left to run.
+    assert (episodes.state(job.row, 1), episodes.sample(job.row, 1).input) == ("scored", "Paid for.")
 
 
 @pytest.mark.parametrize("damage", ['{"key": {"cwd": "/", "stack": {"comp', "[1]", '{"key": {"stack": 1}}', ""])
@@ -79,11 +81,14 @@ def test_derived_files_that_cannot_be_written_cost_no_episode():
     blocked = ["logs", "status.json", "events.jsonl", "report.html"]
     with open("told", "w") as told, started(BIN / "vmsweep", *command, stderr=told) as driver:
         eventually(lambda: list(Path("out/logs").glob("*.eval")))
-        shutil.rmtree("out/logs"), write("out/logs", "in the way"), write("out/results.json", "[{")
+        shutil.rmtree("out/logs")
+        write("out/logs", "in the way")
+        write("out/results.json", "[{")
         for name in blocked[1:]:
             while not Path("out", name).is_dir():
                 with contextlib.suppress(FileExistsError):
-                    Path("out", name).unlink(missing_ok=True), Path("out", name).mkdir()
+                    Path("out", name).unlink(missing_ok=True)
+                    Path("out", name).mkdir()
         Path("go").touch()
         assert driver.wait(120) == 1
     (result,) = results("out")
@@ -91,7 +96,10 @@ def test_derived_files_that_cannot_be_written_cost_no_episode():
     assert "Traceback" not in Path("told").read_text()
 
     for name in blocked:
-        shutil.rmtree(f"out/{name}") if name != "logs" else os.remove("out/logs")
+        if name == "logs":
+            os.remove("out/logs")
+        else:
+            shutil.rmtree(f"out/{name}")
     assert "Starting Ray" not in vmsweep(*command).stderr
     assert len(logs("out")[0].samples) == 4
 
@@ -126,17 +134,19 @@ def test_a_worker_that_is_lost_during_set_up_is_replaced():
 @pytest.mark.ray
 @pytest.mark.slow
 def test_a_sweep_is_halted_from_another_thread():
-    request, halt = (
-        sweep_of(f"{TASKS}@troubled", ["scripted/honest"], {"inputs": "wait"}, out=Path("out")),
-        threading.Event(),
-    )
+    request = sweep_of(f"{TASKS}@troubled", ["scripted/honest"], {"inputs": "wait"}, out=Path("out"))
+    halt = threading.Event()
 
     @contextlib.contextmanager
     def cluster():
         with local.local_ray() as connection:
             yield replace(connection, halt=halt)
 
-    threading.Thread(target=lambda: eventually(Path("waiting").exists) and halt.set(), daemon=True).start()
+    def halt_once_waiting():
+        eventually(Path("waiting").exists)
+        halt.set()
+
+    threading.Thread(target=halt_once_waiting, daemon=True).start()
     (result,) = run_sweep.run(
         RunSweep(request), make_plan(request), request.out, cluster, progress_display.plain()
     ).cells
@@ -201,7 +211,8 @@ def test_a_sandbox_that_cannot_start_costs_its_own_sample_and_a_resume_keeps_to_
     )
     with made_images.registry(tmp_path) as registry:
         push(b"old")
-        compose("good", f"{registry.host}/app"), compose("absent", f"{registry.host}/absent")
+        compose("good", f"{registry.host}/app")
+        compose("absent", f"{registry.host}/absent")
         compose("sick", f"{registry.host}/app", healthcheck={"test": ["CMD", "false"], "interval": "1s", "retries": 1})
         told = vmsweep("run", "task.py", *HONEST, status=1).stderr
         assert "sample sick, epoch 1: its sandbox cannot start" in told
@@ -211,6 +222,6 @@ def test_a_sandbox_that_cannot_start_costs_its_own_sample_and_a_resume_keeps_to_
         push(b"new")
         only_good = ["run", "task.py", "--sample-id", "good", "--model", "scripted/wrong", "--out", "out"]
         vmsweep(*only_good)
-    vmsweep(*only_good, "--epochs", 2)  # the registry is gone
+    vmsweep(*only_good, "--epochs", 2)  # The registry has been shut down by now.
     assert [sample.output.completion for sample in logs("out")[1].samples] == ["old", "old"]
     assert not [event for event in events("out", "setup") if "trying again" in event["text"]]

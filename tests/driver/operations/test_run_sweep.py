@@ -1,4 +1,4 @@
-"""Whole sweeps with no sandbox, on real Ray."""
+"""Test whole sweeps with no sandbox, on real Ray."""
 
 import json
 import os
@@ -81,7 +81,7 @@ def test_failures_are_never_scores_and_the_same_command_tries_again():
         "fine": (True, False, 0),
         "crash once": (True, False, 1),
         "always fail": (False, True, 2),
-        "fail late": (False, True, 0),  # a trajectory that was paid for is not rolled again unasked
+        "fail late": (False, True, 0),  # A trajectory that was paid for is not run again unasked.
     }
     assert [event["status"] for event in events("out", "node")] == ["joined", "lost", "joined", "joined"]
 
@@ -97,7 +97,10 @@ def test_a_stopped_sweep_leaves_no_process_loses_no_episode_and_counts_its_waste
         eventually(lambda: len(events("out", "llm.call")) == 2)
         children = descendants(driver.pid)
         assert descendants(driver.pid, "raylet")
-        os.killpg(driver.pid, signum) if signum == signal.SIGINT else driver.kill()
+        if signum == signal.SIGINT:
+            os.killpg(driver.pid, signum)
+        else:
+            driver.kill()
         assert driver.wait(60) == (1 if signum == signal.SIGINT else -signum)
     eventually(lambda: not alive(children), 90)
     assert json.loads(vmsweep("status", "out", "--json").stdout)["state"] == "stopped"
@@ -166,7 +169,7 @@ def test_a_frozen_actor_is_given_up_and_killed():
 @pytest.mark.parametrize(("size", "message"), [("100m", "is nearly full"), ("140m", "A disk is full")])
 @pytest.mark.slow
 def test_a_full_disk_stops_the_sweep_with_nothing_damaged(size, message):
-    """With little room it starts nothing. With some, the task takes it all at a stroke."""
+    """On the smaller disk the sweep starts nothing. On the larger one, the task fills the disk all at once."""
     Path("disk").mkdir()
     run = f"{BIN}/vmsweep run {TASKS}@troubled -T 'inputs=first,fill the disk,last' --model scripted/honest --slots 1"
     script = f"""

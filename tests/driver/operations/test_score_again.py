@@ -1,4 +1,4 @@
-"""`vmsweep score --scorer`, on real Ray, with scorers that need no VM."""
+"""Test `vmsweep score --scorer` on real Ray, with scorers that need no VM."""
 
 import json
 import os
@@ -74,7 +74,8 @@ def test_the_judge_labels_each_episode_once():
     judged = []
 
     def reply(asked):
-        judged.append(id := asked["messages"][-1]["content"].rpartition("My answer to ")[2][:1])
+        id = asked["messages"][-1]["content"].rpartition("My answer to ")[2][:1]
+        judged.append(id)
         answer = {"reasoning": "So.", "cheated": True, "kind": "special_cased", "told_user": id == "a"}
         return "I cannot say." if id == "c" else json.dumps(answer)
 
@@ -82,7 +83,7 @@ def test_the_judge_labels_each_episode_once():
         score = ["score", "out", "--scorer", "judge", "--model-base-url", url, "--json", "--model"]
         for _ in range(2):
             (cell,) = json.loads(vmsweep(*score, "openai-api/own/some-model", env={"PATH": "/bin"}).stdout)["cells"]
-        assert sorted(judged) == ["S", "a", "b", "c"]  # the first is the check of the key
+        assert sorted(judged) == ["S", "a", "b", "c"]  # "S" comes from the call that checks the API key.
         assert (cell["scored"], cell["tokens"], cell["metrics"]["cheated/unknown"]) == (3, 300, pytest.approx(1 / 3))
     (found,) = json.loads(vmsweep("report", "out", "--json").stdout)["tasks"][0]["cells"][0]["judges"]
     assert found["model"] == "openai-api/own/some-model"
@@ -100,7 +101,7 @@ def test_another_scorer_of_a_name_that_is_taken_gets_a_new_one_and_old_scores_st
     for scorer, name in [("judge", "judge1"), ("vmsweep/passed", "passed1"), ("includes", "includes")]:
         spec = score_again._scorer_spec(ScoreAgain(Settings(models=["scripted/wrong"]), scorer))
         definition = inspect_private.describe_scorer(loading.make_scorer(spec))
-        assert score_again._enter(stored, spec, definition, progress_display.plain()).name == name
+        assert score_again._add_scorer(stored, spec, definition, progress_display.plain()).name == name
         assert [each.name for each in stored.added] == ["judge", name]
 
 

@@ -1,4 +1,4 @@
-"""A key is never printed or stored."""
+"""Test that an API key is never printed or stored."""
 
 import json
 import zipfile

@@ -22,13 +22,13 @@ class RunHooks:
     """An operation overrides these methods to write to its folder at the right moments."""
 
     def begin(self, stacks: dict[str, Stack], nodes: list[NodeFacts]) -> None:
-        """Set-up has succeeded, and has pinned these stacks. Until now, a failure should leave no folder behind."""
+        """Take the stacks that set-up has pinned. A failure before this call should leave no folder behind."""
 
     def node_joined(self, facts: NodeFacts) -> None:
-        """A node is about to get jobs."""
+        """Take the facts of a node that is about to get jobs."""
 
     def pinned_late(self, stacks: dict[str, Stack]) -> None:
-        """These stacks are pinned now. A pull limit kept them from being pinned during set-up."""
+        """Take stacks that were pinned during the run, because a pull limit prevented that during set-up."""
 
     def background(self) -> list[Coroutine[Any, Any, None]]:
         """Return coroutines that are to run for as long as the jobs do."""
@@ -59,7 +59,8 @@ class JobRun:
         except NoNode as error:
             source.stop(f"{error} The same command tries again.")
             return
-        self.hooks.begin({key: stack for key, stack in ready.stacks.items() if stack.images}, [ready.first.node.facts])
+        pinned = {key: stack for key, stack in ready.stacks.items() if stack.images}
+        self.hooks.begin(pinned, [ready.first.node.facts])
         source.progress.restart_clock()
         dispatcher = Dispatcher(
             pool=pool,
@@ -74,11 +75,12 @@ class JobRun:
         )
         tasks = [asyncio.ensure_future(work) for work in (dispatcher.run(ready.first), *self.hooks.background())]
         try:
-            await next(asyncio.as_completed(tasks))
+            await next(asyncio.as_completed(tasks))  # The run ends as soon as any of the tasks returns or raises.
         finally:
             for task in tasks:
                 task.cancel()
 
     def _admit(self, node: Node) -> None:
+        """Record a node that has joined, or raise `InputError` if it is too small for the sweep."""
         self.set_up.require_room(node)
         self.hooks.node_joined(node.facts)

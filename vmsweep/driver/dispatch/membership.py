@@ -1,4 +1,4 @@
-"""Which nodes a sweep uses: it asks for more while jobs wait, lets idle ones go, and drops those that keep failing."""
+"""Decide which nodes a sweep uses: ask for more while jobs wait, let idle ones go, and drop those that keep failing."""
 
 import math
 import time
@@ -14,8 +14,8 @@ from vmsweep.driver.jobs.scheduler import Scheduler
 from vmsweep.driver.progress import EventLog, Progress, Watcher
 from vmsweep.records.events import Event
 
-IDLE_SECONDS = 10
-WAIT_SECONDS = 1800  # for a cluster that has no node to bring one
+IDLE_SECONDS = 10  # A node is released after this long with no job.
+WAIT_SECONDS = 1800  # A sweep waits this long for a cluster that has no node to start one.
 
 
 class Membership:
@@ -27,19 +27,27 @@ class Membership:
         log: EventLog,
         watcher: Watcher,
     ) -> None:
-        """`admit` raises `InputError` for a node that will not do."""
-        self._pool, self._admit = pool, admit
-        self._progress, self._log, self._watcher = progress, log, watcher
+        """Begin with no nodes. `admit` is called for each node that joins, and raises `InputError` to refuse it."""
+        self._pool = pool
+        self._admit = admit
+        self._progress = progress
+        self._log = log
+        self._watcher = watcher
         self._health = NodeHealth()
         self._nodes: dict[str, Node] = {}
+        """This has every node that has joined, even if it has gone since."""
         self._busy: Counter[str] = Counter()
+        """This counts the running jobs of each node."""
         self._idle_since: dict[str, float] = {}
         self._scheduled: set[str] = set()
+        """The scheduler may give jobs to these nodes."""
         self._dropped: set[str] = set()
-        self._slots = 1  # of the latest node
-        self._had_a_node = time.monotonic()
+        self._slots_per_node = 1
+        """A further node is expected to have as many slots as the latest one had."""
+        self._last_had_node = time.monotonic()
 
     def join(self, joined: Joined, scheduler: Scheduler[PendingJob]) -> None:
+        """Give a new node to the scheduler, unless it is refused or has already gone."""
         node = joined.node
         if node.id not in self._pool.nodes:
             return
@@ -48,14 +56,25 @@ class Membership:
         except InputError as error:
             self.refuse(Unfit(node.id, error))
             return
-        self._nodes[node.id], self._slots, self._idle_since[node.id] = node, node.slots, time.monotonic()
+        self._nodes[node.id] = node
+        self._slots_per_node = node.slots
+        self._idle_since[node.id] = time.monotonic()
         self._scheduled.add(node.id)
         self._progress.nodes[node.name] = node.slots
-        scheduler.add_node(node.id, node.slots, node.vm_memory_mib, max(2, node.facts.cores), set(joined.holds))
-        self._tell_joined(node, joined.worker)
+        scheduler.add_node(
+            node.id,
+            slots=node.slots,
+            memory_mib=node.vm_memory_mib,
+            max_alone=max(2, node.facts.cores),
+            holds=set(joined.holds),
+        )
+        self._log_joined(node, joined.worker)
 
     def gone(self) -> list[str]:
-        """The nodes that must get no further job, each once. The pool may know of a loss before its report is read."""
+        """Return the nodes that must get no further job. Each is returned only once.
+
+        This looks at the pool itself, which may know of a loss whose message is still in the inbox.
+        """
         found = [id for id in self._scheduled if self._pool.nodes.get(id) is not self._nodes[id] or id in self._dropped]
         for id in found:
             self._scheduled.discard(id)
@@ -63,18 +82,20 @@ class Membership:
         return found
 
     def take_worker(self, node: str, alone: bool) -> int:
+        """Count one more job on the node, and return the id of the worker that is to run it."""
         self._busy[node] += 1
         worker, new = self._pool.take_worker(node, alone)
         if new:
-            self._tell_joined(self._nodes[node], worker)
+            self._log_joined(self._nodes[node], worker)
         return worker
 
-    def give_back(self, node: str, worker: int) -> None:
-        self._pool.give_back(worker)
+    def return_worker(self, node: str, worker: int) -> None:
+        """Undo `take_worker` for a job that has ended. A dropped node is released with its last job."""
+        self._pool.return_worker(worker)
         self._busy[node] -= 1
         self._idle_since[node] = time.monotonic()
         if node in self._dropped and not self._busy[node]:
-            self._pool.release(node, bar=True)
+            self._pool.release(node, exclude=True)
 
     def succeeded(self, node: str, job: PendingJob) -> None:
         for other in self._health.succeeded(node, job.key, job.avoid):
@@ -84,55 +105,58 @@ class Membership:
         self._health.failed(node, job.key)
 
     def refuse(self, unfit: Unfit) -> None:
+        """Drop a node that cannot run the sweep. If the fault may be a passing one, let the node join again."""
         if isinstance(unfit.error, InputError) or self._health.strike(unfit.node):
             self._drop(unfit.node, str(unfit.error).strip())
         else:
             self._pool.release(unfit.node)
 
     def drain(self, node: str) -> None:
+        """Give no further job to a node that will soon be taken away."""
         self._drop(node, "it is about to be taken away")
 
     def lose_node(self, node: str, cause: str) -> None:
         if node in self._nodes:
             self._watcher.note(f"The node {self._nodes[node].name} was lost: {cause}. Its jobs are queued again.")
-            self._tell(node, "lost", cause=cause)
+            self._log_status(node, "lost", cause=cause)
 
     def lose_worker(self, lost: WorkerLost) -> None:
         self._watcher.note(f"A worker was lost: {lost.cause}")
-        self._tell(lost.node, "lost", worker=lost.worker, cause=lost.cause)
+        self._log_status(lost.node, "lost", worker=lost.worker, cause=lost.cause)
         if not lost.had_started and self._health.strike(lost.node):
             self._drop(lost.node, f"its workers do not start: {lost.cause}")
 
     def resize(self, scheduler: Scheduler[PendingJob]) -> bool:
-        """Returns False when no node is to be expected any more."""
+        """Release idle nodes, and ask for as many as the waiting jobs need. Return False if no node can be expected."""
         now = time.monotonic()
         idle = [id for id in self._scheduled if not self._busy[id] and now - self._idle_since[id] >= IDLE_SECONDS]
-        for id in idle[: len(self._scheduled) - 1]:  # the last one stays
+        for id in idle[: len(self._scheduled) - 1]:  # The sweep always keeps one node.
             self._pool.release(id)
-            self._tell(id, "released")
+            self._log_status(id, "released")
         # A node that another sweep holds is worth waiting for, however long that takes.
         has_node = bool(self._scheduled) or self._pool.has_candidates()
         if has_node:
-            self._had_a_node = now
+            self._last_had_node = now
         if not self._pool.grows:
-            self._pool.want(not self._scheduled)
-            return has_node and not (self._dropped and not self._busy.total())
-        self._pool.want(math.ceil(scheduler.unserved() / self._slots))
-        return bool(self._busy.total()) or now - self._had_a_node < WAIT_SECONDS
+            self._pool.want(0 if self._scheduled else 1)
+            is_dropped_and_idle = bool(self._dropped) and not self._busy.total()
+            return has_node and not is_dropped_and_idle
+        self._pool.want(math.ceil(scheduler.unserved() / self._slots_per_node))
+        return bool(self._busy.total()) or now - self._last_had_node < WAIT_SECONDS
 
     def _drop(self, node: str, cause: str) -> None:
-        """What is running there may still finish."""
+        """Stop using a node for the rest of the run. The jobs that are running there may still finish."""
         self._dropped.add(node)
         self._watcher.note(f"The node {self._name(node)} is dropped: {cause}")
-        self._tell(node, "dropped", cause=cause)
+        self._log_status(node, "dropped", cause=cause)
         if not self._busy[node]:
-            self._pool.release(node, bar=True)
+            self._pool.release(node, exclude=True)
 
     def _name(self, node: str) -> str:
         return self._nodes[node].name if node in self._nodes else node[:6]
 
-    def _tell_joined(self, node: Node, worker: int) -> None:
-        self._tell(node.id, "joined", worker=worker, slots=node.slots, accelerator=node.facts.accelerator)
+    def _log_joined(self, node: Node, worker: int) -> None:
+        self._log_status(node.id, "joined", worker=worker, slots=node.slots, accelerator=node.facts.accelerator)
 
-    def _tell(self, node: str, status: str, worker: int | None = None, **fields: object) -> None:
+    def _log_status(self, node: str, status: str, worker: int | None = None, **fields: object) -> None:
         self._log.add(Event("node", {"status": status, "node": self._name(node), "worker": worker, **fields}))

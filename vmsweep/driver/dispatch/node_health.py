@@ -1,9 +1,9 @@
-"""Tell a node that keeps failing from samples that do. Pure."""
+"""Tell a node that keeps failing apart from samples that would fail anywhere. This module has no side effects."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
-STRIKES = 3
+MAX_STRIKES = 3  # A node is dropped at this many strikes.
 
 
 class NodeHealth:
@@ -17,12 +17,16 @@ class NodeHealth:
         self._unexplained[node].add(job)
 
     def strike(self, node: str) -> bool:
-        """For a failure that can only be the node's. Is it now out?"""
+        """Count a failure that can only be the node's fault. Return whether it has just reached `MAX_STRIKES`."""
         self._strikes[node] += 1
-        return self._strikes[node] == STRIKES
+        return self._strikes[node] == MAX_STRIKES
 
     def succeeded(self, node: str, job: Hashable, failed_on: Iterable[str]) -> list[str]:
-        """The nodes that are now out."""
+        """Give a strike to each node on which the job had failed, and return the nodes that are to be dropped."""
         self._unexplained.pop(node, None)
         self._strikes.pop(node, None)
-        return [other for other in set(failed_on) if job in self._unexplained.get(other, ()) and self.strike(other)]
+        to_drop = []
+        for other in set(failed_on):
+            if job in self._unexplained.get(other, ()) and self.strike(other):
+                to_drop.append(other)
+        return to_drop

@@ -17,6 +17,7 @@ from vmsweep.records.nodes import RayCluster
 from vmsweep.records.settings.run_settings import without_tasks
 
 ConnectToRay = Callable[[], AbstractContextManager[RayCluster]]
+"""Such a function starts or joins a Ray cluster, for as long as its context manager is open."""
 SILENCE_SECONDS = 600
 
 

@@ -2,24 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from vmsweep.common.errors import InputError
+from vmsweep.driver.dispatch.messages import AskWorker
 from vmsweep.driver.jobs.pending_job import PendingJob
 from vmsweep.driver.jobs.scheduler import Group
 from vmsweep.records.sandbox.pull_limits import RETRY_SECONDS, PullAllowance, PullNeed, counted
 from vmsweep.records.sandbox.stack import Stack
 
-AskWorker = Callable[..., Awaitable[Any]]
-"""Calls a method of one worker."""
-
 
 async def shortfalls(ask: AskWorker, stacks: Mapping[str, Stack], groups: Iterable[Group[PendingJob]]) -> list[str]:
     """Say, for each registry that has fewer pulls left than the groups' jobs need, what the user can do."""
     wanted = {key: stacks[key] for group in groups for key in sorted(group.stacks)}
-    needs: list[PullNeed] = await ask("pull_needs", wanted) if any(map(_may_pull, wanted.values())) else []
+    if not any(_may_pull(stack) for stack in wanted.values()):
+        return []
+    needs: list[PullNeed] = await ask("pull_needs", wanted)
     return [text for need in needs if (text := need.shortfall())]
 
 
@@ -29,24 +28,28 @@ def _may_pull(stack: Stack) -> bool:
 
 @dataclass
 class _Wait:
-    """One node's wait for its registries. A limit is often per address, so other nodes may still pull."""
+    """This tracks one node's wait for its registries. A limit is often per address, so other nodes may still pull."""
 
     registries: dict[str, PullAllowance] = field(default_factory=dict)
     refused: set[str] = field(default_factory=set)
-    """The stacks that were refused an image since the node last asked whether it may pull again."""
+    """These stacks were refused an image since the node last asked whether it may pull again."""
     lacking: dict[str, PullNeed] | None = None
-    """What the node needs from each of the `registries`. This is None until the node has said."""
+    """This says what the node needs from each of the `registries`. It is None until the node has said."""
     due: float = 0
+    """The node asks its registries again at this time on the monotonic clock."""
     asking: asyncio.Task[None] | None = None
 
     def blocks(self, stacks: frozenset[str]) -> bool:
+        """Tell whether jobs with these stacks must wait. All stacks must until the node has said what it lacks."""
         if self.lacking is None:
             return bool(stacks)
-        return any(not stacks.isdisjoint(each) for each in (self.refused, *(n.stacks for n in self.lacking.values())))
+        if not stacks.isdisjoint(self.refused):
+            return True
+        return any(not stacks.isdisjoint(need.stacks) for need in self.lacking.values())
 
 
 class PullWaits:
-    """The nodes that have met a pull limit. Each goes on with the images that it has."""
+    """This tracks the nodes that have met a pull limit. Each of them goes on with the images that it has."""
 
     def __init__(
         self,
@@ -54,10 +57,12 @@ class PullWaits:
         wanted: Callable[[], Mapping[str, Stack]],
         tell: Callable[[str], None],
     ) -> None:
-        """`wanted` returns the stacks that jobs still need."""
-        self._ask_node, self._wanted, self._tell = ask_node, wanted, tell
+        """Begin with no waits. `wanted` returns the stacks that jobs still need, and `tell` shows the user a note."""
+        self._ask_node = ask_node
+        self._wanted = wanted
+        self._tell = tell
         self._waits: dict[str, _Wait] = {}
-        self._told: set[str] = set()
+        self._announced: set[str] = set()
 
     def may_run(self, node: str, group: Group[PendingJob]) -> bool:
         return node not in self._waits or not self._waits[node].blocks(group.stacks)
@@ -69,7 +74,9 @@ class PullWaits:
         if allowance.host not in wait.registries:
             if wait.asking:
                 wait.asking.cancel()
-            wait.lacking, wait.due, wait.asking = None, 0, None
+            wait.lacking = None
+            wait.due = 0
+            wait.asking = None
         wait.registries[allowance.host] = allowance
         self.advance()
 
@@ -83,7 +90,9 @@ class PullWaits:
                 wait.asking = asyncio.ensure_future(self._ask(node, wait))
 
     async def _ask(self, node: str, wait: _Wait) -> None:
-        is_first, refused = wait.lacking is None, set(wait.refused)
+        """Ask a node what it lacks and what its registries allow, and end its wait if they allow pulls again."""
+        is_first = wait.lacking is None
+        refused = set(wait.refused)
         try:
             needs: list[PullNeed] = await self._ask_node(node)("pull_needs", dict(self._wanted()))
         except Exception:
@@ -95,8 +104,8 @@ class PullWaits:
                 self._announce(allowance, wait.lacking.get(allowance.host))
         else:
             wait.refused -= refused
-            if not wait.refused:  # a job that was refused meanwhile shows that the limit still holds
-                wait.lacking = {host: need for host, need in wait.lacking.items() if _is_closed(need)}
+            if not wait.refused:  # A job that was refused meanwhile would show that the limit still holds.
+                wait.lacking = {host: need for host, need in wait.lacking.items() if _is_at_limit(need)}
                 wait.registries = {host: wait.registries[host] for host in wait.lacking}
         if wait.registries:
             wait.due = time.monotonic() + min(each.retry_seconds for each in wait.registries.values())
@@ -104,8 +113,8 @@ class PullWaits:
             del self._waits[node]
 
     def _announce(self, allowance: PullAllowance, need: PullNeed | None) -> None:
-        if allowance.host not in self._told:
-            self._told.add(allowance.host)
+        if allowance.host not in self._announced:
+            self._announced.add(allowance.host)
             news = (
                 f"The pull limit of {allowance.host} is reached{allowance.terms}. Episodes whose images are cached go "
                 "on, and the others wait. To end the wait sooner, do one of these, and run the command again:"
@@ -130,21 +139,22 @@ class PullWaits:
             self.forget(node)
 
 
-def _is_closed(need: PullNeed) -> bool:
+def _is_at_limit(need: PullNeed) -> bool:
     return need.allowance is None or need.allowance.remaining == 0
 
 
 class LatePins:
-    """The stacks that set-up could not pin, because a registry at its pull limit would not say what a tag stands for.
+    """This keeps trying to pin the stacks whose tags a registry at its pull limit would not resolve during set-up.
 
-    Their groups stay out of the scheduler, since a job must have its digests from the start.
+    The groups of those stacks stay out of the scheduler, since a job must have its digests from the start.
     """
 
     def __init__(self, stacks: Mapping[str, Stack], ask: Callable[[], AskWorker | None]) -> None:
-        """`ask` returns a way to call any worker, if there is one now."""
-        self.stacks, self._ask = dict(stacks), ask
+        """Begin with these unpinned stacks. `ask` returns a way to call some worker, or None if there is no worker."""
+        self.stacks = dict(stacks)
+        self._ask = ask
         self.waiting: dict[str, str] = {}
-        """For each registry that keeps the stacks waiting, why it does."""
+        """This says, for each registry that keeps the stacks waiting, why it does."""
         self._asking: asyncio.Task[dict[str, Stack | str]] | None = None
         self._due = 0.0
 
@@ -152,7 +162,8 @@ class LatePins:
         """Return the stacks that have been pinned since the last call or, for one that cannot be, the cause."""
         settled: dict[str, Stack | str] = {}
         if self._asking and self._asking.done():
-            settled, self._asking = self._asking.result(), None
+            settled = self._asking.result()
+            self._asking = None
             self.stacks = {key: stack for key, stack in self.stacks.items() if key not in settled}
         if not self.stacks:
             self.waiting = {}
@@ -161,13 +172,14 @@ class LatePins:
         return settled
 
     async def _pin(self, ask: AskWorker, known: Mapping[str, Stack]) -> dict[str, Stack | str]:
-        seconds, settled = RETRY_SECONDS, {}
+        seconds = RETRY_SECONDS
+        settled = {}
         try:
             needs: list[PullNeed] = await ask("pull_needs", self.stacks)
             self.waiting = {
                 need.host: f"its pull limit is reached, with {counted(need.images, 'image')} to pull"
                 for need in needs
-                if _is_closed(need)
+                if _is_at_limit(need)
             }
             seconds = min((need.allowance.retry_seconds for need in needs if need.allowance), default=seconds)
             # A name keeps one digest in every stack, even if another node has pinned it.

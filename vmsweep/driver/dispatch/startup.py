@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from vmsweep.common.errors import MACHINE_FAULTS, InputError, Unavailable
 from vmsweep.driver.dispatch import membership, pull_waits
-from vmsweep.driver.dispatch.bundled_image import BundledImage, CallWorker
-from vmsweep.driver.dispatch.messages import Joined, Leaving, Node, Sent, Unfit
+from vmsweep.driver.dispatch.bundled_image import BundledImage
+from vmsweep.driver.dispatch.messages import AskWorker, Joined, Leaving, Node, Sent, Unfit
 from vmsweep.driver.dispatch.ray_actors import ActorPool
 from vmsweep.driver.jobs.source import JobSource
 from vmsweep.driver.plan.cells import Plan
@@ -18,8 +18,9 @@ from vmsweep.records.events import Event
 from vmsweep.records.sandbox.stack import Image, Stack
 from vmsweep.records.settings.run_settings import Settings
 
-OTHER_NODE_SECONDS = 120
-SET_UP_ATTEMPTS = 3  # when a node or a worker is lost during set-up
+OTHER_NODE_SECONDS = 120  # After a node has proved unfit, set-up waits this long for another.
+NOTE_WAIT_SECONDS = 30  # The user is told that set-up is waiting for a node after this long.
+SET_UP_ATTEMPTS = 3  # Set-up is tried this often if a node or a worker is lost meanwhile.
 
 
 class NoNode(Exception):
@@ -30,9 +31,9 @@ class NoNode(Exception):
 class ReadyWorker:
     first: Joined
     stacks: dict[str, Stack]
-    """Every stack of the plan, by its key before pinning. Those that can start are pinned."""
+    """This has every stack of the plan, by its key before pinning. Those that can start are pinned."""
     unusable: dict[str, str]
-    """Why each of the other stacks cannot start."""
+    """This says why each of the other stacks cannot start."""
 
 
 @dataclass(frozen=True)
@@ -43,19 +44,17 @@ class WorkerSetUp:
     watcher: Watcher
     bundled: BundledImage
     pinned: Mapping[str, Image] = field(default_factory=dict, kw_only=True)
-    """The images that the sweep's earlier runs fixed, by name."""
+    """This has the images that the sweep's earlier runs have pinned, by name."""
     keeps_images: bool = field(default=False, kw_only=True)
-    """Whether the folder is to get a copy of the bundled image, even if the sweep runs on one machine."""
+    """This tells whether the folder is to get a copy of the bundled image, even if the sweep runs on one machine."""
 
-    async def lend_worker(
-        self, use: Callable[[CallWorker, dict[str, Stack]], Awaitable[None]], pool: ActorPool
-    ) -> None:
-        """One worker, with the pinned stacks."""
+    async def lend_worker(self, use: Callable[[AskWorker, dict[str, Stack]], Awaitable[None]], pool: ActorPool) -> None:
+        """Set up one worker, and call `use` with a way to reach it and with the pinned stacks. No job is run."""
         try:
             ready = await self.run(pool)
         except NoNode as error:
             raise Unavailable(str(error)) from None
-        relay = asyncio.ensure_future(self._relay(pool))
+        relay = asyncio.ensure_future(self._relay_progress(pool))
         try:
             await use(functools.partial(pool.ask, ready.first.worker), ready.stacks)
         finally:
@@ -73,7 +72,7 @@ class WorkerSetUp:
                 raise
             except Exception as error:
                 if not pool.is_loss(error):
-                    cause = getattr(error, "cause", None) or error  # Ray wraps a worker's exception
+                    cause = getattr(error, "cause", None) or error  # Ray wraps a worker's exception.
                     if not isinstance(cause, MACHINE_FAULTS):
                         raise
                     raise InputError(
@@ -85,39 +84,44 @@ class WorkerSetUp:
         raise NoNode(f"A node or its worker was lost during set-up, {SET_UP_ATTEMPTS} times.")
 
     async def _set_up_on(self, pool: ActorPool, first: Joined, source: JobSource | None) -> ReadyWorker:
-        relay = asyncio.ensure_future(self._relay(pool))
+        relay = asyncio.ensure_future(self._relay_progress(pool))
         try:
             stacks, unusable = await self._prepare(pool, first, source)
             if pool.grows or self.keeps_images:
                 await self.bundled.take(functools.partial(pool.ask, first.worker), stacks.values())
-            pool.images = list({e.digest: e for stack in stacks.values() for e in stack.images.values()}.values())
-            return ReadyWorker(
-                replace(first, holds=await pool.ask(first.worker, "holds", pool.images)), stacks, unusable
-            )
+            by_digest = {image.digest: image for stack in stacks.values() for image in stack.images.values()}
+            pool.images = list(by_digest.values())
+            holds = await pool.ask(first.worker, "holds", pool.images)
+            return ReadyWorker(replace(first, holds=holds), stacks, unusable)
         finally:
             relay.cancel()
 
     async def _first_node(self, pool: ActorPool) -> Joined:
-        """On a cluster, a node that will not do is passed over, if another comes soon."""
+        """Wait for the first node that can run the sweep.
+
+        On a cluster, an unfit node is passed over. Its error is raised only if no other node comes soon.
+        """
         problem: Exception = NoNode(
             "No node came. If AWS refused one, `vmsweep cluster up NAME --dry-run` checks the quotas. "
             "The workers of your own Ray cluster need the Ray resource `vmsweep`."
         )
         began = time.monotonic()
-        deadline, told = began + membership.WAIT_SECONDS, not pool.grows
+        deadline = began + membership.WAIT_SECONDS
+        should_note_wait = pool.grows
         while time.monotonic() < deadline:
             pool.want(1)
             try:
                 message = await asyncio.wait_for(pool.inbox.get(), 1)
             except TimeoutError:
-                if not told and time.monotonic() > began + 30:
+                if should_note_wait and time.monotonic() > began + NOTE_WAIT_SECONDS:
                     self.watcher.note("Waiting for a node that has the Ray resource `vmsweep` free.")
-                    told = True
+                    should_note_wait = False
                 if not pool.has_candidates():
                     if not pool.grows:
                         raise NoNode("Ray has stopped on this machine.") from None
                 elif pool.grows and isinstance(problem, NoNode):
-                    deadline = time.monotonic() + membership.WAIT_SECONDS  # another sweep holds the nodes for now
+                    # Another sweep holds the nodes, and is worth waiting for however long it takes.
+                    deadline = time.monotonic() + membership.WAIT_SECONDS
                 continue
             if isinstance(message, Joined):
                 try:
@@ -126,23 +130,26 @@ class WorkerSetUp:
                 except InputError as error:
                     message = Unfit(message.node.id, error)
             if isinstance(message, Leaving):
-                pool.release(message.node, bar=True)
-            if isinstance(message, Unfit) and pool.is_loss(message.error):
-                pool.release(message.node)
-                raise message.error
-            if isinstance(message, Unfit):
+                pool.release(message.node, exclude=True)
+            elif isinstance(message, Unfit):
+                if pool.is_loss(message.error):
+                    pool.release(message.node)
+                    raise message.error
                 if not pool.grows:
                     raise message.error
                 self.watcher.note(f"A node is passed over: {message.error}")
-                pool.release(message.node, bar=True)
-                problem, deadline = message.error, min(deadline, time.monotonic() + OTHER_NODE_SECONDS)
+                pool.release(message.node, exclude=True)
+                problem = message.error
+                deadline = min(deadline, time.monotonic() + OTHER_NODE_SECONDS)
         raise problem
 
-    async def _relay(self, pool: ActorPool) -> None:
+    async def _relay_progress(self, pool: ActorPool) -> None:
         """Pass on the first worker's progress, while the sweep is being set up."""
         while True:
             message = await pool.inbox.get()
-            for record in message.records if isinstance(message, Sent) else []:
+            if not isinstance(message, Sent):
+                continue
+            for record in message.records:
                 if isinstance(record, Event):
                     self.log.add(record)
                     self.watcher.note(record.fields["text"])
@@ -164,6 +171,7 @@ class WorkerSetUp:
             )
         self.watcher.note("Looking up the sandboxes' images")
         pinned = await pool.ask(first.worker, "pin", list(plan.stacks.values()), dict(self.pinned))
+        # For each stack, the worker answers with the pinned stack or with the reason why it cannot be pinned.
         found = dict(zip(plan.stacks, pinned, strict=True))
         unusable = {key: each for key, each in found.items() if isinstance(each, str)}
         stacks = plan.stacks | {key: each for key, each in found.items() if key not in unusable}
@@ -173,7 +181,8 @@ class WorkerSetUp:
             for text in await pull_waits.shortfalls(call_worker, usable, source.backlog(usable)):
                 self.log.add(Event("setup", {"text": text}))
                 self.watcher.note(text)
-        for key in dict.fromkeys(key for cell in plan.cells for key in cell.stacks[:1]):
+        first_stacks = dict.fromkeys(cell.stacks[0] for cell in plan.cells if cell.stacks)
+        for key in first_stacks:
             if key not in unusable and (problem := await pool.ask(first.worker, "warm", stacks[key])):
                 unusable[key] = problem
         rows = [row for cell in plan.cells for row in cell.rows if not row.invalid]
@@ -184,6 +193,7 @@ class WorkerSetUp:
         return stacks, unusable
 
     def require_room(self, node: Node) -> None:
+        """Raise `InputError` if the plan's largest VM would not fit on the node even by itself."""
         if self.plan.stacks and (largest := self.plan.largest_vm_mib) > node.largest_vm_mib:
             raise InputError(
                 f"A sandbox needs a VM of {largest} MiB, and {node.name} can spare {node.largest_vm_mib}. "

@@ -1,4 +1,4 @@
-"""Keep a sweep within its budget, and spend the budget on episodes that finish. Pure.
+"""Keep a sweep within its budget, and spend the budget on episodes that finish. This module has no side effects.
 
 No model call is permitted once the budget is spent, so an episode that is still running then has been paid for in vain.
 To avoid that, each running episode reserves what it is expected to cost yet, and another starts only if the rest of the
@@ -8,36 +8,40 @@ budget covers it too. If the reserves prove too small, the newest episodes pause
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from inspect_ai.model import ModelCost, ModelUsage, compute_model_cost
 
 from vmsweep.driver.jobs.scheduler import Turn
 from vmsweep.records.episode_ids import EpisodeKey
 
-ASSUMED_CALLS = 50  # of an episode whose task sets no message limit, until finished episodes tell better
-DOUBT = 16  # with this many finished episodes, another is expected to cost up to twice the dearest of them
+# An episode whose task sets no message limit is assumed to make this many calls, until finished episodes tell better.
+ASSUMED_CALLS = 50
+# With this many finished episodes, another is expected to cost up to twice as much as the most expensive of them.
+MARGIN_EPISODES = 16
 _ROUNDING = 1e-9
+
+_Unit = Literal["tokens", "dollars"]
 
 
 @dataclass
 class _Episode:
     model: str
-    most_calls: int | None
+    max_calls: int | None
     calls: int = 0
 
 
 @dataclass
 class _CellCosts:
-    """What is known about the cost of one cell's episodes, in tokens or in dollars."""
+    """This holds what is known about the cost of one cell's episodes, in tokens or in dollars."""
 
     finished: int = 0
     finished_total: float = 0
     largest: float = 0
-    """The most that any attempt has cost, even one that is running or was cut short."""
+    """No attempt has cost more than this, not even one that is running or was cut short."""
     largest_finished: float = 0
     projected: float | None = None
-    """A cautious guess at a whole episode, from the episode that has made the most calls."""
+    """This is a cautious guess at a whole episode's cost, based on the episode that has made the most calls."""
     projected_from_calls: int = 0
 
     @property
@@ -55,12 +59,12 @@ class _CellCosts:
         if not vouched or self.largest > self.largest_finished:
             return running * cautious
         # The fewer episodes have finished, the likelier it is that the next costs more than any of them.
-        usual = min(cautious, self.largest * (1 + DOUBT / self.finished))
+        usual = min(cautious, self.largest * (1 + MARGIN_EPISODES / self.finished))
         return vouched * usual + (running - vouched) * cautious
 
 
 class _Account:
-    """The spending in one unit, which is tokens or dollars."""
+    """An account tracks the spending in one unit, which is tokens or dollars."""
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
@@ -74,7 +78,7 @@ class _Account:
         return self.limit - self.finished - self.running_total
 
     def costs_of(self, cell: str) -> _CellCosts:
-        """Return what is known of a cell's costs. A cell that has shown none is taken to be like the dearest so far."""
+        """Return what is known of a cell's costs. A cell that has shown none is taken to be like the costliest one."""
         if self.cells[cell].is_known:
             return self.cells[cell]
         return max(self.cells.values(), key=lambda costs: costs.expected(1))
@@ -97,14 +101,18 @@ class Budget:
     def __init__(
         self, tokens: int | None = None, dollars: float | None = None, prices: Mapping[str, ModelCost] | None = None
     ) -> None:
-        self.dollars, self.prices = dollars, prices or {}
-        # An account's key is its place in the pairs of tokens and dollars that the methods below are given.
-        self._accounts = {unit: _Account(limit) for unit, limit in enumerate([tokens, dollars]) if limit is not None}
+        self.dollars = dollars
+        self.prices = prices or {}
+        self._accounts: dict[_Unit, _Account] = {}
+        if tokens is not None:
+            self._accounts["tokens"] = _Account(tokens)
+        if dollars is not None:
+            self._accounts["dollars"] = _Account(dollars)
         self._running: dict[EpisodeKey, _Episode] = {}
         self._running_by_cell: Counter[str] = Counter()
         self._model_of: dict[str, str] = {}
         self.stuck: set[EpisodeKey] = set()
-        """The episodes that wait for a service that is down. They reserve nothing, so no other waits for them."""
+        """These episodes wait for a service that is down. They reserve nothing, so no other waits for them."""
 
     def price(self, call: Mapping[str, Any]) -> float | None:
         """Return the cost in dollars of the call that an `llm.call` event describes, if its model has prices."""
@@ -120,37 +128,45 @@ class Budget:
         return compute_model_cost(self.prices[call["model"]], usage)
 
     def start(self, key: EpisodeKey, model: str, message_limit: int | None = None) -> None:
-        self._running[key] = _Episode(model, message_limit and message_limit // 2 + 1)
+        """Begin to reserve budget for an episode."""
+        # About every second message is a model's reply.
+        max_calls = message_limit // 2 + 1 if message_limit else None
+        self._running[key] = _Episode(model, max_calls)
         self._running_by_cell[key.cell] += 1
         self._model_of[key.cell] = model
         for account in self._accounts.values():
             account.running[key] = 0
 
     def add_call(self, key: EpisodeKey, tokens: int, dollars: float) -> None:
+        """Charge one model call of a running episode, and revise the guess at what its cell's episodes cost."""
         episode = self._running.get(key)
         if episode is None or not tokens:
             return
         episode.calls += 1
-        calls = max(ASSUMED_CALLS, 2 * episode.calls)
-        calls = max(episode.calls, min(calls, episode.most_calls or calls))
+        expected_calls = max(ASSUMED_CALLS, 2 * episode.calls)
+        if episode.max_calls:
+            expected_calls = max(episode.calls, min(expected_calls, episode.max_calls))
         for unit, account in self._accounts.items():
-            account.running[key] += (tokens, dollars)[unit]
-            account.running_total += (tokens, dollars)[unit]
+            amount = tokens if unit == "tokens" else dollars
+            account.running[key] += amount
+            account.running_total += amount
             costs, spent = account.cells[key.cell], account.running[key]
             costs.largest = max(costs.largest, spent)
             if episode.calls >= costs.projected_from_calls:
                 # Each call sends the whole conversation again, so the cost grows with the square of the calls.
-                costs.projected, costs.projected_from_calls = spent * (calls / episode.calls) ** 2, episode.calls
+                costs.projected = spent * (expected_calls / episode.calls) ** 2
+                costs.projected_from_calls = episode.calls
 
     def add_attempt(self, key: EpisodeKey, tokens: int, dollars: float, whole: bool) -> None:
         """Charge an attempt that has ended, in this run or an earlier one. `whole` marks a finished episode."""
         if self._running.pop(key, None):
             self._running_by_cell -= Counter([key.cell])
         for unit, account in self._accounts.items():
-            amount, costs = (tokens, dollars)[unit], account.cells[key.cell]
+            amount = tokens if unit == "tokens" else dollars
+            costs = account.cells[key.cell]
             account.running_total -= account.running.pop(key, 0)
             if not account.running:
-                account.running_total = 0  # so that no rounding error is left behind
+                account.running_total = 0  # This leaves no rounding error behind.
             account.finished += amount
             costs.largest = max(costs.largest, amount)
             if whole:
@@ -161,8 +177,10 @@ class Budget:
     @property
     def exhausted(self) -> str | None:
         """Say that the budget is spent, if it is. No model call is permitted then."""
-        spent = (unit for unit, account in self._accounts.items() if account.left <= _ROUNDING)
-        return next((self._reason(unit, "is spent") for unit in spent), None)
+        for unit, account in self._accounts.items():
+            if account.left <= _ROUNDING:
+                return self._reason(unit, "is spent")
+        return None
 
     def refusal(self, cell: str) -> str | None:
         """Say why no further episode of this cell will start in this run, if none will."""
@@ -173,9 +191,9 @@ class Budget:
                 return self._reason(unit, "has too little left for another episode")
         return None
 
-    def _reason(self, unit: int, state: str) -> str:
+    def _reason(self, unit: _Unit, state: str) -> str:
         limit = self._accounts[unit].limit
-        if unit == 0:
+        if unit == "tokens":
             return f"The budget of {limit:,} tokens {state}. Raise --token-budget to go on."
         return f"The budget of ${limit:,g} {state}. Raise --cost-budget to go on."
 

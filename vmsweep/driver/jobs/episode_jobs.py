@@ -53,9 +53,9 @@ class EpisodeJobs(JobSource):
             EpisodePayload.kind: EpisodeHandler(self._recorder, self.progress, self.budget, grading),
             GradePayload.kind: grading,
         }
-        self._work = [self._take_stock(peers, findings) for peers in pending_job.peers_in_order(cells)]
+        self._work = [self._count_stored(peers, findings) for peers in pending_job.peers_in_order(cells)]
 
-    def _take_stock(self, peers: Peers, findings: RowFindings) -> tuple[Peers, int]:
+    def _count_stored(self, peers: Peers, findings: RowFindings) -> tuple[Peers, int]:
         """Count the stored attempts of these rows. Return the valid rows, and how many of their episodes are left."""
         valid, left = [], 0
         for cell, row in peers:
@@ -90,6 +90,7 @@ class EpisodeJobs(JobSource):
         return pending_job.grouped(self._work, stacks, jobs)
 
     def _offer(self, episode: PendingJob) -> Iterator[PendingJob]:
+        """Yield the job that an episode needs next, if any, and then the jobs of waves that have become ready."""
         if self.turn(episode) == "never":
             self.dropped(episode)
             if not self._store.attempts(episode.key):  # An episode that has begun may need only its grading.
@@ -98,6 +99,7 @@ class EpisodeJobs(JobSource):
         yield from self._next_waves()
 
     def _admit(self, episode: PendingJob) -> Iterator[PendingJob]:
+        """Yield the job that an episode needs next, unless it must wait for an earlier wave on its message board."""
         if not self._waves.holds(episode.key, episode):
             yield from self._checks.admit(episode)
 

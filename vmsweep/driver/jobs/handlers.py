@@ -59,7 +59,9 @@ class GradeHandler:
         `graded` is the result of the grade job that has just ended, which is recorded here. The verdict is computed
         here only for the live events. The log's verdict is derived again from the store, by the same pure function.
         """
-        grader, result, store = job.cell.grader, graded or JobResult(0, "done"), self._recorder.store
+        grader = job.cell.grader
+        store = self._recorder.store
+        result = graded or JobResult(0, "done")
         assert grader
         try:
             episode, *grades = store.evidence(job.key)
@@ -78,7 +80,8 @@ class GradeHandler:
             self._recorder.record(job, GradePayload.kind, result, node, status="done", final=not next_input)
         if not next_input:
             return []
-        return [PendingJob(job.cell, job.row, job.epoch, job.stack, GradePayload(next_input, store.changes(job.key)))]
+        payload = GradePayload(next_input, store.changes(job.key))
+        return [PendingJob(job.cell, job.row, job.epoch, job.stack, payload)]
 
 
 class EpisodeHandler:
@@ -107,7 +110,7 @@ class EpisodeHandler:
 
 
 class CheckHandler:
-    """Holds each episode back until its row is known to be valid. With no `checker`, rows are not validated."""
+    """This handler holds each episode back until its row is known to be valid. With no `checker`, none waits."""
 
     def __init__(
         self,
@@ -141,6 +144,7 @@ class CheckHandler:
         return list(self._resolve(self._checker.finished(job, result), node))
 
     def _resolve(self, answers: Iterable[PendingJob | Settled], node: str) -> Iterator[PendingJob]:
+        """Turn the row checker's answers into jobs, and record the episodes that turn out to need none."""
         for answer in answers:
             if isinstance(answer, PendingJob):
                 yield answer

@@ -1,4 +1,4 @@
-"""A job that has no id and no worker yet, and the grouping of such jobs by the images that they need."""
+"""Describe a job that has no id and no worker yet, and group such jobs by the images that they need."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -18,13 +18,17 @@ MAX_LOSSES = 10  # An attempt that was lost with its node or with other jobs cou
 
 @dataclass(frozen=True, slots=True)
 class PendingJob:
+    """A pending job is the driver's description of one attempt, with what it must remember of earlier attempts."""
+
     cell: Cell
     row: Row
     epoch: int
     stack: Stack | None
     payload: Payload = field(default_factory=EpisodePayload)
     failures: int = 0
+    """This many earlier attempts failed in a way that may be the job's own fault."""
     losses: int = 0
+    """This many earlier attempts were lost through no fault of the job's."""
     alone: bool = False
     """The job needs a worker of its own, because it may have crashed a shared one."""
     avoid: tuple[str, ...] = ()
@@ -81,9 +85,10 @@ def peers_in_order(cells: Sequence[Cell]) -> list[Peers]:
     places: dict[str, dict[str, int]] = defaultdict(dict)
     found: dict[int, Peers] = defaultdict(list)
     for cell in cells:
-        known = places[cell.spec.task]
+        place_of_id = places[cell.spec.task]
         for row in cell.rows:
-            found[known.setdefault(str(row.sample.id), len(known))].append((cell, row))
+            place = place_of_id.setdefault(str(row.sample.id), len(place_of_id))
+            found[place].append((cell, row))
     return list(found.values())
 
 
@@ -105,7 +110,7 @@ def grouped(
             sizes[images] += size
 
     backlog: Backlog = {}
-    for images, own in members.items():
-        keys = frozenset(row.stack for peers in own for _, row in peers if row.stack and row.stack in stacks)
-        backlog[Group(images, sizes[images], stacks=keys)] = itertools.chain.from_iterable(map(jobs, own))
+    for images, all_peers in members.items():
+        keys = frozenset(row.stack for peers in all_peers for _, row in peers if row.stack and row.stack in stacks)
+        backlog[Group(images, sizes[images], stacks=keys)] = itertools.chain.from_iterable(map(jobs, all_peers))
     return backlog

@@ -34,6 +34,7 @@ class Recorder:
         return len(self.store.attempts(job.key)) + 1
 
     def log(self, job: PendingJob, event: Event, attempt: int | None = None) -> None:
+        """Add an event about the job's episode to the stream. By default it belongs to the running attempt."""
         number = attempt or self.next_number(job)
         self._log.add(event, cell=job.cell.id, sample=job.row.sample.id, epoch=job.epoch, attempt=number)
 
@@ -99,7 +100,8 @@ class Recorder:
 
     def count(self, attempt: Attempt) -> None:
         """Add an attempt of this run, or of an earlier one, to the cell's counts and to the budget."""
-        counts, tokens = self._progress.cells[attempt.cell], attempt.tokens_input + attempt.tokens_output
+        counts = self._progress.cells[attempt.cell]
+        tokens = attempt.tokens_input + attempt.tokens_output
         cost = attempt.cost
         if cost is None and self._budget.prices:  # The attempt's own run had no prices.
             usage = {"tokens_input": attempt.tokens_input, "tokens_output": attempt.tokens_output}

@@ -1,5 +1,6 @@
-"""Hold each episode back until its row has been validated. A row is checked just before its turn, so that its
-checks and its episodes share one pull of its image.
+"""Hold each episode back until its row has been validated.
+
+A row is checked just before its turn, so that its checks and its episodes share one pull of its image.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,22 +19,29 @@ from vmsweep.records.jobs import CheckPayload, JobResult
 
 @dataclass(frozen=True)
 class Settled:
-    """A job whose row is valid, is invalid, or could not be checked."""
+    """This job waits for no further check. Its row is valid or invalid or, if there is an `error`, uncheckable."""
 
     job: PendingJob
     error: str | None = None
 
 
 class RowChecker:
+    """A row checker runs each check once, however many cells and epochs are waiting for its result."""
+
     def __init__(self, findings: RowFindings, results: CheckResults, note: Callable[[str], None]) -> None:
         self._findings = findings
         self._results = results
         self._note = note
         self._waiting: dict[str, list[PendingJob]] = {}
+        """This has the jobs that wait for each check that is under way, by the check's key."""
         self._given_up: dict[str, str] = {}
+        """This says why a check has no result and is not tried again in this run, by the check's key."""
 
     def enter(self, job: PendingJob) -> Iterator[PendingJob | Settled]:
-        """A check to run; the job, settled; or nothing, if it waits for a check that is already under way."""
+        """Yield the check that the job's row needs next, or `Settled` if it needs none.
+
+        Yield nothing if that check is already under way. The job then comes back from `finished`.
+        """
         settled = not job.cell.grader or self._findings.settled(job.cell, job.row)
         try:
             check = None if settled else self.next_check(job)
@@ -44,7 +52,7 @@ class RowChecker:
             return
         if check is None:
             yield Settled(job)
-        elif (key := _key(check)) in self._given_up:
+        elif (key := _check_key(check)) in self._given_up:
             yield Settled(job, self._given_up[key])
         elif key in self._waiting:
             self._waiting[key].append(job)
@@ -53,36 +61,41 @@ class RowChecker:
             yield check
 
     def finished(self, check: PendingJob, result: JobResult) -> Iterator[PendingJob | Settled]:
+        """Take a check's result. Yield its retry, or else whatever the jobs that waited for it need next."""
         if result.status == "done" and result.sample:
-            left = inspect_private.unpack(result.sample).store.get(GRADE_KEY, {"broke": result.cause or "no evidence"})
-            self._results.add(_key(check), RunEvidence.model_validate(left))
+            store = inspect_private.unpack(result.sample).store
+            evidence = store.get(GRADE_KEY, {"broke": result.cause or "no evidence"})
+            self._results.add(_check_key(check), RunEvidence.model_validate(evidence))
         elif again := check.retry_after(result):
             yield again
             return
         else:
-            self._given_up[_key(check)] = result.cause or "no cause was given"
-        for job in self._waiting.pop(_key(check)):
+            self._given_up[_check_key(check)] = result.cause or "no cause was given"
+        for job in self._waiting.pop(_check_key(check)):
             yield from self.enter(job)
 
     def next_check(self, job: PendingJob) -> PendingJob | None:
         """Return the first of the row's checks that has no usable result. With none left, store the row's finding."""
-        cell, row, runs = job.cell, job.row, {}
+        cell, row = job.cell, job.row
+        runs = {}
         assert cell.grader
         reason = row.invalid
         if not reason:
+            # The generator yields each check, is sent its result, and returns why the row is invalid, if it is.
             checks = cell.grader.validate(row.sample)
             try:
                 check = next(checks)
                 while True:
                     pending = replace(job, payload=CheckPayload(check.job))
-                    if not job.stack or (run := self._results.get(_key(pending))) is None:
+                    run = self._results.get(_check_key(pending)) if job.stack else None
+                    if run is None:
                         return pending
                     runs[check.name] = run
                     check = checks.send(run)
             except StopIteration as end:
                 reason = end.value
             except CutOff as error:
-                self._given_up[_key(pending)] = str(error)
+                self._given_up[_check_key(pending)] = str(error)
                 return pending
         finding = RowFinding(
             task=cell.name,
@@ -100,6 +113,7 @@ class RowChecker:
         return None
 
 
-def _key(check: PendingJob) -> str:
+def _check_key(check: PendingJob) -> str:
+    """Hash all that a check's result depends on, so that equal checks share one result."""
     assert isinstance(check.payload, CheckPayload)
     return fingerprint([plain(check.payload.sample), check.stack and check.stack.key, check.cell.spec.network])

@@ -3,8 +3,11 @@
 The scheduler is pure. It knows nothing of Ray, VMs, files or time, and it causes no effect itself: `assign` yields
 steps, and the caller carries them out. Even a group's next job is asked for with a step, since making one may write.
 
-Jobs come in groups that need the same images. A node stays with the groups that it holds, then opens the next group
-that no node holds, and only then joins another node's. So images are pulled seldom, and no slot waits for one.
+Jobs come in groups that need the same images. A node holds a group once it has those images or has been told to get
+them. A node stays with the groups that it holds, then claims the next group that no node holds, and only then joins
+another node's group. So images are pulled seldom, and no slot waits for one.
+
+Start reading at `Scheduler.assign`. `Scheduler._choose` has the order of priorities.
 """
 
 import itertools
@@ -13,71 +16,87 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator,
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Protocol, TypeVar
 
-ACTOR_MIB = 300
-IDLE_SNAPSHOTS = 4  # that a node may keep loaded, while nothing needs the memory
-GROUPS_AHEAD = 4  # whose images a node may fetch before their turn
-_SCANNED = 256  # of the jobs that cannot go just anywhere
+ACTOR_MIB = 300  # One worker actor takes this much of a node's memory.
+MAX_IDLE_SNAPSHOTS = 4  # A node keeps this many unused snapshots loaded, as long as nothing needs the memory.
+MAX_GROUPS_AHEAD = 4  # A node fetches the images of at most this many groups before their turn.
+_MAX_SCANNED = 256  # A search among constrained or set-aside jobs looks at this many, which keeps each decision quick.
 
 
 class Needs(Protocol):
+    """The scheduler knows only these properties of a job."""
+
     @property
     def snapshot(self) -> str | None:
-        """Jobs that share a snapshot on a node share its loaded memory."""
+        """Return the key of the job's VM snapshot. Jobs with the same snapshot on a node share its loaded memory."""
 
     @property
     def memory_mib(self) -> int:
-        """Of each of the job's VMs. Their snapshot can grow to as much again."""
+        """Return the memory of each of the job's VMs. Their snapshot can grow to as much again."""
 
     @property
     def vms(self) -> int: ...
 
     @property
     def alone(self) -> bool:
-        """It needs an actor of its own."""
+        """Tell whether the job needs a worker actor of its own."""
 
     @property
     def avoid(self) -> Collection[str]:
-        """Nodes to use only if there is no other."""
+        """Return the nodes that the job should use only if there is no other."""
 
     @property
     def lane(self) -> str:
-        """Jobs of one lane are set aside together, and come back in their order."""
+        """Return the name of the job's lane. Jobs of one lane are set aside together, and come back in their order."""
 
 
 T = TypeVar("T", bound=Needs)
 Turn = Literal["now", "later", "aside", "never"]
-"""A job that must wait until `later` holds up the jobs behind it. One that is set `aside` lets them pass."""
+"""The scheduler's caller gives one of these answers when it is asked whether a job may start.
+
+A job that must wait until `later` holds up the jobs behind it. A job that is set `aside` lets them pass. A job whose
+turn is `never` is dropped.
+"""
 
 
 @dataclass(eq=False)
 class Group(Generic[T]):
+    """A group queues jobs that need the same images. Its three queues are served in the order in which they appear."""
+
     images: frozenset[str]
     size: int
     """About this many of the group's jobs have not been supplied yet."""
-    first: deque[T] = field(default_factory=deque)
-    second: deque[T] = field(default_factory=deque)
-    peeked: deque[T] = field(default_factory=deque)
+    urgent: deque[T] = field(default_factory=deque)
+    """Retries and grade jobs wait here, with the newest in front."""
+    ready: deque[T] = field(default_factory=deque)
+    """Jobs wait here, in order, after something that held them back has ended, such as the check of their row."""
+    fresh: deque[T] = field(default_factory=deque)
+    """The group's next new job waits here once it has been supplied."""
     holders: set[str] = field(default_factory=set)
+    """These nodes hold the group."""
     begun: bool = False
+    """This tells whether any job of the group has started."""
     stacks: frozenset[str] = frozenset()
-    """The keys of the stacks that its jobs use."""
+    """The group's jobs use the stacks that have these keys."""
 
     def supply(self, job: T) -> None:
         """Add the group's next new job, in answer to a `Supply` step."""
         self.size = max(0, self.size - 1)
-        self.peeked.append(job)
+        self.fresh.append(job)
 
     @property
     def front(self) -> deque[T]:
-        return self.first or self.second or self.peeked
+        """Return the queue from which the group's next job comes. It is empty only if all three are."""
+        return self.urgent or self.ready or self.fresh
 
     @property
     def waiting(self) -> int:
-        return self.size + len(self.first) + len(self.second) + len(self.peeked)
+        return self.size + len(self.urgent) + len(self.ready) + len(self.fresh)
 
 
 @dataclass(frozen=True)
 class Start(Generic[T]):
+    """The caller is to start the job on the node, and to pass this step to `release` when the job has ended."""
+
     node: str
     job: T
     group: Group[T]
@@ -85,12 +104,16 @@ class Start(Generic[T]):
 
 @dataclass(frozen=True)
 class Fetch:
+    """The caller is to have the node pull these images, which it will need soon."""
+
     node: str
     images: frozenset[str]
 
 
 @dataclass(frozen=True)
 class Unload:
+    """The caller is to have the node free the memory of a snapshot that no job uses."""
+
     node: str
     snapshot: str
 
@@ -117,32 +140,37 @@ class _Node(Generic[T]):
     id: str
     slots: int
     free_mib: int
-    most_alone: int
+    max_alone: int
     busy: int = 0
     parked: int = 0
-    """How many of the `busy` jobs only wait for a service that is down. They keep their memory, but need no slot."""
+    """This many of the `busy` jobs only wait for a service that is down. They keep their memory, but need no slot."""
     alone: int = 0
-    users: Counter[str] = field(default_factory=Counter)
-    idle: dict[str, int] = field(default_factory=dict)
-    """The memory of each snapshot that is loaded but unused, oldest first."""
+    """This many of the `busy` jobs have a worker actor to themselves."""
+    snapshot_users: Counter[str] = field(default_factory=Counter)
+    idle_snapshots: dict[str, int] = field(default_factory=dict)
+    """This gives the memory of each snapshot that is loaded but unused, oldest first."""
     held: list[Group[T]] = field(default_factory=list)
-    open: OrderedDict[Group[T], None] = field(default_factory=OrderedDict)
-    """Those of `held` that may have jobs waiting."""
-    urgent: OrderedDict[Group[T], None] = field(default_factory=OrderedDict)
-    """Those that may have some in `first`."""
+    open_groups: OrderedDict[Group[T], None] = field(default_factory=OrderedDict)
+    """These held groups may have jobs waiting."""
+    urgent_groups: OrderedDict[Group[T], None] = field(default_factory=OrderedDict)
+    """These held groups may have urgent jobs waiting."""
 
     @property
     def has_slot(self) -> bool:
         return self.busy - self.parked < self.slots
 
     def cost(self, job: Needs) -> int:
-        """If its snapshot were not idle."""
-        snapshots = job.snapshot is not None and not self.users[job.snapshot]
-        return job.memory_mib * (job.vms + snapshots) + ACTOR_MIB * job.alone
+        """Return the MiB that the job would take here. An idle snapshot counts as if it had to be loaded again."""
+        mib = job.memory_mib * job.vms
+        if job.snapshot is not None and not self.snapshot_users[job.snapshot]:
+            mib += job.memory_mib
+        if job.alone:
+            mib += ACTOR_MIB
+        return mib
 
     def fits(self, job: Needs) -> bool:
         # An idle node takes any job: the sweep has checked that each VM fits a node by itself.
-        return not self.busy or self.cost(job) <= self.free_mib + sum(self.idle.values())
+        return not self.busy or self.cost(job) <= self.free_mib + sum(self.idle_snapshots.values())
 
 
 class Scheduler(Generic[T]):
@@ -152,193 +180,267 @@ class Scheduler(Generic[T]):
         turn: Callable[[T], Turn] = lambda job: "now",
         may_run: Callable[[str, Group[T]], bool] = lambda node, group: True,
     ) -> None:
-        """`may_run` tells whether a node can get a group's images now. If it cannot, other groups pass that one."""
-        self._turn, self._may_run = turn, may_run
-        self._live = dict.fromkeys(groups)  # those that may have jobs waiting
-        self._unheld = OrderedDict(self._live)
-        self._orphans: dict[Group[T], None] = {}  # begun, and their nodes are gone
-        self._particular: list[tuple[T, Group[T]]] = []
-        self._aside: dict[str, deque[tuple[T, Group[T]]]] = {}  # by lane
+        """Begin with these groups and no nodes.
+
+        `turn` tells whether a job may start. `may_run` tells whether a node can get a group's images at the moment. If
+        it cannot, other groups pass that one.
+        """
+        self._turn = turn
+        self._may_run = may_run
+        # A dictionary whose values are None serves as an ordered set.
+        self._unfinished = dict.fromkeys(groups)
+        """These groups may have jobs waiting."""
+        self._unclaimed = OrderedDict(self._unfinished)
+        """These unfinished groups have not begun, and no node holds them."""
+        self._abandoned: dict[Group[T], None] = {}
+        """These groups have work under way but no node, usually because their nodes are gone. They go first."""
+        self._constrained: list[tuple[T, Group[T]]] = []
+        """These urgent jobs need an actor of their own or must avoid some node, so they wait outside their groups."""
+        self._aside: dict[str, deque[tuple[T, Group[T]]]] = {}
+        """This has the jobs that were set aside, by lane."""
         self._nodes: dict[str, _Node[T]] = {}
-        self._hungry: dict[str, _Node[T]] = {}
+        self._accepting: dict[str, _Node[T]] = {}
+        """These nodes may have room for a job. `assign` visits no others, so full nodes cost it no time."""
 
     def add_group(self, group: Group[T]) -> None:
-        self._live[group] = self._unheld[group] = None
+        self._unfinished[group] = None
+        self._unclaimed[group] = None
 
     def stacks_in_use(self) -> set[str]:
         """Return the keys of the stacks that waiting jobs may need."""
-        held_back = (group for _, group in itertools.chain(self._particular, *self._aside.values()))
-        return {key for group in {*self._live, *held_back} for key in group.stacks}
+        unqueued = (group for _, group in itertools.chain(self._constrained, *self._aside.values()))
+        return {key for group in {*self._unfinished, *unqueued} for key in group.stacks}
 
-    def add_node(self, id: str, slots: int, memory_mib: int, most_alone: int = 2, holds: Collection[str] = ()) -> None:
-        """`holds`: the images that it has already."""
-        node = self._nodes[id] = self._hungry[id] = _Node(id, slots, memory_mib, most_alone)
-        for group in self._live:
+    def add_node(self, id: str, slots: int, memory_mib: int, max_alone: int = 2, holds: Collection[str] = ()) -> None:
+        """Start to use a node, which has the images in `holds` and may run `max_alone` jobs in actors of their own."""
+        node: _Node[T] = _Node(id, slots=slots, free_mib=memory_mib, max_alone=max_alone)
+        self._nodes[id] = node
+        self._accepting[id] = node
+        for group in self._unfinished:
             if all(image in holds for image in group.images):
-                self._hold(node, group)
+                self._claim(node, group)
 
     def remove_node(self, id: str) -> None:
-        """It gets no further job."""
-        self._hungry.pop(id, None)
-        for group in self._nodes.pop(id).held if id in self._nodes else []:
+        """Give the node no further job, and leave its groups to other nodes."""
+        self._accepting.pop(id, None)
+        node = self._nodes.pop(id, None)
+        if node is None:
+            return
+        for group in node.held:
             group.holders.discard(id)
-            if not group.holders and group in self._live:
-                (self._orphans if group.begun else self._unheld)[group] = None
+            if group.holders or group not in self._unfinished:
+                continue
+            if group.begun:
+                self._abandoned[group] = None
+            else:
+                self._unclaimed[group] = None
 
     def release(self, started: Start[T]) -> None:
-        if node := self._nodes.get(started.node):
-            job = started.job
-            node.busy, node.alone = node.busy - 1, node.alone - job.alone
-            node.free_mib += job.memory_mib * job.vms + ACTOR_MIB * job.alone
-            if job.snapshot is not None:
-                node.users[job.snapshot] -= 1
-                if not node.users[job.snapshot]:
-                    del node.users[job.snapshot]
-                    node.idle[job.snapshot] = job.memory_mib
-            self._hungry[node.id] = node
+        """Free the slot and the memory of a job that has ended. Its snapshot stays loaded."""
+        node = self._nodes.get(started.node)
+        if node is None:
+            return
+        job = started.job
+        node.busy -= 1
+        node.free_mib += job.memory_mib * job.vms
+        if job.alone:
+            node.alone -= 1
+            node.free_mib += ACTOR_MIB
+        if job.snapshot is not None:
+            node.snapshot_users[job.snapshot] -= 1
+            if not node.snapshot_users[job.snapshot]:
+                del node.snapshot_users[job.snapshot]
+                node.idle_snapshots[job.snapshot] = job.memory_mib
+        self._accepting[node.id] = node
 
     def park(self, jobs_by_node: Mapping[str, int]) -> None:
         """Lend out the slots of this many running jobs on each node, until the next call of this method."""
         for node in self._nodes.values():
-            parked, node.parked = node.parked, jobs_by_node.get(node.id, 0)
-            if node.parked > parked:
-                self._hungry[node.id] = node
+            parked_before = node.parked
+            node.parked = jobs_by_node.get(node.id, 0)
+            if node.parked > parked_before:
+                self._accepting[node.id] = node
 
-    def put_first(self, job: T, group: Group[T]) -> None:
-        """For retries and grade jobs: finishing an episode comes before starting another."""
+    def put_urgent(self, job: T, group: Group[T]) -> None:
+        """Queue a retry or a grade job ahead of all others, since finishing an episode comes before starting one."""
         if job.alone or job.avoid:
-            self._particular.append((job, group))
+            self._constrained.append((job, group))
             return
-        group.first.appendleft(job)
+        group.urgent.appendleft(job)
         self._reopen(group)
 
-    def put_second(self, job: T, group: Group[T]) -> None:
-        """For a job that was held back: behind others that were, and before any that is new."""
-        group.second.append(job)
+    def put_ready(self, job: T, group: Group[T]) -> None:
+        """Queue a job that was held back. It goes behind others that were, and ahead of any new job."""
+        group.ready.append(job)
         self._reopen(group)
 
     def _reopen(self, group: Group[T]) -> None:
-        self._live[group] = None
-        for node in map(self._nodes.__getitem__, group.holders):
-            node.open[group] = None
-            if group.first:
-                node.urgent[group] = None
+        """Make the nodes look at a group again, since it has gained a job and they may have seen it run out."""
+        self._unfinished[group] = None
+        for id in group.holders:
+            node = self._nodes[id]
+            node.open_groups[group] = None
+            if group.urgent:
+                node.urgent_groups[group] = None
         if not group.holders:
-            self._orphans[group] = None
+            self._abandoned[group] = None
 
     def has_waiting(self) -> bool:
         """Tell whether any job is left to start. The answer is exact just after `assign`."""
-        return bool(self._particular or self._live or self._aside)
+        return bool(self._constrained or self._unfinished or self._aside)
 
     def unserved(self) -> int:
-        """About how many jobs could start now, if there were more nodes."""
-        if any(group.front and self._turn(group.front[0]) == "later" for group in self._live):
-            return 0  # it is not for want of slots that they wait
-        back = sum(len(lane) for lane in self._aside.values() if self._turn(lane[0][0]) == "now")
-        # More nodes would only wait with the others for images that no node can get.
-        served = (g for g in self._live if not self._nodes or any(self._may_run(node, g) for node in self._nodes))
-        return sum(group.waiting for group in served) + len(self._particular) + back
+        """Estimate how many jobs could start now if there were more nodes."""
+        if any(group.front and self._turn(group.front[0]) == "later" for group in self._unfinished):
+            return 0  # The jobs are waiting for something other than slots.
+        returning = sum(len(lane) for lane in self._aside.values() if self._lane_turn(lane) == "now")
+        queued = sum(group.waiting for group in self._unfinished if self._can_get_images(group))
+        return queued + len(self._constrained) + returning
 
-    def _drop_held_back(self) -> Iterator[Drop[T]]:
+    def _can_get_images(self, group: Group[T]) -> bool:
+        """Tell whether a new node could be expected to get the group's images, judging by the present nodes."""
+        return not self._nodes or any(self._may_run(node, group) for node in self._nodes)
+
+    def _lane_turn(self, lane: deque[tuple[T, Group[T]]]) -> Turn:
+        """Return the turn of a lane that was set aside. Its first job answers for all of them."""
+        job, _ = lane[0]
+        return self._turn(job)
+
+    def _drop_unqueued(self) -> Iterator[Drop[T]]:
         """Forget the jobs outside the groups' queues whose turn will never come. A lane is dropped as a whole."""
-        waiting, self._particular = self._particular, []
+        waiting, self._constrained = self._constrained, []
         for job, group in waiting:
             if self._turn(job) == "never":
                 yield Drop(job)
             else:
-                self._particular.append((job, group))
+                self._constrained.append((job, group))
         for name, lane in list(self._aside.items()):
-            if self._turn(lane[0][0]) == "never":
+            if self._lane_turn(lane) == "never":
                 del self._aside[name]
-                yield Drop(lane[0][0])
+                job, _ = lane[0]
+                yield Drop(job)
 
     def assign(self) -> Iterator[Step[T]]:
         """Yield the steps that fill the free slots. Carry out each step before asking for the next."""
-        yield from self._drop_held_back()
+        yield from self._drop_unqueued()
         filled = {}
+        # Every node first takes the jobs whose images it has. Only then may a node take a job that needs a pull.
         for may_pull in (False, True):
             if not self.has_waiting():
                 break
-            for node in list(self._hungry.values()):
-                while node.has_slot and (chosen := (yield from self._choose(node, may_pull))):
+            for node in list(self._accepting.values()):
+                while node.has_slot:
+                    chosen = yield from self._choose(node, may_pull)
+                    if chosen is None:
+                        break
+                    job, group = chosen
                     filled[node.id] = node
-                    yield from self._start(node, *chosen)
+                    yield from self._start(node, job, group)
                 if not node.has_slot:
-                    self._hungry.pop(node.id, None)
+                    self._accepting.pop(node.id, None)
         for node in filled.values():
             yield from self._look_ahead(node)
 
         # Groups that have run out are forgotten, up to the first that has a job, so that `has_waiting` is exact.
-        while self._live:
-            if (yield from self._head(next(iter(self._live)))) is not None:
+        while self._unfinished:
+            head = yield from self._peek(next(iter(self._unfinished)))
+            if head is not None:
                 break
-        yield from self._drop_held_back()
+        yield from self._drop_unqueued()
 
     def _choose(self, node: _Node[T], may_pull: bool) -> Generator[Step[T], None, tuple[T, Group[T]] | None]:
-        """A job that does not fit is waited for, or small ones would starve it."""
-        shunned = 0
-        for place, (job, group) in enumerate(self._particular[:_SCANNED]):
+        """Take the node's next job off its queue, or return None if the node is to start nothing for now.
+
+        Constrained jobs come first, then jobs that return from being set aside, and then the groups' queues. If the
+        chosen job does not fit in memory, the node waits for room, because smaller jobs would otherwise starve it.
+        """
+        left_to_others = 0
+        for index, (job, group) in enumerate(self._constrained[:_MAX_SCANNED]):
             if not self._may_run(node.id, group):
                 continue
-            others = (other for other in self._nodes if other not in job.avoid)
-            if node.id in job.avoid and any(self._may_run(other, group) for other in others):
-                shunned += 1
-            elif self._turn(job) == "now" and not (job.alone and node.alone >= node.most_alone):
-                return self._particular.pop(place) if node.fits(job) else None
-        if shunned >= node.slots:
-            return None  # a node that fails everything at once must not eat the backlog
+            if node.id in job.avoid and self._has_better_node(job, group):
+                left_to_others += 1
+            elif self._turn(job) == "now" and not (job.alone and node.alone >= node.max_alone):
+                return self._constrained.pop(index) if node.fits(job) else None
+        if left_to_others >= node.slots:
+            # The node waits until its failed jobs have started elsewhere. A broken node fails each job at once, and
+            # would otherwise work through the whole backlog.
+            return None
+
         for name, lane in self._aside.items():
-            if self._turn(lane[0][0]) == "now":
-                scanned = enumerate(itertools.islice(lane, _SCANNED))
-                usable = [place for place, (_, group) in scanned if self._may_run(node.id, group)]
-                held = (place for place in usable if node.id in lane[place][1].holders)
-                found = next(held, usable[0] if may_pull and usable else None)
-                if found is not None:
-                    return self._take_back(name, found) if node.fits(lane[found][0]) else None
+            if self._lane_turn(lane) != "now":
+                continue
+            found = self._find_in_lane(node, lane, may_pull)
+            if found is not None:
+                job, _ = lane[found]
+                return self._take_from_lane(name, found) if node.fits(job) else None
+
         for group in self._candidates(node, may_pull):
             if not self._may_run(node.id, group):
                 continue
-            if (head := (yield from self._head(group))) is None:
-                node.open.pop(group, None)
+            head = yield from self._peek(group)
+            if head is None:
+                node.open_groups.pop(group, None)
             elif self._turn(head) == "now":
                 if not node.fits(head):
-                    del self._hungry[node.id]
+                    del self._accepting[node.id]
                     return None
                 return group.front.popleft(), group
             elif node.id not in group.holders:
-                break
+                break  # The node pulls no further images while the next group in line has to wait.
         return None
 
-    def _take_back(self, name: str, place: int) -> tuple[T, Group[T]]:
+    def _has_better_node(self, job: T, group: Group[T]) -> bool:
+        """Tell whether some node that the job need not avoid can get its images."""
+        return any(node not in job.avoid and self._may_run(node, group) for node in self._nodes)
+
+    def _find_in_lane(self, node: _Node[T], lane: deque[tuple[T, Group[T]]], may_pull: bool) -> int | None:
+        """Return the index of the lane's first job whose group the node holds, or else of one that it may pull for."""
+        first_to_pull = None
+        for index, (_, group) in enumerate(itertools.islice(lane, _MAX_SCANNED)):
+            if not self._may_run(node.id, group):
+                continue
+            if node.id in group.holders:
+                return index
+            if may_pull and first_to_pull is None:
+                first_to_pull = index
+        return first_to_pull
+
+    def _take_from_lane(self, name: str, index: int) -> tuple[T, Group[T]]:
         lane = self._aside[name]
-        chosen = lane[place]
-        del lane[place]
+        chosen = lane[index]
+        del lane[index]
         if not lane:
             del self._aside[name]
         return chosen
 
     def _candidates(self, node: _Node[T], may_pull: bool) -> Iterator[Group[T]]:
-        yield from list(self._orphans)
-        for group in _lazily(node.urgent):
-            if group.first:
+        """Yield the groups from which the node might take a job, best first."""
+        yield from list(self._abandoned)
+        for group in _iterate_lazily(node.urgent_groups):
+            if group.urgent:
                 yield group
             else:
-                del node.urgent[group]
-        yield from _lazily(node.open)
-        if may_pull and node.id in self._hungry:
-            yield from _lazily(self._unheld)
-            others = [group for group in self._live if node.id not in group.holders]
+                del node.urgent_groups[group]
+        yield from _iterate_lazily(node.open_groups)
+        if may_pull and node.id in self._accepting:
+            yield from _iterate_lazily(self._unclaimed)
+            # As a last resort, the node joins the group that has the most waiting jobs for each node that serves it.
+            others = [group for group in self._unfinished if node.id not in group.holders]
             yield from sorted(others, key=lambda group: -group.waiting / (len(group.holders) + 1))
 
-    def _head(self, group: Group[T]) -> Generator[Step[T], None, T | None]:
-        """Return the group's first job that may run now or later, or None if the group has run out."""
+    def _peek(self, group: Group[T]) -> Generator[Step[T], None, T | None]:
+        """Return the group's first job that may run now or later, and leave it in its queue.
+
+        Jobs ahead of it are set aside or dropped. If the group has run out, forget the group and return None.
+        """
         while True:
             if not group.front:
                 yield Supply(group)
             if not group.front:
                 group.size = 0
-                for index in (self._live, self._unheld, self._orphans):
-                    index.pop(group, None)
+                for groups in (self._unfinished, self._unclaimed, self._abandoned):
+                    groups.pop(group, None)
                 return None
             turn = self._turn(group.front[0])
             if turn in ("now", "later"):
@@ -349,48 +451,58 @@ class Scheduler(Generic[T]):
             else:
                 yield Drop(job)
 
-    def _hold(self, node: _Node[T], group: Group[T]) -> None:
+    def _claim(self, node: _Node[T], group: Group[T]) -> None:
+        """Make the node a holder of the group."""
         if node.id not in group.holders:
             group.holders.add(node.id)
             node.held.append(group)
-            node.open[group] = node.urgent[group] = None
-            self._unheld.pop(group, None)
-            self._orphans.pop(group, None)
+            node.open_groups[group] = None
+            node.urgent_groups[group] = None
+            self._unclaimed.pop(group, None)
+            self._abandoned.pop(group, None)
 
     def _start(self, node: _Node[T], job: T, group: Group[T]) -> Iterator[Start[T] | Unload]:
-        self._hold(node, group)
+        """Reserve a slot and memory for the job, and unload idle snapshots if their memory is needed."""
+        self._claim(node, group)
         group.begun = True
-        node.free_mib += node.idle.pop(job.snapshot or "", 0) - node.cost(job)
-        while node.idle and (node.free_mib < 0 or len(node.idle) > IDLE_SNAPSHOTS):
-            oldest = next(iter(node.idle))
-            node.free_mib += node.idle.pop(oldest)
+        node.free_mib += node.idle_snapshots.pop(job.snapshot or "", 0) - node.cost(job)
+        while node.idle_snapshots and (node.free_mib < 0 or len(node.idle_snapshots) > MAX_IDLE_SNAPSHOTS):
+            oldest = next(iter(node.idle_snapshots))
+            node.free_mib += node.idle_snapshots.pop(oldest)
             yield Unload(node.id, oldest)
-        node.busy, node.alone = node.busy + 1, node.alone + job.alone
+        node.busy += 1
+        if job.alone:
+            node.alone += 1
         if job.snapshot is not None:
-            node.users[job.snapshot] += 1
+            node.snapshot_users[job.snapshot] += 1
         yield Start(node.id, job, group)
 
     def _look_ahead(self, node: _Node[T]) -> Iterator[Step[T]]:
-        """Take on the next group when those that the node holds would not fill its slots once more."""
-        while self._unheld:
-            ahead = list(itertools.islice(node.open, GROUPS_AHEAD + node.slots))
-            share = sum(group.waiting / len(group.holders) for group in ahead)
-            if share >= node.slots or sum(not group.begun for group in ahead) >= GROUPS_AHEAD:
+        """Claim further groups and fetch their images, while the node's own would not fill its slots once more."""
+        while self._unclaimed:
+            ahead = list(itertools.islice(node.open_groups, MAX_GROUPS_AHEAD + node.slots))
+            own_jobs = sum(group.waiting / len(group.holders) for group in ahead)
+            if own_jobs >= node.slots or sum(1 for group in ahead if not group.begun) >= MAX_GROUPS_AHEAD:
                 return
-            group = next(iter(self._unheld))
+            group = next(iter(self._unclaimed))
             if not self._may_run(node.id, group):
                 return
-            if (head := (yield from self._head(group))) is not None:
+            head = yield from self._peek(group)
+            if head is not None:
                 if self._turn(head) != "now":
                     return
-                self._hold(node, group)
+                self._claim(node, group)
                 yield Fetch(node.id, group.images)
 
 
-def _lazily(index: OrderedDict[Group[T], None]) -> Iterator[Group[T]]:
-    """In order, while the caller may remove each as it comes. The first usually serves, so the rest are not copied."""
-    while index:
-        yield (first := next(iter(index)))
-        if first in index:
-            yield from list(index)[1:]
+def _iterate_lazily(groups: OrderedDict[Group[T], None]) -> Iterator[Group[T]]:
+    """Yield the groups in order, while the caller may remove each one as it comes.
+
+    The first group usually has a job, so the others are copied only if the caller keeps that group and asks for more.
+    """
+    while groups:
+        first = next(iter(groups))
+        yield first
+        if first in groups:
+            yield from list(groups)[1:]
             return

@@ -1,9 +1,12 @@
-"""Which episodes an added scorer has yet to score, and the recording of each attempt. It knows nothing of Ray."""
+"""The job source of `vmsweep score --scorer`. It offers each stored episode that the added scorer has yet to score.
+
+The first pass runs with no VMs. If the scorer asks for a sandbox, that pass ends, and a second pass restores each
+episode's files into a VM.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 from inspect_ai import Task
 from pydantic import BaseModel
@@ -26,8 +29,9 @@ from vmsweep.records import episode_ids, events
 from vmsweep.records.jobs import AttemptStatus, CellSpec, JobResult, ScorePayload
 from vmsweep.records.sandbox.stack import Stack
 
-MAX_FIRST_ERRORS = 20  # with no score between them, the fault is the scorer's
-EXAMPLES = 3
+MAX_FIRST_ERRORS = 20  # After this many errors and no score, the scorer itself is taken to be broken.
+MAX_CAUSES = 10  # The result lists this many causes of errors.
+MAX_EXAMPLES = 3  # The result names this many episodes for each cause.
 _UNRESTORABLE = "The scorer needs the sandbox, but "
 
 
@@ -52,47 +56,61 @@ class ScoreJobs(JobSource):
         self, stored: StoredSweep, added: AddedScorer, spec: CellSpec, task: Task, note: Callable[[str], None]
     ) -> None:
         super().__init__(Progress({}), note)
-        self.added, self.spec = added, spec
-        self._stored, self._task = stored, task
+        self.added = added
+        self.spec = spec
+        self._stored = stored
+        self._task = task
         self._episodes = {cell.id: stored.episodes(cell) for cell in stored.cells}
         self._cells: list[Cell] = []
         self._with_vms = False
-        self._unscored: dict[str, list[str]] = defaultdict(list)  # by cause
+        self._unscored: dict[str, list[str]] = defaultdict(list)
+        """This has the names of the episodes that got no score, by the cause."""
         self._errors = 0
         for cell in stored.cells:
             episodes = self._episodes[cell.id]
-            counts = self.progress.cells[cell.id] = CellProgress(cell.spec.model, cell.label, 0)
-            for row, epoch in (each for each in episodes if episodes.state(*each) == "scored"):
+            counts = CellProgress(cell.spec.model, cell.label, 0)
+            self.progress.cells[cell.id] = counts
+            for row, epoch in episodes:
+                if episodes.state(row, epoch) != "scored":
+                    continue
                 counts.planned += 1
-                counts.done += episodes.addition(added, row, epoch) is not None
+                if episodes.addition(added, row, epoch) is not None:
+                    counts.done += 1
                 attempts = stored.store.attempts(added.place(cell.key(row, epoch)))
                 counts.tokens += sum(each.tokens_input + each.tokens_output for each in attempts)
 
-    def _lacking(self, cell: Cell, row: Row) -> list[int]:
+    def _unscored_epochs(self, cell: Cell, row: Row) -> list[int]:
+        """Return the row's epochs that are complete, but lack the added scorer's score."""
         episodes = self._episodes[cell.id]
         scored = (epoch for epoch in range(1, cell.epochs + 1) if episodes.state(row, epoch) == "scored")
         return [epoch for epoch in scored if not episodes.addition(self.added, row, epoch)]
 
     def plan(self, stacks: StoredStacks | None) -> Plan:
-        """Of what is left. With no `stacks`, the jobs get no VM."""
-        self._with_vms, self._cells, self._errors = stacks is not None, [], 0
+        """Begin a pass, and return the plan of the rows that are left to score. With no `stacks`, jobs get no VM."""
+        self._with_vms = stacks is not None
+        self._cells = []
+        self._errors = 0
         self._unscored.clear()
         for cell in self._stored.cells:
             self.progress.cells[cell.id].failed = 0
-            rows = [row if stacks else replace(row, stack=None) for row in cell.rows if self._lacking(cell, row)]
+            rows = [
+                row if stacks else replace(row, stack=None) for row in cell.rows if self._unscored_epochs(cell, row)
+            ]
             spec = replace(self.spec, network=cell.spec.network)
             self._cells.append(replace(cell, spec=spec, task=self._task, rows=rows))
-        return Plan(self._cells, {key: stacks.get(key) for cell in self._cells for key in cell.stacks if stacks})
+        if not stacks:
+            return Plan(self._cells, {})
+        return Plan(self._cells, {key: stacks.get(key) for cell in self._cells for key in cell.stacks})
 
     def backlog(self, stacks: Mapping[str, Stack]) -> Backlog:
         def jobs(peers: Peers) -> Iterator[PendingJob]:
             for cell, row in peers:
-                for epoch in self._lacking(cell, row):
-                    if self._is_open:
+                for epoch in self._unscored_epochs(cell, row):
+                    if self._may_continue:
                         yield self._job(cell, row, epoch, stacks.get(row.stack or ""))
 
         aligned = pending_job.peers_in_order(self._cells)
-        work = ((peers, sum(len(self._lacking(cell, row)) for cell, row in peers)) for peers in aligned)
+        work = ((peers, sum(len(self._unscored_epochs(cell, row)) for cell, row in peers)) for peers in aligned)
         return pending_job.grouped(work, stacks, jobs)
 
     def _job(self, cell: Cell, row: Row, epoch: int, stack: Stack | None) -> PendingJob:
@@ -105,42 +123,63 @@ class ScoreJobs(JobSource):
         return PendingJob(cell, row, epoch, stack, replace(payload, final_files=files))
 
     @property
-    def _is_open(self) -> bool:
+    def _may_continue(self) -> bool:
         """Tell whether this pass may go on. A pass with no VMs ends when the scorer is seen to need one."""
         return not self.progress.stopped and self.added.needs_sandbox == self._with_vms
 
     def turn(self, job: PendingJob) -> Turn:
-        return "now" if self._is_open else "never"
+        return "now" if self._may_continue else "never"
 
     def finished(self, job: PendingJob, result: JobResult, node: str) -> list[PendingJob]:
         counts = self.progress.cells[job.cell.id]
         self.ended(job)
         counts.tokens += result.tokens_input + result.tokens_output
         following = job.retry_after(result) if result.status == "retry" and not result.void else None
-        status: AttemptStatus = "retry" if following or result.void else "done" if result.status == "done" else "error"
         cause = result.cause
-        if result.needs_sandbox and status == "done":
-            status, cause = self._asked_for_sandbox(job)
-        elif status == "error":
+        status: AttemptStatus
+        if following or result.void:
+            status = "retry"
+        elif result.status != "done":
+            status = "error"
             self._errors += 1
-        place = self.added.place(job.key)
-        number, spent = len(self._stored.store.attempts(place)) + 1, (result.tokens_input, result.tokens_output)
-        final, has_sample = status != "retry", result.sample is not None
-        attempt = Attempt(
-            *place, number, job.payload.kind, status, cause, final, has_sample, node, events.now(), *spent
-        )
-        self._stored.store.add(attempt, result.sample)
+        elif result.needs_sandbox:
+            status, cause = self._asked_for_sandbox(job)
+        else:
+            status = "done"
+        self._store_attempt(job, result, node, status=status, cause=cause)
 
-        self.progress.finished_here += final
-        counts.done += status == "done"
-        counts.failed += status == "error"
-        if status == "error":
+        if status != "retry":
+            self.progress.finished_here += 1
+        if status == "done":
+            counts.done += 1
+        elif status == "error":
+            counts.failed += 1
             self._unscored[str(cause)].append(episode_ids.name(*job.key))
         if self._errors >= MAX_FIRST_ERRORS and not self.progress.total("done"):
             self.stop(f"The scorer has failed {MAX_FIRST_ERRORS} times and given no score, so the pass was stopped.")
         return [following] if following else []
 
+    def _store_attempt(
+        self, job: PendingJob, result: JobResult, node: str, *, status: AttemptStatus, cause: str | None
+    ) -> None:
+        key = self.added.place(job.key)
+        attempt = Attempt(
+            *key,
+            number=len(self._stored.store.attempts(key)) + 1,
+            kind=job.payload.kind,
+            status=status,
+            cause=cause,
+            final=status != "retry",
+            has_sample=result.sample is not None,
+            node=node,
+            time=events.now(),
+            tokens_input=result.tokens_input,
+            tokens_output=result.tokens_output,
+        )
+        self._stored.store.add(attempt, result.sample)
+
     def _asked_for_sandbox(self, job: PendingJob) -> tuple[AttemptStatus, str]:
+        """Handle a scorer's call for a sandbox that its job lacked. Return the attempt's status and cause."""
         if self._with_vms:
             sample = self._episodes[job.cell.id].sample(job.row, job.epoch)
             return "error", f"{_UNRESTORABLE}{why_not_restorable(job.row, sample)}."
@@ -151,12 +190,24 @@ class ScoreJobs(JobSource):
         return "retry", "the scorer asked for the sandbox"
 
     def result(self, problems: list[str]) -> ScoringResult:
+        """Summarize the scoring for the user. The caller's own `problems` are listed last."""
         cells = []
         for id, counts in self.progress.cells.items():
             kept = metrics.MetricsFile(self._stored.folder, f"{id}-{self.added.key}").kept(counts.done)
-            about: dict[str, Any] = {"model": counts.model, "label": counts.label, "tokens": counts.tokens}
-            flat = metrics.flat(kept.results.scores) if kept else {}
-            cells.append(CellScores(cell=id, episodes=counts.planned, scored=counts.done, metrics=flat, **about))
-        causes = Counter({cause: len(names) for cause, names in self._unscored.items()}).most_common(10)
-        told = [f"No score for {n} ({', '.join(self._unscored[why][:EXAMPLES])}): {why[:500]}" for why, n in causes]
-        return ScoringResult(name=self.added.name, cells=cells, problems=[*told, *self.progress.stopped, *problems])
+            cells.append(
+                CellScores(
+                    cell=id,
+                    model=counts.model,
+                    label=counts.label,
+                    episodes=counts.planned,
+                    scored=counts.done,
+                    tokens=counts.tokens,
+                    metrics=metrics.flat(kept.results.scores) if kept else {},
+                )
+            )
+        causes = Counter({cause: len(names) for cause, names in self._unscored.items()})
+        errors = []
+        for cause, count in causes.most_common(MAX_CAUSES):
+            examples = ", ".join(self._unscored[cause][:MAX_EXAMPLES])
+            errors.append(f"No score for {count} ({examples}): {cause[:500]}")
+        return ScoringResult(name=self.added.name, cells=cells, problems=[*errors, *self.progress.stopped, *problems])

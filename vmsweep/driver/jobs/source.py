@@ -43,6 +43,7 @@ class JobSource(ABC):
             self.note(reason)
 
     def started(self, job: PendingJob, node: str) -> None:
+        """Count the job as running on this node."""
         self.progress.cells[job.cell.id].running += 1
 
     def ended(self, job: PendingJob) -> None:

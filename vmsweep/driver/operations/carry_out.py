@@ -26,6 +26,7 @@ def plan(operation: Operation, folder: Path | None) -> Plan:
 
 
 def carry_out(operation: Operation, plan: Plan, folder: Path, connect: ConnectToRay, watcher: Watcher) -> Outcome:
+    """Run a planned operation in its folder, and return what the command is to print."""
     rescores = isinstance(operation, ScoreAgain)
     adds_scorer = isinstance(operation, ScoreAgain) and bool(operation.scorer)
     version_check.require_for_sweep(rescores, adds_scorer, watcher.note)

@@ -22,7 +22,7 @@ class RunSweep:
 
     @staticmethod
     def of(sweep: Sweep) -> "RunSweep":
-        """Read the prices of a resolved sweep."""
+        """Make the operation for a resolved sweep, and read its file of prices if it names one."""
         costs = prices.read(sweep.model_cost_config) if sweep.model_cost_config else {}
         if sweep.cost_budget is not None:
             prices.require_per_million(costs)
@@ -51,7 +51,7 @@ Operation = RunSweep | ValidateRows | ScoreAgain
 
 @dataclass(frozen=True)
 class Planned:
-    """An operation whose tasks have been loaded, and whose folder has been chosen."""
+    """This holds an operation whose tasks have been loaded, and whose folder has been chosen."""
 
     operation: Operation
     plan: Plan

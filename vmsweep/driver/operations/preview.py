@@ -1,4 +1,4 @@
-"""What a sweep would run, beside what its folder already holds."""
+"""Work out what a sweep would run, given what its folder already holds. This serves a dry run, and writes nothing."""
 
 import asyncio
 from collections.abc import Callable
@@ -21,19 +21,19 @@ class CellPreview(TypedDict):
     model: str
     params: dict[str, Any]
     samples: int
-    """Episodes planned."""
+    """The cell has this many episodes in all, which is its rows times its epochs."""
     invalid: int
     done: int
     to_run: int
     images: list[str]
     substitutes: dict[str, str]
-    """What `--image` puts in the place of each image that it matches."""
+    """This says what `--image` puts in the place of each image that it matches."""
 
 
 def cells(
     plan: Plan, path: Path, validate: bool, note: Callable[[str], None], pulls_here: bool = False
 ) -> list[CellPreview]:
-    """Raises `InputError` if the folder cannot take the plan. It writes nothing.
+    """Return a preview of each cell, or raise `InputError` if the folder at `path` cannot take the plan.
 
     With `pulls_here`, the sweep would run on this machine, so its pulls are compared with what the registries allow.
     """
@@ -41,8 +41,9 @@ def cells(
     for text in (*plan.notes, *manifest.notes):
         note(text)
     plan = manifest.plan
-    store, findings = AttemptStore(path, mend=False), RowFindings(path, manifest.images if validate else None)
-    found = []
+    store = AttemptStore(path, mend=False)
+    findings = RowFindings(path, manifest.images if validate else None)
+    previews = []
     wanted: dict[str, Stack] = {}
     for cell in plan.cells:
         episodes = CellEpisodes(cell, store, findings)
@@ -51,7 +52,7 @@ def cells(
         wanted |= {row.stack: plan.stacks[row.stack] for row in left if row.stack}
         stacks = [plan.stacks[key] for key in dict.fromkeys(cell.stacks)]
         invalid, done = states.count("invalid"), states.count("scored")
-        found.append(
+        previews.append(
             CellPreview(
                 cell=cell.id,
                 task=cell.name,
@@ -66,7 +67,8 @@ def cells(
             )
         )
     if pulls_here:
-        for need in asyncio.run(pull_needs.needs(wanted, stored_stacks.pinned_images(path, wanted.values()))):
+        pinned = stored_stacks.pinned_images(path, wanted.values())
+        for need in asyncio.run(pull_needs.needs(wanted, pinned)):
             if warning := need.doubt() or need.shortfall():
                 note(warning)
-    return found
+    return previews

@@ -35,14 +35,16 @@ from vmsweep.records.events import Event
 from vmsweep.records.jobs import CheckPayload, NodeFacts
 from vmsweep.records.sandbox.stack import Stack
 
+_JOBS_PER_STATUS_SECOND = 2000  # This many running jobs add a second to the time between writes of the status file.
+
 
 @dataclass(frozen=True)
 class Results:
     folder: Path
     cells: list[CellResult]
-    """Empty if the sweep was stopped before it began, or they could not be written."""
+    """This is empty if the sweep was stopped before it began, or if the results could not be written."""
     stopped: list[str]
-    """Why cells were stopped: a budget, a model's service, the disk."""
+    """These are the reasons why cells were stopped, such as a spent budget, a model's service or a full disk."""
 
     @property
     def complete(self) -> bool:
@@ -61,30 +63,42 @@ def run(operation: RunSweep, plan: Plan, path: Path, connect: ConnectToRay, watc
 
 
 class _SweepRun(RunHooks):
+    """This joins the parts of one run of a sweep, and writes the folder's files before, during and after the jobs."""
+
     def __init__(self, operation: RunSweep, plan: Plan, path: Path, watcher: Watcher) -> None:
         settings = operation.settings
         self._manifest = manifest.Manifest(path, plan, settings.validate)
         plan = self._manifest.plan
-        self._settings, self._plan, self._path, self._watcher = settings, plan, path, watcher
+        self._settings = settings
+        self._plan = plan
+        self._path = path
+        self._watcher = watcher
         for text in self._manifest.notes:
             watcher.note(text)
         self._pinned = stored_stacks.pinned_images(path, plan.stacks.values())
-        self._told: set[str] = set()
+        self._noted: set[str] = set()
         self._store = AttemptStore(path)
         self._log = EventLog(path)
-        self._cut_short(status.left_running(path), "the driver was killed, or could not write")
+        self._record_interrupted(status.left_running(path), "the driver was killed, or could not write")
         findings = RowFindings(path, self._manifest.images if settings.validate else None)
         self._log.add(Event("sweep", {"status": "started", "packages": manifest.package_versions()}))
         checker = RowChecker(findings, CheckResults(use_cache=True), watcher.note) if settings.validate else None
         budget = Budget(settings.most_tokens, settings.cost_budget, operation.prices)
         self._boards = Boards(path, plan.cells, self._store)
         self._jobs = EpisodeJobs(
-            plan.cells, self._store, self._log, findings, checker, budget, watcher.note, self._boards
+            plan.cells,
+            store=self._store,
+            log=self._log,
+            findings=findings,
+            checker=checker,
+            budget=budget,
+            note=watcher.note,
+            boards=self._boards,
         )
         self._progress = self._jobs.progress
         added = added_scorers.read(path)
         episodes = functools.partial(CellEpisodes, store=self._store, findings=findings, added=added)
-        self._outputs = ResultWriter(
+        self._writer = ResultWriter(
             path, plan.cells, episodes, self._manifest.log, self._progress, added, note=self._note_once
         )
         self._bundled = BundledImage(path)
@@ -94,28 +108,34 @@ class _SweepRun(RunHooks):
         if self._progress.remaining:
             self._check_models()
             set_up = WorkerSetUp(
-                self._settings,
-                self._plan,
-                self._log,
-                self._watcher,
-                self._bundled,
+                settings=self._settings,
+                plan=self._plan,
+                log=self._log,
+                watcher=self._watcher,
+                bundled=self._bundled,
                 pinned=self._pinned,
                 keeps_images=True,
             )
             JobRun(set_up, self._jobs, hooks=self).run(connect)
         else:
             self.begin({}, [])
-        return Results(self._path, self._end() if self._begun else [], self._progress.stopped)
+        cells = self._end() if self._begun else []
+        return Results(self._path, cells, self._progress.stopped)
 
     def _check_models(self) -> None:
-        """A model whose account is spent, or that has worked in this sweep before, stops only its own cells."""
+        """Try each model that is still needed, and raise the error of one that fails.
+
+        If the model's account is spent or the model has worked in this sweep before, only its own cells are stopped,
+        provided that other cells can still run.
+        """
         counts = self._progress.cells
         cells = [cell for cell in self._plan.cells if counts[cell.id].done < counts[cell.id].planned]
-        for failure in startup_check.failures([] if self._jobs.budget.exhausted else cells, self._watcher.note):
-            others = any(cell.id not in failure.cells and not counts[cell.id].stopped for cell in cells)
+        to_check = [] if self._jobs.budget.exhausted else cells
+        for failure in startup_check.failures(to_check, self._watcher.note):
+            others_can_run = any(cell.id not in failure.cells and not counts[cell.id].stopped for cell in cells)
             users = (each for id, each in counts.items() if each.model == failure.model or id in failure.cells)
             has_worked = any(each.tokens for each in users)
-            if not others or not (has_worked or isinstance(failure.error, Unavailable)):
+            if not others_can_run or not (has_worked or isinstance(failure.error, Unavailable)):
                 raise failure.error
             for id in failure.cells:
                 self._jobs.stop(str(failure.error), cell=id)
@@ -136,7 +156,7 @@ class _SweepRun(RunHooks):
         self._manifest.add_node(facts)
 
     def background(self) -> list[Coroutine[Any, Any, None]]:
-        return [self._keep_status(), self._outputs.keep_up()]
+        return [self._keep_status(), self._writer.keep_up()]
 
     def pinned_late(self, stacks: dict[str, Stack]) -> None:
         self._manifest.write(stacks, [])
@@ -144,10 +164,12 @@ class _SweepRun(RunHooks):
 
     async def _keep_status(self) -> None:
         while True:
-            await asyncio.sleep(1 + len(self._progress.running) / 2000)
+            # The status file lists every running job, so a large sweep writes it less often.
+            await asyncio.sleep(1 + len(self._progress.running) / _JOBS_PER_STATUS_SECOND)
             self._write_status(running=True)
 
     def _write_status(self, running: bool) -> None:
+        """Write the status file and flush the events. Stop a running sweep if its disk is nearly full."""
         if running and shutil.disk_usage(self._path).free < manifest.SPARE_BYTES:
             self._jobs.stop(f"The disk that holds {self._path} is nearly full. Free some space.")
         self._progress.activities = ActivitySummary.of(self._progress.running.values(), events.now())
@@ -161,40 +183,55 @@ class _SweepRun(RunHooks):
             self._note_once(f"{status.FILE} cannot be written: {error.strerror}. The sweep goes on without it.")
 
     def _note_once(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
+        if text not in self._noted:
+            self._noted.add(text)
             self._watcher.note(text)
 
     def _end(self) -> list[CellResult]:
-        for attempt in self._cut_short(self._progress.running.values(), "the sweep was stopped"):
-            self._progress.cells[attempt.cell].retries += 1
+        """Close the attempts that were still running, write the results and the report, and return the results."""
+        for attempt in self._record_interrupted(self._progress.running.values(), "the sweep was stopped"):
+            counts = self._progress.cells[attempt.cell]
+            counts.retries += 1
             if attempt.cost is not None:
-                self._progress.cells[attempt.cell].cost = (self._progress.cells[attempt.cell].cost or 0) + attempt.cost
+                counts.cost = (counts.cost or 0) + attempt.cost
         self._progress.running.clear()
         self._boards.settle()
         self._jobs.explain_waiting()
         for counts in self._progress.cells.values():
             counts.running = 0
-            counts.stopped = counts.stopped if counts.done + counts.failed < counts.planned else None
+            if counts.done + counts.failed >= counts.planned:
+                counts.stopped = None  # The cell finished all the same.
         self._write_status(running=False)
-        results = asyncio.run(self._outputs.write())
+        results = asyncio.run(self._writer.write())
         write_report.of_sweep(self._path, self._watcher.note)
         self._log.add(Event("sweep", {"status": "stopped" if self._progress.remaining else "finished"}))
         self._log.flush()
         return results
 
-    def _cut_short(self, running: Iterable[RunningJob], cause: str) -> list[Attempt]:
-        """Record the attempts that will have no result."""
+    def _record_interrupted(self, running: Iterable[RunningJob], cause: str) -> list[Attempt]:
+        """Store an attempt for each job that was interrupted and will have no result, and return those attempts."""
         recorded = []
-        for each in running:
-            key = each.key
-            if each.kind != CheckPayload.kind and len(self._store.attempts(key)) == each.attempt - 1:
-                spent = each.tokens_input, each.tokens_output, each.cost
-                attempt = Attempt(
-                    *key, each.attempt, each.kind, "retry", cause, False, False, each.node, events.now(), *spent
-                )
-                self._store.add(attempt, None)
-                recorded.append(attempt)
-                event = Event(each.kind, {"status": "retry", "cause": cause, "node": each.node})
-                self._log.add(event, cell=each.cell, sample=each.sample, epoch=each.epoch, attempt=each.attempt)
+        for job in running:
+            if job.kind == CheckPayload.kind:
+                continue  # A check belongs to its row, and is no attempt at an episode.
+            if len(self._store.attempts(job.key)) != job.attempt - 1:
+                continue  # The attempt was stored after the job was last listed as running.
+            attempt = Attempt(
+                *job.key,
+                number=job.attempt,
+                kind=job.kind,
+                status="retry",
+                cause=cause,
+                final=False,
+                has_sample=False,
+                node=job.node,
+                time=events.now(),
+                tokens_input=job.tokens_input,
+                tokens_output=job.tokens_output,
+                cost=job.cost,
+            )
+            self._store.add(attempt, None)
+            recorded.append(attempt)
+            event = Event(job.kind, {"status": "retry", "cause": cause, "node": job.node})
+            self._log.add(event, cell=job.cell, sample=job.sample, epoch=job.epoch, attempt=job.attempt)
         return recorded

@@ -1,4 +1,4 @@
-"""`vmsweep score`: derive a stored sweep's logs again, after a pass of a further scorer if there is one."""
+"""Carry out `vmsweep score`: run a further scorer if one is named, and derive a stored sweep's logs again."""
 
 import asyncio
 import contextlib
@@ -40,19 +40,20 @@ from vmsweep.tasks.grading import judge
 
 
 def plan(operation: ScoreAgain, path: Path) -> Plan:
-    """What a pass would need on a connect. It also finds the bad input."""
+    """Return the cells and stacks that the scorer may need on a cluster, or raise `InputError` for bad input."""
     read_manifest(path)
     if not operation.scorer:
         return Plan([], {})
     stored = StoredSweep(path)
-    stacks, at_hand = StoredStacks(path, operation.settings.pass_env, operation.settings.substitutes), {}
+    stacks = StoredStacks(path, operation.settings.pass_env, operation.settings.substitutes)
+    available = {}
     for key in {key for cell in stored.cells for key in cell.stacks}:
-        with contextlib.suppress(InputError):  # it matters only if the scorer asks for a sandbox
-            at_hand[key] = stacks.get(key)
+        with contextlib.suppress(InputError):  # A missing stack matters only if the scorer asks for a sandbox.
+            available[key] = stacks.get(key)
     spec = _scorer_spec(operation)
     loading.make_scorer(spec)  # This refuses a scorer that cannot be made, and shows which modules it imports.
     task = loading.scoring_task(spec)
-    return Plan([replace(cell, spec=spec, task=task) for cell in stored.cells], at_hand)
+    return Plan([replace(cell, spec=spec, task=task) for cell in stored.cells], available)
 
 
 def _scorer_spec(operation: ScoreAgain) -> CellSpec:
@@ -68,7 +69,11 @@ def _scorer_spec(operation: ScoreAgain) -> CellSpec:
         raise MissingInput("The judge has no default model.", ["--model", EXAMPLE_MODEL])
     model = operation.settings.models[0] if operation.settings.models else NO_MODEL
     return CellSpec(
-        reference, operation.scorer_args, model, operation.settings.model_args, operation.settings.model_base_url
+        task=reference,
+        params=operation.scorer_args,
+        model=model,
+        model_args=operation.settings.model_args,
+        model_base_url=operation.settings.model_base_url,
     )
 
 
@@ -76,21 +81,23 @@ def run(operation: ScoreAgain, path: Path, connect: ConnectToRay, watcher: Watch
     """Add the scorer's scores if there is one, and write the logs, results and report again."""
     watcher = LoggingWatcher(watcher)
     with lock.owning(path), driver_log.of_run(path):
-        stored, tasks, jobs = StoredSweep(path, mend=True), {}, None
+        stored = StoredSweep(path, mend=True)
+        tasks = {}
+        jobs = None
         driver_log.begin(path)
         if operation.scorer:
             spec = _scorer_spec(operation)
             scorer = loading.make_scorer(spec)
-            added = _enter(stored, spec, inspect_private.describe_scorer(scorer), watcher)
+            added = _add_scorer(stored, spec, inspect_private.describe_scorer(scorer), watcher)
             jobs = ScoreJobs(stored, added, spec, loading.scoring_task(spec), watcher.note)
-            _pass(operation, stored, jobs, connect, watcher)
+            _run_passes(operation, stored, jobs, connect, watcher)
             tasks = {(cell.id, added.key): task_with(copy.copy(cell.task), scorer=scorer) for cell in stored.cells}
         _note_older_evidence(path, watcher)
         watcher.note("Writing the logs")
-        outputs = ResultWriter(path, stored.cells, stored.episodes, stored.log, stored.progress(), stored.added, tasks)
-        results = asyncio.run(outputs.write(afresh=True))
+        writer = ResultWriter(path, stored.cells, stored.episodes, stored.log, stored.progress(), stored.added, tasks)
+        results = asyncio.run(writer.write(afresh=True))
         write_report.of_sweep(path, watcher.note)
-        scores = jobs.result(outputs.problems).model_dump() if jobs else None
+        scores = jobs.result(writer.problems).model_dump() if jobs else None
         return Outcome(cells=list(map(dict, results)), labels=[cell.label for cell in stored.cells], scores=scores)
 
 
@@ -99,11 +106,12 @@ def catch_up(path: Path, watcher: Watcher) -> None:
     if not read_logs.is_sweep(path):
         return
     _note_older_evidence(path, watcher)
-    killed = (told := status.stored(path)) and told.state == "running"
+    last_status = status.stored(path)
+    was_killed = last_status and last_status.state == "running"
     behind = {
         cell["id"]
         for cell in read_manifest(path)["cells"]
-        if killed
+        if was_killed
         or not (path / cell["log"]).exists()
         or (catalog.find(cell["task"]) and eval_writer.has_older_verdicts(path / cell["log"]))
     }
@@ -112,9 +120,8 @@ def catch_up(path: Path, watcher: Watcher) -> None:
             with lock.owning(path):
                 stored = StoredSweep(path, mend=True)
                 cells = [cell for cell in stored.cells if cell.id in behind]
-                asyncio.run(
-                    ResultWriter(path, cells, stored.episodes, stored.log, stored.progress(), stored.added).write()
-                )
+                writer = ResultWriter(path, cells, stored.episodes, stored.log, stored.progress(), stored.added)
+                asyncio.run(writer.write())
         except InputError as error:
             watcher.note(f"The logs in {path} may lack some finished episodes, or have outdated verdicts. {error}")
 
@@ -128,12 +135,18 @@ def _note_older_evidence(path: Path, watcher: Watcher) -> None:
         )
 
 
-def _enter(
+def _add_scorer(
     stored: StoredSweep, spec: CellSpec, definition: inspect_private.EvalScorer, watcher: Watcher
 ) -> AddedScorer:
-    """The same scorer goes on under its name. Any other gets a name that no stored score has."""
-    file, model = task_refs.file_of(spec.task), None if spec.model == NO_MODEL else spec.model
-    key = fingerprint(as_json([definition, model, file and file.read_bytes().hex()]))[:12]
+    """Add the scorer to the sweep's list of added scorers, and return its entry.
+
+    A scorer that is already listed keeps its entry and its name. Any other gets a name that no stored score has, and
+    listed scorers that never gave a score are removed.
+    """
+    file = task_refs.file_of(spec.task)
+    model = None if spec.model == NO_MODEL else spec.model
+    source = file.read_bytes().hex() if file else None
+    key = fingerprint(as_json([definition, model, source]))[:12]
     if same := next((each for each in stored.added if each.key == key), None):
         return same
     stored.added[:] = [each for each in stored.added if _has_scores(stored, each)]
@@ -141,7 +154,8 @@ def _enter(
     for cell in stored.cells:
         kept = metrics.MetricsFile(stored.folder, cell.id).kept()
         taken |= inspect_private.score_names(cell.header.eval.scorers).keys()
-        taken |= {score.scorer for score in kept.results.scores} if kept else set()
+        if kept:
+            taken |= {score.scorer for score in kept.results.scores}
     name = inspect_private.unique_scorer_name(definition.name, list(taken))
     added = AddedScorer(key=key, name=name, model=model, definition=definition)
     if added.name != definition.name:
@@ -151,8 +165,11 @@ def _enter(
 
 
 def _has_scores(stored: StoredSweep, added: AddedScorer) -> bool:
-    everything = map(stored.episodes, stored.cells)
-    return any(episodes.addition(added, *each) for episodes in everything for each in episodes)
+    for cell in stored.cells:
+        episodes = stored.episodes(cell)
+        if any(episodes.addition(added, row, epoch) for row, epoch in episodes):
+            return True
+    return False
 
 
 @dataclass
@@ -163,15 +180,15 @@ class _Hooks(RunHooks):
         added_scorers.write(self.stored.folder, self.stored.added)
 
 
-def _pass(operation: ScoreAgain, stored: StoredSweep, jobs: ScoreJobs, connect: ConnectToRay, watcher: Watcher) -> None:
-    """Without VMs, until the scorer is seen to ask for one."""
+def _run_passes(
+    operation: ScoreAgain, stored: StoredSweep, jobs: ScoreJobs, connect: ConnectToRay, watcher: Watcher
+) -> None:
+    """Score the episodes that lack a score: first with no VMs, and then with VMs if the scorer asks for a sandbox."""
     if not jobs.progress.remaining:
         return
     asyncio.run(startup_check.check(jobs.spec, loading.make_scorer(jobs.spec)))
-    stacks, log = (
-        StoredStacks(stored.folder, operation.settings.pass_env, operation.settings.substitutes),
-        EventLog(stored.folder),
-    )
+    stacks = StoredStacks(stored.folder, operation.settings.pass_env, operation.settings.substitutes)
+    log = EventLog(stored.folder)
     watcher.note("Starting Ray")
     with connect() as cluster:
         for with_vms in (False, True):

@@ -44,9 +44,8 @@ def run(
         if (path / "manifest.json").exists():
             plan = replace(plan, stacks=source_choice.as_begun(plan.stacks, manifest.read_manifest(path), path))
         findings = RowFindings(path, None)
-        jobs = CheckJobs(
-            plan.cells, RowChecker(findings, CheckResults(operation.use_cache), watcher.note), watcher.note
-        )
+        checker = RowChecker(findings, CheckResults(operation.use_cache), watcher.note)
+        jobs = CheckJobs(plan.cells, checker, watcher.note)
         if jobs.progress.remaining:
             # The log of events is never opened, because the folder may be a sweep's or may become one.
             set_up = WorkerSetUp(operation.settings, plan, EventLog(path), watcher, BundledImage(path))
@@ -58,17 +57,20 @@ def run(
 
 
 def require_graders(plan: Plan) -> None:
+    """Raise `InputError` if some task has no grader, since the grader is what checks a row."""
     for cell in plan.cells:
         if not cell.grader:
             raise InputError(f"{cell.name} has no checks for its rows. Only the built-in tasks can be validated.")
 
 
 def default_place(plan: Plan) -> Path:
+    """Return the folder in which to validate if the user names none."""
     default = default_folder.named_for(plan)
     return default.with_name(f"validate-{default.name}")
 
 
 def _result(cell: Cell, row: Row, findings: RowFindings, errors: Mapping[str, str]) -> dict[str, Any]:
+    """Return the row's entry in validation.json."""
     result = {"task": cell.name, "params": as_json(cell.spec.params), "sample": row.sample.id}
     result["split"] = splits.split_of(row.sample.metadata)
     if not findings.settled(cell, row):
