@@ -186,15 +186,19 @@ def test_every_job_ends_once_within_slots_and_memory_though_nodes_are_lost(sizes
             snapshots = sum(mib for (where, _), mib in loaded.items() if where == node)
             assert len(own) <= slots
             assert snapshots + sum(job.memory_mib for job in own) <= 10_000
-        if len(nodes) < 6 and random.random() < 0.2:
-            scheduler.remove_node(lost := nodes[-2])
+        if not running:  # Only empty groups were left, which the scheduler learns during `assign`.
+            assert not scheduler.has_waiting()
+        elif len(nodes) < 6 and random.random() < 0.2:
+            lost = nodes[-2]
+            scheduler.remove_node(lost)
             nodes.append(f"node {len(nodes)}")
             scheduler.add_node(nodes[-1], slots, 10_000)
             for each in [each for each in running if each.node == lost]:
                 running.remove(each)
                 scheduler.put_urgent(each.job, each.group)
         else:
-            scheduler.release(done := running.pop(random.randrange(len(running))))
+            done = running.pop(random.randrange(len(running)))
+            scheduler.release(done)
             ended.append(done.job)
     assert Counter(ended) == Counter(job for each in jobs for job in each)
 
