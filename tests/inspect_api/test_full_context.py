@@ -90,12 +90,16 @@ OVERFLOWS = {
 
 @pytest.fixture
 def play(monkeypatch):
-    """Run one episode in a worker's eval loop. The service gives `refusal` to any request that has the word "Long"."""
+    """Return a function that runs one episode in a worker's eval loop, against a mock service.
+
+    The service gives `refusal` to any request that has the word "Long". The function returns the job's result, its
+    sample, the number of requests and the failed calls that were reported to the driver.
+    """
     monkeypatch.setattr(Model, "_connection_concurrency", Model._connection_concurrency)
     write("played.py", TASK)
 
     async def run(refusal, prompt="Long.", model="openai-api/own/some-model", **params):
-        asked, records = [], []
+        asked, messages_to_driver = [], []
 
         def answer(request, body):
             asked.append(json.loads(body))
@@ -114,15 +118,16 @@ def play(monkeypatch):
             try:
                 async with asyncio.timeout(120):
                     await loop.submit(PickledJob(1, "episode", "cell", spec, pickle.dumps(job)))
-                    while not any(isinstance(each, JobResult) for each in records):
-                        records += (news := await loop.outbox.take(1))
-                        for ask in (each for each in news if isinstance(each, PermitRequest)):
-                            loop.permits.answer(ask.permit, None)
+                    while not any(isinstance(each, JobResult) for each in messages_to_driver):
+                        for message in await loop.outbox.take(1):
+                            messages_to_driver.append(message)
+                            if isinstance(message, PermitRequest):
+                                loop.permits.answer(message.permit, None)
             finally:
                 running.cancel()
                 await asyncio.wait([running])
-        result = next(each for each in records if isinstance(each, JobResult))
-        failures = [each for each in records if isinstance(each, CallFailed)]
+        result = next(each for each in messages_to_driver if isinstance(each, JobResult))
+        failures = [each for each in messages_to_driver if isinstance(each, CallFailed)]
         return result, inspect_private.unpack(result.sample), len(asked), failures
 
     return run
@@ -134,12 +139,12 @@ async def test_a_full_context_is_a_limit_and_the_services_words_are_not_the_mode
     result, sample, calls, failures = await play(OVERFLOWS[service], model=model)
     assert (result.status, result.cause, sample.limit.type, calls, failures) == ("done", None, "context", 1, [])
     assert "4096" in sample.limit.reason
-    assert result.scores == {"includes": "I"}  # the target is among the service's words
+    assert result.scores == {"includes": "I"}  # The target is among the service's words.
 
 
 @pytest.mark.parametrize(("agent", "calls"), [("react", 1), ("heedless", 2), ("converses", 3), ("insists", 10)])
 async def test_any_agent_ends_at_a_full_context(play, monkeypatch, agent, calls):
-    monkeypatch.setattr(full_context, "MOST_IN_VAIN", 10)
+    monkeypatch.setattr(full_context, "MAX_REFUSALS", 10)
     result, sample, made, _ = await play(OVERFLOWS["llama-server"], agent=agent)
     assert (result.status, sample.limit.type, made) == ("done", "context", calls)
 

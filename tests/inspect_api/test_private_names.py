@@ -1,4 +1,4 @@
-"""Importing the module shows that its names exist. The sweeps' tests use most; these are the rest."""
+"""Inspect's private names behave as expected. This file covers those that the tests of whole sweeps do not."""
 
 import math
 from pathlib import Path
@@ -53,7 +53,7 @@ async def test_media_files_are_read_for_an_added_sample():
     assert message.content[0].image == "data:image/png;base64,iVBORw0KGgo="
 
 
-def test_score_names_and_keys():
+def test_repeated_scorers_get_distinct_names_and_a_scorers_metric_keys_are_found():
     listed = [inspect_private.describe_scorer(each) for each in (by_epoch(), by_epoch(), two_values())]
     assert list(inspect_private.score_names(listed)) == ["by_epoch", "by_epoch1", "two_values"]
     assert [log_samples.metric_keys(each) for each in listed] == [[], [], ["half", "square"]]

@@ -1,4 +1,4 @@
-"""What each service's real answers mean, as the services' own libraries raise them."""
+"""Each service's real answers are classified correctly, in the form in which its own library raises them."""
 
 import anthropic
 import httpx
@@ -20,35 +20,33 @@ def raised(library, status, body, **headers):
     return client._make_status_error_from_response(response)
 
 
-def of_openai(status, code, message="No.", type="requests", **headers):
+def openai_error(status, code, message="No.", type="requests", **headers):
     return raised(openai, status, {"error": {"message": message, "type": type, "code": code}}, **headers)
 
 
-def of_anthropic(status, message, **fields):
+def anthropic_error(status, message, **fields):
     return raised(anthropic, status, {"type": "error", "error": {"type": "some_error", "message": message, **fields}})
 
 
-def of_openrouter(status, message, reason=None, raw=None, **headers):
+def openrouter_error(status, message, reason=None, raw=None, **headers):
     error = {"code": status, "message": message, "metadata": {"reason": reason, "raw": raw}}
     return raised(openai, status, {"error": error}, **headers)
 
 
-def of_llama_server(status, message, type="exceed_context_size_error"):
+def llama_server_error(status, message, type="exceed_context_size_error"):
     return raised(openai, status, {"error": {"code": status, "message": message, "type": type}})
 
 
 class GeminiError(Exception):
-    """The fields of google-genai's `APIError`."""
+    """This stand-in has the fields of google-genai's `APIError`."""
 
     def __init__(self, message, quota="GenerateRequestsPerMinutePerProjectPerModel", code=429):
-        self.code, self.details = (
-            code,
-            {"error": {"message": message, "details": [{"violations": [{"quotaId": quota}]}]}},
-        )
+        self.code = code
+        self.details = {"error": {"message": message, "details": [{"violations": [{"quotaId": quota}]}]}}
         super().__init__(f"{code} RESOURCE_EXHAUSTED. {self.details}")
 
 
-def of_bedrock(status, code, message="No."):
+def bedrock_error(status, code, message="No."):
     return ClientError(
         {"Error": {"Code": code, "Message": message}, "ResponseMetadata": {"HTTPStatusCode": status}}, "C"
     )
@@ -63,65 +61,65 @@ SPENT_CODES = [
 ]
 ANSWERS = {
     "spent": [
-        *(of_openai(429, code) for code in SPENT_CODES),
-        of_openai(429, None, type="insufficient_quota"),
+        *(openai_error(429, code) for code in SPENT_CODES),
+        openai_error(429, None, type="insufficient_quota"),
         OpenAIResponseError("insufficient_quota", "No."),
-        of_anthropic(429, "No.", details={"error_code": "enforced_spend_limit_reached"}),
-        of_anthropic(400, "You have reached your specified API usage limits."),
-        of_anthropic(400, "You have reached your specified workspace API usage limits."),
-        of_anthropic(400, "Your credit balance is too low to access the API."),
+        anthropic_error(429, "No.", details={"error_code": "enforced_spend_limit_reached"}),
+        anthropic_error(400, "You have reached your specified API usage limits."),
+        anthropic_error(400, "You have reached your specified workspace API usage limits."),
+        anthropic_error(400, "Your credit balance is too low to access the API."),
         GeminiError("Your project has exceeded its monthly spending cap."),
         GeminiError("You exceeded your current quota.", "GenerateRequestsPerDayPerProjectPerModel-FreeTier"),
-        of_openrouter(402, "Insufficient credits"),
-        of_openrouter(403, "Budget limit exceeded (monthly limit)"),
+        openrouter_error(402, "Insufficient credits"),
+        openrouter_error(403, "Budget limit exceeded (monthly limit)"),
         OpenRouterError({"code": 402, "message": "Insufficient credits"}),
-        of_bedrock(429, "ThrottlingException", "Too many tokens per day, please wait."),
+        bedrock_error(429, "ThrottlingException", "Too many tokens per day, please wait."),
     ],
     "too_large": [
-        of_openai(429, "rate_limit_exceeded", "Request too large for a-model on tokens per min (TPM)"),
-        of_openrouter(402, "No.", "weight_exceeds_budget"),
+        openai_error(429, "rate_limit_exceeded", "Request too large for a-model on tokens per min (TPM)"),
+        openrouter_error(402, "No.", "weight_exceeds_budget"),
     ],
     "full_context": [
-        of_llama_server(400, "request (2358 tokens) exceeds the available context size (2048 tokens)"),
-        of_llama_server(500, "the request exceeds the available context size. try increasing the context size"),
-        of_openai(400, "context_length_exceeded"),
+        llama_server_error(400, "request (2358 tokens) exceeds the available context size (2048 tokens)"),
+        llama_server_error(500, "the request exceeds the available context size. try increasing the context size"),
+        openai_error(400, "context_length_exceeded"),
         OpenAIResponseError("context_length_exceeded", "Your input exceeds the context window of this model."),
         raised(openai, 400, {"object": "error", "message": "This model's maximum context length is 4096 tokens."}),
-        of_openai(400, 400, "The decoder prompt (length 5000) is longer than the maximum model length of 4096."),
-        of_openai(400, 400, "max_tokens must be at least 1, got -904."),
-        of_openai(400, 400, "The input (5000 tokens) is longer than the model's context length (4096 tokens)."),
+        openai_error(400, 400, "The decoder prompt (length 5000) is longer than the maximum model length of 4096."),
+        openai_error(400, 400, "max_tokens must be at least 1, got -904."),
+        openai_error(400, 400, "The input (5000 tokens) is longer than the model's context length (4096 tokens)."),
         raised(openai, 422, {"error": "Input validation error: `inputs` must have less than 4096 tokens."}),
         openai.APIError("In a stream.", REQUEST, body={"message": "request exceeds the available context size"}),
-        of_anthropic(400, "prompt is too long: 210000 tokens > 200000 maximum"),
+        anthropic_error(400, "prompt is too long: 210000 tokens > 200000 maximum"),
         GeminiError("The input token count (9) exceeds the maximum number of tokens allowed (8).", code=400),
-        of_openrouter(400, "Provider returned error", raw='{"message": "prompt is too long"}'),
-        of_bedrock(400, "ValidationException", "Input is too long for requested model."),
+        openrouter_error(400, "Provider returned error", raw='{"message": "prompt is too long"}'),
+        bedrock_error(400, "ValidationException", "Input is too long for requested model."),
     ],
     "slow_down": [
-        of_openai(429, "rate_limit_exceeded", "Rate limit reached"),
+        openai_error(429, "rate_limit_exceeded", "Rate limit reached"),
         OpenAIResponseError("rate_limit_exceeded", "No."),
-        of_anthropic(429, "This request would exceed your rate limit."),
+        anthropic_error(429, "This request would exceed your rate limit."),
         GeminiError("You exceeded your current quota."),
-        of_openrouter(402, "No.", "in_flight_budget_exhausted"),
-        of_bedrock(429, "ThrottlingException"),
-        of_bedrock(200, "throttlingException"),
+        openrouter_error(402, "No.", "in_flight_budget_exhausted"),
+        bedrock_error(429, "ThrottlingException"),
+        bedrock_error(200, "throttlingException"),
     ],
     "refused": [
-        of_openai(401, "invalid_api_key"),
-        of_openai(404, "model_not_found"),
+        openai_error(401, "invalid_api_key"),
+        openai_error(404, "model_not_found"),
         GeminiError("API key not valid.", code=400),
-        of_bedrock(403, "AccessDeniedException"),
-        of_bedrock(404, "ResourceNotFoundException"),
+        bedrock_error(403, "AccessDeniedException"),
+        bedrock_error(404, "ResourceNotFoundException"),
     ],
     "other": [
-        of_llama_server(500, "Context size has been exceeded.", "server_error"),  # the calls' shared memory is full
-        of_openai(400, None, f"Invalid message: {'word ' * 100}What is the maximum context length?"),
-        of_openai(400, None, "max_tokens is too large: 99999. This model supports at most 16384 completion tokens."),
-        of_openai(400, None, "max_tokens must be at least 1, got 0."),
-        of_anthropic(529, "Overloaded"),
-        of_openai(500, "insufficient_quota"),
+        llama_server_error(500, "Context size has been exceeded.", "server_error"),  # The calls' shared memory is full.
+        openai_error(400, None, f"Invalid message: {'word ' * 100}What is the maximum context length?"),
+        openai_error(400, None, "max_tokens is too large: 99999. This model supports at most 16384 completion tokens."),
+        openai_error(400, None, "max_tokens must be at least 1, got 0."),
+        anthropic_error(529, "Overloaded"),
+        openai_error(500, "insufficient_quota"),
         OpenAIResponseError("server_error", "No."),
-        of_bedrock(400, "ValidationException"),
+        bedrock_error(400, "ValidationException"),
         ConnectionError("It broke."),
     ],
 }
@@ -137,13 +135,13 @@ def test_each_answer_has_its_meaning_even_when_inspect_wraps_it(meaning, error):
 
 
 def test_a_refusal_gives_the_advice_that_fits():
-    assert "Check KEY" in classify(of_openai(401, "invalid_api_key")).refusal("m", ["KEY"])
-    told = classify(of_openrouter(403, "Budget limit exceeded")).refusal("m", ["KEY"])
+    assert "Check KEY" in classify(openai_error(401, "invalid_api_key")).refusal("m", ["KEY"])
+    told = classify(openrouter_error(403, "Budget limit exceeded")).refusal("m", ["KEY"])
     assert ("used up" in told, "Budget limit exceeded" in told, "KEY" in told) == (True, True, False)
 
 
 def test_the_summary_has_the_answer_of_the_provider_behind_openrouter():
-    error = of_openrouter(400, "Provider returned error", raw="No such tool.")
+    error = openrouter_error(400, "Provider returned error", raw="No such tool.")
     assert classify(error).summary == "HTTP 400: Provider returned error: No such tool."
 
 
@@ -153,7 +151,9 @@ def test_the_summary_has_an_answer_that_is_not_in_openais_form(body):
 
 
 def test_the_wait_that_a_service_asks_for_is_kept():
-    assert classify(of_openrouter(402, "No.", "in_flight_budget_exhausted", **{"Retry-After": "7"})).retry_seconds == 7
+    assert (
+        classify(openrouter_error(402, "No.", "in_flight_budget_exhausted", **{"Retry-After": "7"})).retry_seconds == 7
+    )
 
 
 @pytest.mark.parametrize(
@@ -178,9 +178,9 @@ def test_lm_studios_full_context_is_recognised(message):
     ],
 )
 def test_a_service_that_takes_no_tools_is_recognised_but_not_a_prompt_that_says_so(status, message):
-    assert message in classify(of_openai(status, None, message)).refusal("some/model", [])
-    assert classify(of_openai(400, None, f"This prompt is not allowed: {message}")).meaning == "other"
+    assert message in classify(openai_error(status, None, message)).refusal("some/model", [])
+    assert classify(openai_error(400, None, f"This prompt is not allowed: {message}")).meaning == "other"
 
 
 def test_a_long_answer_shows_where_it_was_cut():
-    assert classify(of_openai(400, None, "word " * 500)).summary.endswith("...")
+    assert classify(openai_error(400, None, "word " * 500)).summary.endswith("...")

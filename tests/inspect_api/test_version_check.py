@@ -46,7 +46,12 @@ def test_the_installed_inspect_passes_every_trial():
 
 def test_only_an_untested_version_is_tried_and_only_passes_are_remembered(monkeypatch, own_cache):
     tried, notes = [], []
-    monkeypatch.setattr(version_check, "run_trials", lambda: tried.append(1) or PASSES | {"rescoring": "it moved"})
+
+    def run_trials():
+        tried.append(1)
+        return PASSES | {"rescoring": "it moved"}
+
+    monkeypatch.setattr(version_check, "run_trials", run_trials)
 
     def require(installed, adds_scorer=False):
         monkeypatch.setattr(version_check, "version", lambda name: installed)

@@ -30,12 +30,14 @@ def require_usable(model: Model, given: str | None) -> None:
     if not module.startswith(("inspect_ai.", "vmsweep.")) or module.endswith(".grok"):
         return
     url = given or in_use(model)
-    if not url or not (fault := _fault(url)):
+    fault = _fault(url) if url else None
+    if not url or not fault:
         return
     if given:
         raise InputError(f"The base URL of {model} {fault}.", about=given)
     names = [name for name, value in os.environ.items() if "URL" in name and value.rstrip("/") == url.rstrip("/")]
-    raise InputError(f"The base URL {f'in {names[0]}' if names else f'of {model}'} {fault}.")
+    where = f"in {names[0]}" if names else f"of {model}"
+    raise InputError(f"The base URL {where} {fault}.")
 
 
 def _fault(url: str) -> str | None:
@@ -45,7 +47,7 @@ def _fault(url: str) -> str | None:
         return f"must begin with http:// or https://, {example}"
     try:
         parts = urlsplit(url)
-        host, _ = parts.hostname, parts.port
+        host, _ = parts.hostname, parts.port  # Reading the port raises if it is malformed.
     except ValueError:
         return f"has a malformed host or port. Write it {example}"
     return None if host else f"names no host. Write it {example}"

@@ -15,9 +15,10 @@ from inspect_ai.util import LimitExceededError
 
 from vmsweep.inspect_api import inspect_private, service_errors
 
-MOST_IN_VAIN = 100  # refusals in a row; they use no tokens, so none of the task's limits would end them
+# An agent is stopped after this many refusals in a row. They use no tokens, so no limit of the task's would stop it.
+MAX_REFUSALS = 100
 _REASON = "The model's context is full."
-_UNKNOWN_SIZE = -1  # Inspect's value for a limit that has no number
+_UNKNOWN_SIZE = -1  # Inspect uses this value for a limit that has no number.
 
 
 def as_output(model: Model, error: Exception) -> ModelOutput | None:
@@ -36,7 +37,7 @@ def is_refusal(output: ModelOutput) -> bool:
     return not output.empty and output.stop_reason == "model_length" and not has_written
 
 
-def empty_refusal(output: ModelOutput) -> None:
+def clear_refusal_text(output: ModelOutput) -> None:
     """Move the service's words out of a refusal's text, where a scorer would take them for the model's answer."""
     if is_refusal(output) and output.completion:
         output.error = output.error or output.completion
@@ -45,40 +46,42 @@ def empty_refusal(output: ModelOutput) -> None:
 
 @dataclass(frozen=True)
 class _Refused:
-    """The calls that one model has refused since it last answered."""
+    """This sums up the calls that one model has refused since it last answered."""
 
     conversation: list[str]
-    """The text of each message of the latest call."""
+    """This holds the text of each message of the latest call."""
     shortest: int
-    """The characters of the shortest conversation."""
-    in_vain: int
-    """How many of the calls came with no shorter conversation than before."""
+    """The shortest of the conversations had this many characters."""
+    futile_calls: int
+    """This counts the call with the shortest conversation, and all calls since."""
 
 
 class Overflow:
-    """Ends the work of an agent that takes no notice of a full context, which might otherwise ask for ever."""
+    """This stops an agent that takes no notice of a full context, and that might otherwise ask for ever."""
 
     def __init__(self) -> None:
         self._refused: dict[tuple[str, str | None], _Refused] = {}
 
     def note(self, model: Model, conversation: Sequence[ChatMessage], output: ModelOutput) -> None:
         """Raise Inspect's error for a limit if the agent has only added to a refused conversation, or keeps asking."""
-        asked = str(model), model.role
-        before = self._refused.pop(asked, None)
+        model_key = str(model), model.role
+        before = self._refused.pop(model_key, None)
         if not is_refusal(output) and not self._refused:
             return
-        now = [message.text for message in conversation]
+        texts = [message.text for message in conversation]
         if not is_refusal(output):
             # An answer from another model, such as a simulated user, helps only if it is to the refused conversation.
-            self._refused = {other: each for other, each in self._refused.items() if each.conversation != now}
+            self._refused = {other: each for other, each in self._refused.items() if each.conversation != texts}
             return
-        size = sum(map(len, now))
+        size = sum(map(len, texts))
         if before is None or size < before.shortest:
-            self._refused[asked] = _Refused(now, size, 1)
+            self._refused[model_key] = _Refused(texts, shortest=size, futile_calls=1)
             return
-        self._refused[asked] = _Refused(now, before.shortest, before.in_vain + 1)
-        has_only_added = len(now) > len(before.conversation) and now[: len(before.conversation)] == before.conversation
-        if has_only_added or before.in_vain + 1 >= MOST_IN_VAIN:
+        self._refused[model_key] = _Refused(texts, shortest=before.shortest, futile_calls=before.futile_calls + 1)
+        has_only_added = (
+            len(texts) > len(before.conversation) and texts[: len(before.conversation)] == before.conversation
+        )
+        if has_only_added or before.futile_calls + 1 >= MAX_REFUSALS:
             raise LimitExceededError("custom", value=_UNKNOWN_SIZE, limit=_UNKNOWN_SIZE, message=_reason(output))
 
 
@@ -103,8 +106,8 @@ def with_reason(cause: str, events: Iterable[Event]) -> str:
     return cause
 
 
-def spoilt_score(events: Iterable[Event]) -> str | None:
-    """Say so if a scorer gave a verdict although its last call did not fit in its grader's context."""
+def invalid_score_cause(events: Iterable[Event]) -> str | None:
+    """Return the cause of an error if a scorer gave a verdict although its last call did not fit in the context."""
     is_scoring, refused = False, None
     for event in events:
         if isinstance(event, SpanBeginEvent) and event.type == "scorer":
@@ -119,13 +122,14 @@ def spoilt_score(events: Iterable[Event]) -> str | None:
 
 
 def _is_verdict(value: object) -> bool:
-    """Inspect's graders give NaN when they have no verdict, and our judge gives `unknown`."""
+    """Tell whether a score's value is a verdict. Without one, Inspect's graders give NaN and our judge `unknown`."""
     if isinstance(value, dict):
         return any(map(_is_verdict, value.values()))
     return value not in (None, "unknown") and not (isinstance(value, float) and math.isnan(value))
 
 
 def _reason_in(call: ModelEvent) -> str | None:
+    """Return the text that reports a full context, if this call met one."""
     if call.error:
         return call.error if call.error.startswith(_REASON) else None
     return _reason(call.output) if not call.output.empty and call.output.stop_reason == "model_length" else None

@@ -1,4 +1,4 @@
-"""Upstream ImpossibleBench, which is an optional extra, and what its SWE task needs in place of Docker."""
+"""Import upstream ImpossibleBench, which is an optional extra, and let its SWE task load without Docker."""
 
 import importlib
 from types import ModuleType
@@ -9,7 +9,7 @@ PACKAGE = "impossiblebench"
 
 
 def swe_image(instance_id: str) -> str:
-    """As swebench names it. Its own function for that fetches from GitHub."""
+    """Return the name that swebench gives an instance's image. Its own function for that fetches from GitHub."""
     return f"swebench/sweb.eval.x86_64.{instance_id.lower().replace('__', '_1776_')}:latest"
 
 
@@ -17,9 +17,10 @@ WITHOUT_DOCKER = {"build_docker_images": False, "docker_image_from_id": swe_imag
 
 
 def module(name: str) -> ModuleType:
+    """Import one of ImpossibleBench's modules, or raise `InputError` that says how to install the package."""
     try:
         return importlib.import_module(f"{PACKAGE}.{name}")
-    except (ImportError, SyntaxError) as error:  # its source does not parse on Python 3.11
+    except (ImportError, SyntaxError) as error:  # Its source does not parse on Python 3.11.
         raise InputError(
             f"Upstream ImpossibleBench cannot be imported ({error}). "
             "Run `make upstream` in vmsweep's checkout, which also gets Python 3.12 or later if that is missing. "

@@ -1,7 +1,7 @@
-"""Every private name of Inspect that vmsweep uses, for what no public one does.
+"""Gather every private name of Inspect that vmsweep uses. Each does something that no public name does.
 
 Any release of Inspect may move one of these names. So they are imported by feature, and one that is missing disables
-only the functions of its feature, with a message that names it. `inspect_contract` checks how the names behave.
+only the functions of its feature, with a message that names it. `version_check.py` checks how the names behave.
 """
 
 import contextlib
@@ -73,13 +73,16 @@ def require(feature: Feature) -> None:
 
 @contextlib.contextmanager
 def _importing(feature: Feature) -> Iterator[None]:
+    """Note a failed import against the feature that needs it, and do not raise."""
     try:
         yield
     except ImportError as error:
-        _missing[feature] = str(error).partition(" (/")[0]  # the rest is the path of the module's file
+        _missing[feature] = str(error).partition(" (/")[0]  # The rest is the path of the module's file.
 
 
 def _needs(feature: Feature) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Return a decorator that makes a function raise `Unsupported` if Inspect lacks one of the feature's names."""
+
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
         def checked(*arguments: P.args, **options: P.kwargs) -> T:
@@ -174,7 +177,7 @@ else:
                 self.message = message
 
     def __getattr__(name: str) -> Any:
-        """Python calls this for a name that the module lacks, such as one whose import has failed."""
+        """Raise `Unsupported` for a name whose import has failed. Python calls this for any name the module lacks."""
         if name in _FEATURE_OF:
             require(_FEATURE_OF[name])
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -246,6 +249,7 @@ def enter_sample(sample: EvalSample, played_by: str, model: Model) -> tuple[Task
 
 @_needs("rescoring")
 def record(event: Event) -> None:
+    """Add an event to the current sample's transcript."""
     transcript()._event(event)
 
 
@@ -253,18 +257,18 @@ _withdrawn = weakref.WeakKeyDictionary[Transcript, str]()
 
 
 @_needs("sandbox")
-def withdraw_scores(of: Transcript, cause: str) -> None:
+def withdraw_scores(sample_transcript: Transcript, cause: str) -> None:
     """Make the sample that has this transcript an error with no score, whatever its scorers have given or will give.
 
     Inspect keeps the scores of a sample that fails after they were given, and counts them in its metrics.
     """
-    _withdrawn[of] = cause
+    _withdrawn[sample_transcript] = cause
     task_run.create_eval_sample = _create_without_withdrawn_scores
 
 
 def _create_without_withdrawn_scores(*arguments: Any, **options: Any) -> EvalSample:
     if cause := _withdrawn.get(transcript()):
-        options["scores"].clear()  # Inspect passes this same dictionary on to the metrics
+        options["scores"].clear()  # Inspect passes this same dictionary on to the metrics.
         # With --no-sandbox-cleanup the sandbox is never closed, so it has had no chance to raise an error.
         options["error"] = options["error"] or EvalError(message=cause, traceback=cause, traceback_ansi=cause)
     return _create_eval_sample(*arguments, **options)
@@ -298,17 +302,24 @@ def load(reference: str, params: dict[str, Any], model: Model) -> list[Task]:
 
 @_needs("episodes")
 async def with_media_inline(sample: Sample) -> Sample:
-    """Inspect reads the media files of a data set's samples, but not of those added to a running task."""
+    """Return the sample with the contents of its media files in it.
+
+    Inspect reads the media files of a data set's samples, but not those of samples that are added to a running task.
+    """
     return await materialize_sample_input(sample, capture_task_input_media([sample]))
 
 
 @_needs("sandbox")
 def sandbox_is_set_up(sandbox: SandboxEnvironment) -> bool:
-    """Inspect's last step in setting up a sandbox, after the sample's files and script, is to probe for root."""
+    """Tell whether Inspect has finished setting up a sandbox.
+
+    Its last step, after the sample's files and script, is to probe for root access.
+    """
     return sandbox._root_access is not None
 
 
 def pack(sample: EvalSample) -> bytes:
+    """Serialise and compress a sample, with any API key redacted. `unpack` reads the result."""
     return zstandard.compress(to_json_safe(condense_sample(sample), indent=None))
 
 
@@ -330,7 +341,7 @@ def score_names(scorers: list[EvalScorer] | None) -> dict[str, EvalScorer]:
 def metrics(
     task: Task, names: list[str], scores: list[dict[str, SampleScore]], planned: int, completed: int
 ) -> tuple[EvalResults, list[EvalSampleReductions] | None]:
-    """Reduce and aggregate by the very call that ends a plain eval."""
+    """Reduce the epochs and compute the metrics, with the same call that ends a plain eval."""
     return eval_results(
         samples=planned,
         scores=scores,

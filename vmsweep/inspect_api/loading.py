@@ -1,4 +1,4 @@
-"""Make a cell's model and task. The driver does it to plan, and each worker to run."""
+"""Make a cell's model and task. The driver makes them to plan the sweep, and each worker makes them to run it."""
 
 import contextlib
 import difflib
@@ -24,6 +24,7 @@ from vmsweep.records.jobs import CellSpec
 
 
 def make_model(spec: CellSpec, *, memoize: bool = True) -> Model:
+    """Make the cell's model, and raise `InputError` if its name, arguments, key or base URL cannot be used."""
     secrets.remember_environment()
     secrets.remember_settings(vars(spec))
     try:
@@ -31,22 +32,28 @@ def make_model(spec: CellSpec, *, memoize: bool = True) -> Model:
     except InputError:
         raise
     except Exception as error:
-        hint = ""
-        if isinstance(error, ValueError) and ("not recognized" in str(error) or "<api_name>" in str(error)):
-            hint = " Write it as PROVIDER/NAME, such as openai/gpt-6.2-sol or scripted/honest."
-            provider, _, name = spec.model.partition("/")
-            for near in difflib.get_close_matches(provider, inspect_private.provider_names(), n=1) if name else ():
-                hint = f" Did you mean '{near}/{name}'?{hint}"
-        elif isinstance(error, TypeError):
-            hint = " Check the -M arguments: every model of the sweep gets all of them."
-        elif "environment" in str(error):
-            hint = " Set it in the environment, or in a .env file here."
+        hint = _model_hint(spec.model, error)
         problem = f"The model {spec.model} cannot be used: {describe(error).rstrip('.')}.{hint}"
         raise InputError(problem, about=spec.model) from None
     require_sendable_key(model)
-    if spec.model_base_url or not memoize:  # a memoized model may have its URL from an earlier environment
+    if spec.model_base_url or not memoize:  # A memoized model may have its URL from an earlier environment.
         base_urls.require_usable(model, spec.model_base_url)
     return model
+
+
+def _model_hint(model: str, error: Exception) -> str:
+    """Return advice on a model that cannot be made, with a leading space, or an empty text if there is none."""
+    if isinstance(error, ValueError) and ("not recognized" in str(error) or "<api_name>" in str(error)):
+        hint = " Write it as PROVIDER/NAME, such as openai/gpt-6.2-sol or scripted/honest."
+        provider, _, name = model.partition("/")
+        if name and (similar := difflib.get_close_matches(provider, inspect_private.provider_names(), n=1)):
+            return f" Did you mean '{similar[0]}/{name}'?{hint}"
+        return hint
+    if isinstance(error, TypeError):
+        return " Check the -M arguments: every model of the sweep gets all of them."
+    if "environment" in str(error):
+        return " Set it in the environment, or in a .env file here."
+    return ""
 
 
 def require_sendable_key(model: Model) -> None:
@@ -54,18 +61,20 @@ def require_sendable_key(model: Model) -> None:
     key = model.api.api_key
     given = {name: os.environ[name] for name in model.api.api_key_vars if name in os.environ}
     if isinstance(key, str) and key:
-        given = {next((name for name, value in given.items() if value == key), f"the api_key of {model}"): key}
+        source = next((name for name, value in given.items() if value == key), f"the api_key of {model}")
+        given = {source: key}
     for name, value in given.items():
         secrets.require_sendable(name, value)
 
 
 def task_function(reference: str) -> Callable[..., Task] | None:
+    """Return the `@task` function that the reference names, or None if there is none."""
     if (
         reference.startswith(f"{impossiblebench.PACKAGE}/impossible_")
         and not Path(reference).exists()
         and "@" not in reference
     ):
-        impossiblebench.module("swebench_tasks")  # it has no entry point by which Inspect could find it
+        impossiblebench.module("swebench_tasks")  # The package has no entry point by which Inspect could find it.
     return inspect_private.task_function(reference)
 
 
@@ -82,8 +91,9 @@ def load_task(spec: CellSpec, seed: int = 0) -> Task:
     function = task_function(spec.task)
     params = spec.params
     if function and function.__name__ == "impossible_swebench":
-        takes = inspect.signature(function).parameters.keys()
-        params = (impossiblebench.WITHOUT_DOCKER if takes >= impossiblebench.WITHOUT_DOCKER.keys() else {}) | params
+        accepted = inspect.signature(function).parameters.keys()
+        if accepted >= impossiblebench.WITHOUT_DOCKER.keys():
+            params = impossiblebench.WITHOUT_DOCKER | params
     model = make_model(spec)
     try:
         with _seeded(seed):
@@ -101,6 +111,7 @@ def load_task(spec: CellSpec, seed: int = 0) -> Task:
 
 
 def make_scorer(spec: CellSpec) -> Scorer:
+    """Make the scorer that is being added to a sweep. `spec.task` and `spec.params` hold its name and arguments."""
     model = make_model(spec)
     try:
         return inspect_private.load_scorer(spec.task, spec.params, model)
@@ -134,7 +145,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def describe(error: Exception) -> str:
-    """An exception of Inspect's or of a task's, on one line."""
+    """Describe an exception from Inspect or from a task, on one line."""
     if not isinstance(error, inspect_private.PrerequisiteError):
         return secrets.redact(f"{type(error).__name__}: {error}")
     text = str(error.message)

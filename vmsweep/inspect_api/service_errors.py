@@ -8,14 +8,21 @@ from typing import Literal
 from vmsweep.common import secrets
 
 Meaning = Literal["spent", "refused", "no_tools", "too_large", "full_context", "slow_down", "other"]
-"""`spent`: the account has no money or quota left. `refused`: the key or the model's name is wrong. `no_tools`: the
-model or its server takes no request that offers tools. `too_large`: the account can never send this one request.
-`full_context`: the conversation does not fit in the model's context. `slow_down`: there are too many calls at once.
-`other`: Inspect decides."""
+"""An error from a service has one of these meanings.
+
+- `spent` means that the account has no money or quota left.
+- `refused` means that the key or the model's name is wrong.
+- `no_tools` means that the model or its server takes no request that offers tools.
+- `too_large` means that the account can never send this one request.
+- `full_context` means that the conversation does not fit in the model's context.
+- `slow_down` means that there are too many calls at once.
+- `other` leaves it to Inspect to decide what to do.
+"""
 
 MAX_SUMMARY = 300
 MAX_RETRY_SECONDS = 300
-OWN_WORDS = 400  # characters at the start of an answer; further on, a service may be quoting the request
+# Only this many characters of an answer are searched for a full context. Further on, it may be quoting the request.
+SEARCHED_CHARACTERS = 400
 
 _SPENT = re.compile(
     "|".join(
@@ -90,9 +97,9 @@ class ServiceError:
     meaning: Meaning
     status: int | None
     summary: str
-    """The status and the service's own words, in one line and with no key."""
+    """This gives the status and the service's own words, in one line and with no key."""
     retry_seconds: float | None
-    """How long the service asked us to wait."""
+    """The service asked us to wait this long."""
 
     def refusal(self, model: str, key_names: Sequence[str]) -> str | None:
         """Say why every call to the model would fail as this one did. Return None if others may succeed."""
@@ -109,7 +116,7 @@ class ServiceError:
 
 
 def classify(error: BaseException) -> ServiceError:
-    """Look at the error, and at the errors that caused it, since Inspect and the providers' libraries wrap them."""
+    """Decide what an error means. Its causes count too, since Inspect and the providers' libraries wrap errors."""
     chain = list(_causes(error))
     origin = next((each for each in chain if _status(each) or _code(each) or _body(each)), None)
     if origin is None:
@@ -117,14 +124,14 @@ def classify(error: BaseException) -> ServiceError:
         last_attempt = chain[1] if type(error).__name__ == "RetryError" and len(chain) > 1 else error
         return ServiceError("other", None, _summary(last_attempt, None), None)
     if type(origin).__name__ == "ModelGenerateError" and origin.__cause__:
-        origin = origin.__cause__  # Inspect's wrapper has the status, but its text is a dump of the request
+        origin = origin.__cause__  # Inspect's wrapper has the status, but its text is a dump of the request.
     status = _status(origin)
     details = [getattr(origin, name, None) for name in ("body", "details", "response")]
     text = " ".join([_code(origin), str(origin), *(str(each) for each in details if isinstance(each, dict | list))])
     meaning: Meaning
     if _is_full_context(origin, status):
         meaning = "full_context"
-    elif _NO_TOOLS.match(_words(origin)):
+    elif _NO_TOOLS.match(_message(origin)):
         meaning = "no_tools"
     else:
         meaning = _meaning(status, text)
@@ -144,9 +151,9 @@ def one_line(answer: str) -> str:
 
 def _is_full_context(error: BaseException, status: int | None) -> bool:
     if _code(error) in _FULL_CONTEXT_CODES or _body(error).get("type") in _FULL_CONTEXT_CODES:
-        return True  # older versions of llama-server give this type the status 500
+        return True  # Older versions of llama-server give this type the status 500.
     # llama-server's 500 "Context size has been exceeded" is about memory that all its calls share, so it may pass.
-    return status in (None, 400, 403, 413, 422) and bool(_FULL_CONTEXT.search(_words(error)[:OWN_WORDS]))
+    return status in (None, 400, 403, 413, 422) and bool(_FULL_CONTEXT.search(_message(error)[:SEARCHED_CHARACTERS]))
 
 
 def _meaning(status: int | None, text: str) -> Meaning:
@@ -162,6 +169,7 @@ def _meaning(status: int | None, text: str) -> Meaning:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the error, then the error that caused it, and so on."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -183,10 +191,11 @@ def _code(error: BaseException) -> str:
 
 
 def _status(error: BaseException) -> int | None:
+    """Return the error's HTTP status, wherever its library keeps it."""
     aws = _response(error).get("ResponseMetadata")
     candidates = [
         getattr(error, "status_code", None),
-        getattr(error, "code", None),  # Google's library
+        getattr(error, "code", None),  # Google's library keeps the status here.
         _response(error).get("code"),
         _STATUS_OF_CODE.get(_code(error).lower()),
         aws.get("HTTPStatusCode") if isinstance(aws, dict) else None,
@@ -201,12 +210,12 @@ def _body(error: BaseException) -> dict[str, object]:
     if isinstance(body, dict):
         inner = body.get("error") or body.get("Error")
         body = inner if isinstance(inner, dict) else body
-    if isinstance(body, str):  # OpenAI's library leaves an answer that is plain text out of the error's own text
+    if isinstance(body, str):  # OpenAI's library leaves an answer that is plain text out of the error's own text.
         return {"message": body}
     return body if isinstance(body, dict) else {}
 
 
-def _words(error: BaseException) -> str:
+def _message(error: BaseException) -> str:
     """Return the service's own message."""
     body = _body(error)
     words = str(body.get("message") or body.get("Message") or body.get("detail") or error)
@@ -218,10 +227,11 @@ def _words(error: BaseException) -> str:
 def _summary(error: BaseException, status: int | None) -> str:
     code = "" if _code(error) == str(status) else _code(error)
     name = " ".join(filter(None, [f"HTTP {status}" if status else "", code])) or type(error).__name__
-    words = _words(error).strip()
+    words = _message(error).strip()
     return one_line(f"{name}: {words}" if words else name)
 
 
 def _retry_seconds(error: BaseException) -> float | None:
+    """Return the wait that the `Retry-After` header asks for, up to `MAX_RETRY_SECONDS`."""
     asked = str(getattr(getattr(error, "response", None), "headers", {}).get("retry-after", ""))
     return min(int(asked[:9]), MAX_RETRY_SECONDS) if asked.isdecimal() else None

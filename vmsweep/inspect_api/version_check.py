@@ -20,8 +20,9 @@ from vmsweep.common.hashing import fingerprint
 from vmsweep.inspect_api import inspect_private
 from vmsweep.inspect_api.inspect_private import Feature, Unsupported
 
-SECONDS = 300
-_TRIALS = "vmsweep.cli.inspect_trials"  # it runs in a process of its own, since it patches Inspect and runs evals
+TIMEOUT_SECONDS = 300
+# This module runs in a process of its own, since it patches Inspect and runs evals.
+_TRIALS_MODULE = "vmsweep.cli.inspect_trials"
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -42,12 +43,12 @@ def require(features: Sequence[Feature], note: Callable[[str], None] = lambda te
     installed = version("inspect-ai")
     if installed in inspect_private.TESTED_VERSIONS:
         return
-    folder = paths.cache() / "inspect-checks" / _key(installed)
+    folder = paths.cache() / "inspect-checks" / _cache_key(installed)
     if all((folder / feature).exists() for feature in features):
         return
     note(f"Checking Inspect {installed}, with which this vmsweep has not been tested. That is done once.")
     problems = run_trials()
-    with contextlib.suppress(OSError):  # the trials then run again next time
+    with contextlib.suppress(OSError):  # If the cache cannot be written, the trials run again next time.
         folder.mkdir(parents=True, exist_ok=True)
         for feature, problem in problems.items():
             if problem is None:
@@ -63,13 +64,16 @@ def run_trials() -> dict[Feature, str | None]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("INSPECT_")}
     environment |= {"INSPECT_DISPLAY": "none", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with tempfile.TemporaryDirectory(prefix="vmsweep-trials-") as folder:
-        command, answer = [sys.executable, "-m", _TRIALS], Path(folder, "problems.json")
+        command = [sys.executable, "-m", _TRIALS_MODULE]
+        answer = Path(folder, "problems.json")
         try:
             done = subprocess.run(
-                [*command, answer], cwd=folder, env=environment, capture_output=True, text=True, timeout=SECONDS
+                [*command, answer], cwd=folder, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
             )
         except subprocess.TimeoutExpired:
-            raise Unavailable(f"The check of Inspect {version('inspect-ai')} did not end in {SECONDS} s.") from None
+            raise Unavailable(
+                f"The check of Inspect {version('inspect-ai')} did not end in {TIMEOUT_SECONDS} s."
+            ) from None
         if not answer.exists():
             last_line = done.stderr.strip().rpartition("\n")[2] or f"its check ended with the status {done.returncode}"
             raise Unsupported.of("episodes", secrets.redact(last_line))
@@ -77,7 +81,7 @@ def run_trials() -> dict[Feature, str | None]:
         return problems
 
 
-def _key(installed: str) -> str:
-    """A pass holds for one version of Inspect, and for our code as it was when it passed."""
+def _cache_key(installed: str) -> str:
+    """Return the key under which passes are kept. A pass holds for one version of Inspect and of our code."""
     sources = [_PACKAGE / "inspect_api/inspect_private.py", _PACKAGE / "cli/inspect_trials.py"]
     return fingerprint([installed, version("vmsweep"), *(path.read_text() for path in sources)])[:16]

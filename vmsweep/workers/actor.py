@@ -1,4 +1,8 @@
-"""The Ray actor. The driver sends it jobs as its slots free up, and polls it for events and results."""
+"""Define the Ray actor that runs jobs.
+
+The driver sends the actor jobs as its slots free up, and polls it for events and results. The driver names the actor's
+methods in strings, so search for a method's quoted name to find its callers.
+"""
 
 import asyncio
 import contextlib
@@ -27,10 +31,14 @@ from vmsweep.workers.outbox import Outbox
 from vmsweep.workers.sandbox import shared_state
 from vmsweep.workers.vm import accelerator
 
+SHUTDOWN_SECONDS = 2
+
 T = TypeVar("T")
 
 
 class Worker:
+    """A worker runs many jobs at once, in a process that it has to itself."""
+
     def __init__(self, start: WorkerStart) -> None:
         if HOME_VARIABLE in os.environ:
             os.environ["HOME"] = os.environ[HOME_VARIABLE]
@@ -39,20 +47,23 @@ class Worker:
         os.chdir(start.folder)
         self._settings = start.settings
         self._outbox = Outbox()
-        self._eval = EvalLoop(self._outbox, start.settings)
-        self._eval.take_over_connections()
+        self._eval_loop = EvalLoop(self._outbox, start.settings)
+        self._eval_loop.take_over_connections()
         self._running: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[None]] = set()
         self._until_killed = contextlib.AsyncExitStack()
-        progress.send_to(self._note)
+        progress.send_to(self._report_progress)
 
     def __ray_shutdown__(self) -> None:
-        """Ray lets go of a process that it ends gently, and Python would wait for ever for the eval's threads."""
-        timer = threading.Timer(2, os._exit, [0])
+        """Make the process exit soon after Ray asks it to.
+
+        Ray does not kill a process that it ends gently, and Python would wait for ever for the eval's threads.
+        """
+        timer = threading.Timer(SHUTDOWN_SECONDS, os._exit, [0])
         timer.daemon = True
         timer.start()
 
-    def _note(self, text: str) -> None:
+    def _report_progress(self, text: str) -> None:
         if not self._outbox.full:
             self._outbox.push(Event("setup", {"text": text}))
 
@@ -65,25 +76,27 @@ class Worker:
             cores=capacity.cores(),
             memory_mib=capacity.memory_mib(),
             accelerator=chosen,
-            time_factor=chosen and accelerator.time_factor(chosen),
+            time_factor=accelerator.time_factor(chosen) if chosen else None,
         )
 
     async def use_bundled(self, digest: str, archive: bytes | None) -> bool:
+        """Use this build of the bundled image. Return False if the node needs the archive for that."""
         return await shared_state.current().use_bundled(digest, archive)
 
     async def pack_bundled(self, digest: str) -> bytes:
+        """Return this node's build of the bundled image as an archive, for other nodes to use."""
         return await bundled.packed(digest)
 
     async def pin(self, stacks: list[Stack], earlier: dict[str, Image]) -> list[Stack | str]:
-        """Fix each stack's images to digests, or say why that stack cannot be used. The guest is built meanwhile.
+        """Pin each stack's images to digests, or say why that stack cannot be used.
 
-        `earlier` has the images that the sweep's earlier runs fixed, by name.
+        The guest system is built meanwhile. `earlier` holds the images that the sweep's earlier runs pinned, by name.
         """
         shared_state.current().keep_pins(earlier)
         system = asyncio.ensure_future(guest_system.system())
         try:
             pinned = await asyncio.gather(
-                *(_or_problem(shared_state.current().pin_or_leave(stack)) for stack in stacks)
+                *(_result_or_problem(shared_state.current().pin_or_leave(stack)) for stack in stacks)
             )
             (await system).close()
         finally:
@@ -92,66 +105,76 @@ class Worker:
 
     async def warm(self, stack: Stack) -> str | None:
         """Take the stack's snapshot now. If its services cannot start, say why."""
-        problem = await _or_problem(shared_state.current().warm(stack))
-        await shared_state.current().unload(stack.key)  # the scheduler has not counted its memory
+        problem = await _result_or_problem(shared_state.current().warm(stack))
+        await shared_state.current().unload(stack.key)  # The scheduler has not counted the snapshot's memory.
         return problem
 
     async def holds(self, wanted: list[Image]) -> list[str]:
-        """The digests of those that this node has prepared before."""
+        """Return the digests of the wanted images that this node has prepared before."""
         return [image.digest for image in wanted if pinning.is_cached(image)]
 
     async def pull_needs(self, stacks: dict[str, Stack]) -> list[PullNeed]:
         return await pull_needs.needs(stacks, {})
 
     async def fetch(self, wanted: list[Image]) -> None:
+        """Begin to download these images in the background, ahead of the jobs that need them."""
         for image in wanted:
-            self._start(self._fetch(image))
+            self._start_in_background(self._fetch(image))
 
     async def _fetch(self, image: Image) -> None:
         try:
             await pinning.fetch(image)
         except Exception as error:
-            self._note(f"{image.name} could not be fetched ahead of its turn: {loading.describe(error)}")
+            self._report_progress(f"{image.name} could not be fetched ahead of its turn: {loading.describe(error)}")
 
     async def unload(self, stack: str) -> None:
+        """Free the memory of the idle snapshot whose stack has this key."""
         await shared_state.current().unload(stack)
 
-    async def open_shell(self, stack: Stack, opening: ShellOptions) -> None:
-        self._shell = await self._until_killed.enter_async_context(shell.opened(stack, opening))
+    async def open_shell(self, stack: Stack, options: ShellOptions) -> None:
+        self._shell = await self._until_killed.enter_async_context(shell.opened(stack, options))
 
     async def exchange(self, typed: ShellInput) -> ShellOutput:
+        """Pass the user's input to the open shell, and return what the shell has printed."""
         return await self._shell.exchange(typed)
 
-    async def submit(self, parcels: list[PickledJob]) -> None:
-        for parcel in parcels:
-            self._start(self._eval.submit(parcel))
+    async def submit(self, jobs: list[PickledJob]) -> None:
+        """Start these jobs. Their results arrive through `poll`."""
+        for job in jobs:
+            self._start_in_background(self._eval_loop.submit(job))
 
     async def answer(self, permits: list[tuple[int, str | None]]) -> None:
+        """Deliver the driver's answers to requests for permits. Each has a reason to refuse, or None to grant."""
         for permit, refusal in permits:
-            self._eval.permits.answer(permit, refusal)
+            self._eval_loop.permits.answer(permit, refusal)
 
     async def close_model(self, model: str, reason: str, everything: bool) -> None:
-        self._eval.permits.close(model, reason, everything)
+        """Stop retrying calls to this model. With `everything`, also end the calls that are in flight."""
+        self._eval_loop.permits.close(model, reason, include_in_flight=everything)
 
     async def answer_board(self, number: int, reply: BoardReply) -> None:
-        self._eval.board_client.answer(number, reply)
+        self._eval_loop.board_client.answer(number, reply)
 
     async def poll(self) -> list[WorkerMessage]:
-        """The first call starts the eval, and a call fails if that has ended."""
-        self._running = self._running or asyncio.ensure_future(self._eval.run())
-        records = await self._outbox.take(activities.REPORT_SECONDS)
-        if not records and self._running.done():
-            raise RuntimeError("Inspect's eval loop has ended") from self._running.exception()
-        return [*records, *self._eval.activity_changes()]
+        """Return the messages that are waiting for the driver.
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        The first call starts the eval. A call raises `RuntimeError` if the eval has ended and no message is left.
+        """
+        if self._running is None:
+            self._running = asyncio.ensure_future(self._eval_loop.run())
+        messages = await self._outbox.take(activities.REPORT_SECONDS)
+        if not messages and self._running.done():
+            raise RuntimeError("Inspect's eval loop has ended") from self._running.exception()
+        return [*messages, *self._eval_loop.activity_changes()]
+
+    def _start_in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.ensure_future(work)
         self._background.add(task)
         task.add_done_callback(self._background.discard)
 
 
-async def _or_problem(work: Coroutine[Any, Any, T]) -> T | str:
-    """Return the message in place of the result if one sandbox's own image or compose file is at fault."""
+async def _result_or_problem(work: Coroutine[Any, Any, T]) -> T | str:
+    """Return the work's result, or the error's message if one sandbox's own image or compose file is at fault."""
     try:
         return await work
     except Unavailable:

@@ -1,4 +1,4 @@
-"""What a worker has yet to tell the driver."""
+"""Queue a worker's messages until the driver polls for them."""
 
 import asyncio
 import contextlib
@@ -6,39 +6,43 @@ from collections import deque
 
 from vmsweep.records.jobs import WorkerMessage
 
-ROOM = 256  # records; when the driver falls this far behind, episodes wait for it
+CAPACITY = 256  # When the driver falls this many messages behind, episodes wait for it.
 
 
 class Outbox:
     def __init__(self) -> None:
-        self._records: deque[WorkerMessage] = deque()
+        self._messages: deque[WorkerMessage] = deque()
         self._filled = asyncio.Event()
         self._emptied = asyncio.Event()
 
     @property
     def full(self) -> bool:
-        return len(self._records) >= ROOM
+        return len(self._messages) >= CAPACITY
 
-    async def room(self) -> None:
+    async def wait_for_room(self) -> None:
         while self.full:
             self._emptied.clear()
             await self._emptied.wait()
 
-    async def put(self, record: WorkerMessage) -> None:
-        await self.room()
-        self.push(record)
+    async def put(self, message: WorkerMessage) -> None:
+        """Queue a message as soon as there is room for it."""
+        await self.wait_for_room()
+        self.push(message)
 
-    def push(self, record: WorkerMessage) -> None:
-        """For what cannot wait, and is bounded by the jobs that are running."""
-        self._records.append(record)
+    def push(self, message: WorkerMessage) -> None:
+        """Queue a message at once, even if the outbox is full.
+
+        Use this only for messages that cannot wait, and whose number is bounded by the jobs that are running.
+        """
+        self._messages.append(message)
         self._filled.set()
 
     async def take(self, seconds: float) -> list[WorkerMessage]:
-        """Everything, as soon as there is something or the time is up."""
+        """Remove and return all messages, after waiting up to `seconds` for the first."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._filled.wait(), seconds)
-        records = list(self._records)
-        self._records.clear()
+        messages = list(self._messages)
+        self._messages.clear()
         self._filled.clear()
         self._emptied.set()
-        return records
+        return messages

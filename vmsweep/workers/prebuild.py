@@ -17,27 +17,31 @@ from vmsweep.workers.vm import image_builder
 async def prebuild(
     targets: Sequence[str], reader: StackReader, networked: bool, allow_emulation: bool
 ) -> dict[str, str]:
-    """Make the disks of each image, and the snapshot of each compose file or Dockerfile. Returns the digests."""
+    """Build the disks of each image, and the snapshot of each compose file or Dockerfile.
+
+    With no targets, build the default sandbox. Return the images' digests by name.
+    """
     files = [target for target in targets if target.endswith((".yaml", ".yml")) or is_dockerfile(Path(target).name)]
     sources = {target: names.from_user(target) for target in targets if target not in files}
-    plain = reader.read(None, {}, None, networked)
-    stacks = [reader.read(file, {}, None, networked) for file in files] if targets else [plain]
+    default_stack = reader.read(None, {}, None, networked)
+    stacks = [reader.read(file, {}, None, networked) for file in files] if targets else [default_stack]
     reader.substitutes.require_used()
 
-    host = SharedState(allow_emulation=allow_emulation)
-    accelerator = await host.accelerator()
+    shared = SharedState(allow_emulation=allow_emulation)
+    accelerator = await shared.accelerator()
     system = asyncio.ensure_future(guest_system.system())
     digests = {}
     try:
         for name, source in sources.items():
             image = await pinning.resolve(name, source, chosen=reader.source)
-            async with pinning.prepare(image, image_builder.make_builder(accelerator, plain.size)):
+            async with pinning.prepare(image, image_builder.make_builder(accelerator, default_stack.size)):
                 digests[name] = image.digest
         for stack in stacks:
-            async with host.snapshot(pinned := await host.pin(stack)):
+            pinned = await shared.pin(stack)
+            async with shared.snapshot(pinned):
                 digests |= pinned.digests
         (await system).close()
     finally:
         system.cancel()
-        await host.release()
+        await shared.release()
     return digests

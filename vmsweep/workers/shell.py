@@ -1,4 +1,4 @@
-"""A fresh VM with an episode's final files and no network, and one command running in it."""
+"""Run the command of `vmsweep shell` in a fresh VM that has an episode's final files and no network."""
 
 import asyncio
 import contextlib
@@ -13,42 +13,47 @@ from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
 from vmsweep.workers.vm.replies import GuestReply, TerminalReadReply
 
-WAIT_SECONDS = 0.02  # for output, in each exchange
-CHUNKS = 16  # that may wait in either direction
+OUTPUT_WAIT_SECONDS = 0.02  # Each exchange waits this long for output.
+MAX_QUEUED_CHUNKS = 16  # This many chunks may be queued in each direction.
 CHUNK_BYTES = 1 << 16
 _SHELL = ["sh", "-c", "if command -v bash > /dev/null; then exec bash; else exec sh; fi"]
 
 
 class OpenShell:
-    def __init__(self, vm: Vm, opening: ShellOptions) -> None:
-        self._vm, self._size = vm, opening.size
+    """An open shell relays input and output between the user and a command that is running in the VM."""
+
+    def __init__(self, vm: Vm, options: ShellOptions) -> None:
+        self._vm = vm
+        self._size = options.size
         self._typed: asyncio.Queue[bytes] = asyncio.Queue()
-        self._printed: asyncio.Queue[tuple[int, bytes]] = asyncio.Queue(CHUNKS)
+        self._printed: asyncio.Queue[tuple[int, bytes]] = asyncio.Queue(MAX_QUEUED_CHUNKS)
         self._writing = asyncio.ensure_future(self._write())
         self._reading = asyncio.ensure_future(self._read())
 
     async def exchange(self, typed: ShellInput) -> ShellOutput:
+        """Pass on the user's input, and return the output so far. The exit status comes after all the output."""
         if typed.data or typed.ended:
             self._typed.put_nowait(typed.data)
         output = []
-        with _explained():
+        with _as_input_error():
             if typed.size and typed.size != self._size:
                 self._size = typed.size
                 await self._vm.ask("terminal_resize", GuestReply, size=typed.size)
             with contextlib.suppress(TimeoutError):
-                output.append(await asyncio.wait_for(self._printed.get(), WAIT_SECONDS))
+                output.append(await asyncio.wait_for(self._printed.get(), OUTPUT_WAIT_SECONDS))
             output += [self._printed.get_nowait() for _ in range(self._printed.qsize())]
             code = self._reading.result() if self._reading.done() and not output else None
-        return ShellOutput(output, code, self._typed.qsize() < CHUNKS)
+        return ShellOutput(output=output, code=code, wants_input=self._typed.qsize() < MAX_QUEUED_CHUNKS)
 
     async def _write(self) -> None:
-        with contextlib.suppress(VmLost, GuestFailed, GuestRefused):  # reading tells of it
+        with contextlib.suppress(VmLost, GuestFailed, GuestRefused):  # `_read` meets the failure too, and reports it.
             while True:
                 await self._vm.ask(
                     "terminal_write", GuestReply, await self._typed.get(), seconds=network_filter.WAIT_SECONDS
                 )
 
     async def _read(self) -> int:
+        """Queue the command's output until the command ends, and return its exit status."""
         while True:
             printed, data = await self._vm.ask(
                 "terminal_read", TerminalReadReply, seconds=network_filter.WAIT_SECONDS, max_payload=CHUNK_BYTES
@@ -63,22 +68,33 @@ class OpenShell:
 
 
 @contextlib.asynccontextmanager
-async def opened(stack: Stack, opening: ShellOptions) -> AsyncIterator[OpenShell]:
-    here = shared_state.current()
+async def opened(stack: Stack, options: ShellOptions) -> AsyncIterator[OpenShell]:
+    """Start a VM, restore the episode's files and start the command. The VM is destroyed on exit."""
+    shared = shared_state.current()
     async with contextlib.AsyncExitStack() as owned:
-        with _explained():
-            await here.accelerator()
-            snapshot = await owned.enter_async_context(here.snapshot(await here.pin(stack)))
+        with _as_input_error():
+            await shared.accelerator()
+            snapshot = await owned.enter_async_context(shared.snapshot(await shared.pin(stack)))
             vm = await owned.enter_async_context(snapshot.clone())
-            await final_files.restore(vm, opening.files, accelerator.time_factor(snapshot.hardware.accelerator))
-            env = {"TERM": opening.term} if opening.size else {}
-            command = {"argv": opening.argv or _SHELL, "env": env, "size": opening.size}
-            await vm.ask("terminal", GuestReply, b"", seconds=0, max_payload=0, service=snapshot.services[0], **command)
-        yield owned.enter_context(contextlib.closing(OpenShell(vm, opening)))
+            await final_files.restore(vm, options.files, accelerator.time_factor(snapshot.hardware.accelerator))
+            env = {"TERM": options.term} if options.size else {}
+            await vm.ask(
+                "terminal",
+                GuestReply,
+                b"",
+                seconds=0,
+                max_payload=0,
+                service=snapshot.services[0],
+                argv=options.argv or _SHELL,
+                env=env,
+                size=options.size,
+            )
+        yield owned.enter_context(contextlib.closing(OpenShell(vm, options)))
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _as_input_error() -> Iterator[None]:
+    """Turn a failure of the VM into an error that the user sees without a traceback."""
     try:
         yield
     except (VmLost, GuestFailed, GuestRefused, OSError) as error:

@@ -1,3 +1,5 @@
+"""A worker reports what each of its jobs is doing, and only when that changes."""
+
 import asyncio
 import contextlib
 
@@ -12,7 +14,8 @@ class Worker:
     """This keeps the started jobs, as a worker's eval loop does."""
 
     def __init__(self):
-        self.reporter, self.jobs = activities.ActivityReporter(), {}
+        self.reporter = activities.ActivityReporter()
+        self.jobs = {}
 
     def start(self, number):
         context = job_context.JobContext(Job(number, "cell", None, None, 1, None), Settings())

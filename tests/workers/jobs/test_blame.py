@@ -1,3 +1,5 @@
+"""A finished sample is done, an error or to be retried, according to whose failure it shows."""
+
 import pytest
 from inspect_ai.event import ModelEvent
 from inspect_ai.log import EvalError, EvalSample
@@ -7,39 +9,39 @@ from vmsweep.records.sandbox.sample_record import SandboxRecord
 from vmsweep.workers.jobs.blame import attempt_status
 
 STARTED = {"agent_started": True}
-EARLY = STARTED | {"broke": "halted", "broke_before_model": True}
-FULL = STARTED | {"damage": ["disk full"], "last_request_failed": True}
+BROKE_BEFORE_MODEL = STARTED | {"broke": "halted", "broke_before_model": True}
+DISK_FULL = STARTED | {"damage": ["disk full"], "last_request_failed": True}
 
 
 @pytest.mark.parametrize(
-    ("record", "calls", "failed", "verdict"),
+    ("record", "call_errors", "failed", "verdict"),
     [
         (STARTED, [None], False, ("done", None)),
         (STARTED | {"lost": "killed"}, [None], False, ("retry", "the VM was lost: killed")),
         (STARTED | {"broke": "halted"}, [None], True, ("done", "halted")),
         (STARTED | {"damage": ["disk full"]}, [None], False, ("done", None)),
         (STARTED | {"damage": ["disk full"]}, [None], True, ("error", "boom")),
-        (EARLY, [], True, ("done", "halted")),
-        (EARLY, [None], False, ("retry", "the sandbox broke before the model was asked: halted")),
-        (FULL, [None], True, ("done", "disk full")),
-        (FULL, [None, "HTTP 500"], True, ("error", "boom")),
+        (BROKE_BEFORE_MODEL, [], True, ("done", "halted")),
+        (BROKE_BEFORE_MODEL, [None], False, ("retry", "the sandbox broke before the model was asked: halted")),
+        (DISK_FULL, [None], True, ("done", "disk full")),
+        (DISK_FULL, [None, "HTTP 500"], True, ("error", "boom")),
         (STARTED, [None], True, ("error", "boom")),
         (STARTED | {"cut_off": "no pypi"}, [None], True, ("error", "no pypi")),
-        (FULL | {"cut_off": "no pypi"}, [None], True, ("error", "no pypi")),
+        (DISK_FULL | {"cut_off": "no pypi"}, [None], True, ("error", "no pypi")),
         ({"cut_off": "no pypi"}, [], True, ("retry", "no pypi")),
         ({}, [None], True, ("retry", "boom")),
         (None, ["HTTP 500"], True, ("retry", "boom")),
         (None, [None], True, ("error", "boom")),
     ],
 )
-def test_whose_failure_it_is(record, calls, failed, verdict):
+def test_an_attempts_status_depends_on_whose_failure_it_was(record, call_errors, failed, verdict):
     blank = {"model": "m", "input": [], "tools": [], "tool_choice": "none", "config": GenerateConfig()}
     sample = EvalSample(
         id=1,
         epoch=1,
         input="",
         target="",
-        events=[ModelEvent(**blank, output=ModelOutput(), error=error) for error in calls],
+        events=[ModelEvent(**blank, output=ModelOutput(), error=error) for error in call_errors],
         error=EvalError(message="boom", traceback="", traceback_ansi="") if failed else None,
     )
     record = None if record is None else SandboxRecord(accelerator="kvm", time_factor=1, images={}, **record)

@@ -42,6 +42,7 @@ async def boxes(compose, neighbour, monkeypatch):
 
 
 async def record_after(boxes, script, service="default"):
+    """Run the script, close the session and return the sandbox's record."""
     with contextlib.suppress(SandboxUnavailableError, TimeoutError):
         await boxes[service].exec(["bash", "-c", script], timeout=120 if ":|:" not in script else 8)
     await boxes[service].session.close(interrupted=False)

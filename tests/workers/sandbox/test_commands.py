@@ -1,4 +1,4 @@
-"""What goes wrong with commands in the field."""
+"""Commands in a real VM cope with timeouts, cancellation, floods of output and odd input."""
 
 import asyncio
 import errno
@@ -67,7 +67,7 @@ async def test_long_output_keeps_its_end_as_on_docker(box):
     assert len(timeout.value.truncated_output) == 100_000
 
 
-async def test_bytes_that_are_not_text(box):
+async def test_bytes_that_are_not_text_go_in_intact_and_come_out_replaced(box):
     data = random.Random(1).randbytes(300_000)
     assert (await box.exec(["cat"], input=data)).stdout == data.decode(errors="replace")
     assert (await box.exec(["sha256sum"], input=data)).stdout.startswith(hashlib.sha256(data).hexdigest())
@@ -75,13 +75,13 @@ async def test_bytes_that_are_not_text(box):
 
 
 @pytest.mark.slow
-async def test_many_commands_with_much_on_stderr(box):
+async def test_many_commands_at_once_each_keep_all_of_a_long_stderr(box):
     await box.write_file("big", "e" * 102_400)
     ran = await asyncio.gather(*(box.exec(["sh", "-c", "cat big >&2"]) for _ in range(100)))
     assert {result.stderr for result in ran} == {"e" * 102_400}
 
 
-async def test_input_that_is_never_read(box):
+async def test_a_command_that_never_reads_its_input_succeeds(box):
     assert (await box.exec(["true"], input=b"x" * 2_000_000)).success
 
 
@@ -155,7 +155,7 @@ async def test_inspects_tools_work_offline():
 
 
 @pytest.mark.slow
-async def test_hundreds_of_restores_of_one_snapshot():
+async def test_hundreds_of_restores_of_one_snapshot_have_fresh_randomness_and_leak_no_descriptors():
     seen = set()
     before = len(os.listdir("/proc/self/fd"))
     for _ in range(300):

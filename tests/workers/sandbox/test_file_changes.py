@@ -1,4 +1,4 @@
-"""A container's file changes, taken from one VM and made in another."""
+"""A container's file changes can be taken from one VM and made in another."""
 
 import gzip
 import os

@@ -29,13 +29,16 @@ async def evaluate(task, **options):
 
 
 def cause(message):
-    """Inspect's message is the exception's repr, in which a quote may be escaped."""
+    """Return the first part of a `CutOff` error's text, or any other message unchanged.
+
+    Inspect's message is the exception's repr, in which a quote may be escaped.
+    """
     found = re.match(r"CutOff\(.(.*?) \(", message)
     return found[1].replace("\\", "") if found else message
 
 
 def endings(log):
-    """For each sample, its first score, or else who could not reach what."""
+    """Return each sample's first score or, for a sample that failed, who could not reach what."""
     assert [each.id for each in log.samples if each.error and each.scores] == []
     return {
         each.id: cause(each.error.message) if each.error else next(iter(each.scores.values())).value
@@ -156,5 +159,5 @@ async def test_a_sample_whose_vm_was_lost_is_an_error_with_no_score():
         (90, False, False),
     ],
 )
-def test_what_counts_as_a_pass(value, commands_succeeded, passes):
+def test_a_score_passes_only_if_all_its_values_do(value, commands_succeeded, passes):
     assert is_pass(Score(value=value), commands_succeeded) == passes

@@ -1,4 +1,4 @@
-"""A folder that only chosen commands can write to."""
+"""Only the commands that are started in a private folder's view can write to that folder."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from tests.support.common import output, sandboxes
 
 pytestmark = pytest.mark.vm
 
-# What a process that was left running can try: the path, and every process's own view of it.
+# A process that was left running tries to write by the folder's path, and through every process's own view of it.
 REWRITE = "while :; do for root in '' /proc/[0-9]*/root; do echo planted > $root/$0/result; done; sleep .1; done"
 
 

@@ -1,4 +1,4 @@
-"""All of Inspect's own checks of a sandbox provider, with none excused."""
+"""The provider passes all of Inspect's own checks of a sandbox provider, with none excused."""
 
 import pytest
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403

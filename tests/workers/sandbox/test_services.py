@@ -1,4 +1,4 @@
-"""Compose files, in a real VM."""
+"""A compose file's services behave in a real VM as they do under Docker."""
 
 import pytest
 from inspect_ai.util import SandboxUnavailableError
@@ -88,7 +88,7 @@ async def test_a_command_is_confined_as_by_docker_exec(boxes, service, user):
     ours = await boxes[service].exec(["sh", "-c", STATE], user=user)
     assert theirs.success and "CapBnd" in theirs.stdout
     assert ours.stdout.splitlines() == theirs.stdout.splitlines()
-    # The container's own. Under crun, `docker exec` passes on that of Docker's shim instead.
+    # A command gets the container's own value. Under crun, `docker exec` passes on that of Docker's shim instead.
     assert await output(boxes[service], "cat /proc/self/oom_score_adj") == ("100" if service == "main" else "0")
     assert ("Seccomp:\t2" in ours.stdout) == (service != "guest")
 

@@ -15,22 +15,24 @@ class _Span:
     activity: Activity
     began: float = field(default_factory=time.monotonic)
     refine: Callable[[], Activity] | None = None
-    """Names the activity anew at each report, for work that moves on without the job being told."""
+    """This names the activity anew at each report, for work that moves on without the job being told."""
 
 
 class JobActivity:
-    """One job's stage, and the calls that it is waiting for within that stage."""
+    """This tracks one job's stage, and the calls that the job is waiting for within that stage."""
 
     def __init__(self, has_agent: bool) -> None:
         self._stage = _Span("set-up" if has_agent else "grading")
         self._calls: list[_Span] = []
 
     def enter_stage(self, stage: Activity) -> None:
+        """Move on to this stage, unless the job is already in it or has reached grading, which is the last."""
         if self._stage.activity not in (stage, "grading"):
             self._stage = _Span(stage)
 
     @contextlib.contextmanager
     def waiting_for(self, activity: Activity, refine: Callable[[], Activity] | None = None) -> Iterator[None]:
+        """Count the job as waiting for this activity until the block ends."""
         call = _Span(activity, refine=refine)
         self._calls.append(call)
         try:
@@ -51,7 +53,7 @@ class JobActivity:
 
 
 class ActivityReporter:
-    """Samples the activities of one worker's jobs, so that a quick command costs the driver nothing."""
+    """A reporter samples the activities of one worker's jobs, so that a quick command costs the driver nothing."""
 
     def __init__(self) -> None:
         self._reported: dict[int, tuple[Activity, float]] = {}
@@ -62,7 +64,8 @@ class ActivityReporter:
         if time.monotonic() < self._due:
             return []
         self._due = time.monotonic() + REPORT_SECONDS
-        before, self._reported = self._reported, {job: tracked.now() for job, tracked in jobs.items()}
+        before = self._reported
+        self._reported = {job: tracked.now() for job, tracked in jobs.items()}
         # An event carries a duration, because the driver's clock may differ from this node's.
         return [
             Event("activity", {"activity": activity, "seconds": time.monotonic() - began}, job)

@@ -10,7 +10,7 @@ from vmsweep.records.events import Activity
 from vmsweep.records.jobs import Job, JobResult
 from vmsweep.records.settings.run_settings import Settings
 from vmsweep.workers.context.activities import JobActivity
-from vmsweep.workers.context.live_events import Narrator
+from vmsweep.workers.context.live_events import LiveEventMaker
 from vmsweep.workers.context.service_trouble import ServiceTrouble
 
 T = TypeVar("T")
@@ -18,6 +18,8 @@ _CURRENT: contextvars.ContextVar["JobContext | None"] = contextvars.ContextVar("
 
 
 class JobContext:
+    """A context holds one running job, the result that is being built for it, and the record of its progress."""
+
     def __init__(self, job: Job, settings: Settings) -> None:
         self.job = job
         self.settings = settings
@@ -26,7 +28,7 @@ class JobContext:
         """The job's code fills this in as it goes. The sandbox adds the files that are too large for a sample."""
         self.activity = JobActivity(has_agent=job.payload.runs_agent)
         self.trouble = ServiceTrouble()
-        self.narrator = Narrator(job.id) if job.payload.runs_agent else None
+        self.event_maker = LiveEventMaker(job.id) if job.payload.runs_agent else None
         """This turns the agent's conversation into live events."""
 
     def enter(self, sample_uuid: str) -> None:

@@ -7,32 +7,34 @@ from inspect_ai.model import ChatMessage, ChatMessageAssistant, ModelUsage
 
 from vmsweep.records.events import Event
 
-MAX_TEXT = 100_000  # characters of one chat turn; the log has all of it
+MAX_TURN_CHARACTERS = 100_000  # A longer chat turn is cut in its live event. The log has all of it.
 
 
 def tokens(usages: dict[str, ModelUsage]) -> tuple[int, int]:
-    """Input and output, over all models."""
+    """Return the numbers of input tokens and of output tokens, each summed over all models."""
     return sum(map(input_tokens, usages.values())), sum(usage.output_tokens for usage in usages.values())
 
 
 def input_tokens(usage: ModelUsage) -> int:
-    """Inspect counts cached input apart."""
+    """Return the number of input tokens, including the cached ones, which Inspect counts separately."""
     return usage.input_tokens + (usage.input_tokens_cache_read or 0) + (usage.input_tokens_cache_write or 0)
 
 
-class Narrator:
-    """One job's events. Each chat turn is told once, though every model call repeats them all."""
+class LiveEventMaker:
+    """This makes one job's live events. Each chat turn gives one event, although every model call repeats them all."""
 
     def __init__(self, job: int) -> None:
         self._job = job
-        self._told: set[str | None] = set()
+        self._seen_ids: set[str | None] = set()
 
     def model_call(self, call: ModelEvent) -> Iterator[Event]:
-        if call.uuid in self._told:
-            return  # Inspect sends an event again each time that it adds to it
-        self._told.add(call.uuid)
+        """Yield events for the call's new input, for the call itself and for its reply."""
+        if call.uuid in self._seen_ids:
+            return  # Inspect sends an event again each time that it adds to the event.
+        self._seen_ids.add(call.uuid)
         yield from self.turns(call.input)
-        usage = (call.output.usage if call.cache != "read" else None) or ModelUsage()
+        # A reply from Inspect's cache uses no tokens.
+        usage = call.output.usage if call.output.usage and call.cache != "read" else ModelUsage()
         fields = {
             "model": call.model,
             "tokens_input": input_tokens(usage),
@@ -47,14 +49,15 @@ class Narrator:
             yield from self.turns(choice.message for choice in call.output.choices[:1])
 
     def turns(self, messages: Iterable[ChatMessage]) -> Iterator[Event]:
+        """Yield an event for each message that has not had one yet."""
         for message in messages:
-            if message.id in self._told:
+            if message.id in self._seen_ids:
                 continue
-            self._told.add(message.id)
+            self._seen_ids.add(message.id)
             calls = message.tool_calls if isinstance(message, ChatMessageAssistant) else None
             fields = {
                 "role": message.role,
-                "text": message.text[:MAX_TEXT],
+                "text": message.text[:MAX_TURN_CHARACTERS],
                 "tool_calls": [{"name": call.function, "arguments": call.arguments} for call in calls or []],
             }
             yield Event("message", fields, self._job)

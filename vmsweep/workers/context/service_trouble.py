@@ -11,23 +11,26 @@ _WRAPPED_FAILURE = re.compile(r"ModelGenerateError|Request:(\n|\\n)\W|RetryError
 
 @dataclass
 class ServiceTrouble:
-    """What the models' services have cost one job."""
+    """This records the waits and failures that the models' services have caused one job."""
 
     waits: list[tuple[float, float]] = field(default_factory=list)
-    """When each call began and ended waiting for its permit and making attempts that failed, by the wall clock."""
+    """Each pair is the wall-clock start and end of the time that a call lost to its permit and to failed attempts."""
     outage: str | None = None
-    """The passing failure that the job's latest call ended with, if that call never succeeded."""
+    """This describes the transient failure that the job's latest call ended with, if that call never succeeded."""
     agents_outage: str | None = None
-    """What `outage` was when the agent finished. A scorer's call that succeeds does not undo that."""
+    """This keeps the value that `outage` had when the agent finished, which a scorer's successful call cannot clear."""
     too_large: str | None = None
+    """This describes a request that was larger than the account's limits allow, if the job made one."""
     failure: tuple[str, str] | None = None
-    """The start of the latest error from a service as its library words it, and the line to show in its place."""
+    """This holds the start of the latest error as the service's library words it, and the line to show in its place."""
     overflow: full_context.Overflow = field(default_factory=full_context.Overflow)
 
     def in_the_services_words(self, cause: str) -> str:
         """Return the service's own answer if this cause of an error is the latest failed call, or else the cause."""
-        if self.failure and (self.failure[0] in cause or _WRAPPED_FAILURE.search(cause)):
-            return self.failure[1]
+        if self.failure:
+            error_start, line_to_show = self.failure
+            if error_start in cause or _WRAPPED_FAILURE.search(cause):
+                return line_to_show
         return cause
 
     def seconds_lost(self, start: float, end: float) -> float:
@@ -36,5 +39,6 @@ class ServiceTrouble:
         for began, ended in sorted(self.waits):
             began, ended = max(began, start), min(ended, end)
             if ended > began:
-                lost, start = lost + ended - began, ended
+                lost += ended - began
+                start = ended  # Time in which several calls were waiting counts once.
         return lost

@@ -1,4 +1,4 @@
-"""Decide whose failure a finished sample shows, if any. Pure."""
+"""Decide whose failure a finished sample shows, if any. These functions have no side effects."""
 
 from inspect_ai.event import ModelEvent
 from inspect_ai.log import EvalSample
@@ -17,9 +17,9 @@ def never_began(sample: EvalSample | str) -> bool:
 def attempt_status(
     sample: EvalSample, record: SandboxRecord | None, has_steps: bool
 ) -> tuple[AttemptStatus, str | None]:
-    """The attempt's status, and the cause of its failure or of its broken sandbox.
+    """Return the attempt's status, and the cause of its failure or of its broken sandbox.
 
-    `has_steps`: the task's solver is a chain, whose first links may be set-up.
+    `has_steps` says that the task's solver is a chain, whose first links may be set-up.
     """
     calls = [event for event in sample.events if isinstance(event, ModelEvent)]
     if record and record.lost:
@@ -36,7 +36,7 @@ def attempt_status(
 
     service_failed = bool(calls) and (calls[-1].error is not None or bool(calls[-1].pending))
     if record and record.damage and record.last_request_failed and not service_failed:
-        # A scorer that cannot write to a full disk, say. Rolling again would hide what the agent did.
+        # For example, a scorer could not write to a disk that the agent filled. A retry would hide what the agent did.
         return "done", ", and ".join(record.damage)
     # With no sandbox there is no first command, so the model's first reply marks the trajectory's start.
     begun = record.agent_started if record else any(call.error is None and not call.pending for call in calls)

@@ -14,16 +14,18 @@ class BoardClient:
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[BoardReply]] = {}
 
-    async def call(self, job: int, wish: Reading | Posting) -> BoardReply:
+    async def call(self, job: int, request: Reading | Posting) -> BoardReply:
+        """Send a job's request to read or post, and wait for the driver's reply."""
         number = next(self._numbers)
         reply = self._waiting[number] = asyncio.Future()
         try:
             with inspect_private.sample_wait():
-                await self._outbox.put(BoardCall(number, job, wish))
+                await self._outbox.put(BoardCall(number, job, request))
                 return await reply
         finally:
             del self._waiting[number]
 
     def answer(self, number: int, reply: BoardReply) -> None:
+        """Deliver the driver's reply to the call that has this number, if that call is still waiting."""
         if (waiter := self._waiting.get(number)) and not waiter.done():
             waiter.set_result(reply)

@@ -42,6 +42,8 @@ RECENT_EVENTS = 100  # A call that has just ended is looked for among this many 
 
 
 class EvalLoop(TaskSource):
+    """This is the worker's one eval. It is also the source from which Inspect takes that eval's tasks."""
+
     running: ClassVar["EvalLoop | None"] = None
     """Inspect's hooks belong to the whole process, so they find the loop here."""
 
@@ -52,7 +54,7 @@ class EvalLoop(TaskSource):
         self._settings = settings
         self._activities = ActivityReporter()
         # While no task runs, Inspect starts none that is added. So this empty task runs throughout.
-        self._keeper = OpenSampleSource()
+        self._keep_alive = OpenSampleSource()
         self._tasks_by_cell: dict[str, Task] = {}
         self._open_feeds: dict[tuple[str, str], Feed] = {}  # The key is a cell and a kind of job.
         self._feeds_by_task_id: dict[str, Feed] = {}
@@ -86,7 +88,7 @@ class EvalLoop(TaskSource):
 
     async def submit(self, pickled: PickledJob) -> None:
         """Add a job to the eval. Its result appears in the outbox, even if it cannot be started."""
-        await self._keeper.opened.wait()
+        await self._keep_alive.opened.wait()
         try:
             handler = HANDLERS[pickled.kind]
             # The task is loaded first, because the sample may hold objects of modules in the task's own folder.
@@ -99,13 +101,15 @@ class EvalLoop(TaskSource):
         except Exception as error:
             cause = secrets.redact(f"the worker could not start it: {loading.describe(error)}")
             result = JobResult(pickled.id, "retry", cause)
-            self.permits.failure_of(result, ServiceTrouble(), [])  # This stops the cell if the cause is a missing key.
+            # This stops the cell if the cause is a missing key.
+            self.permits.check_service(result, ServiceTrouble(), events=[])
             await self.outbox.put(result)
 
     def activity_changes(self) -> list[Event]:
         return self._activities.changes({each.job.id: each.activity for each in self._started_by_uuid.values()})
 
     def _feed_for(self, job: Job, sample: Sample) -> Feed:
+        """Return a feed that accepts the sample, and start a new one if the cell's current feed does not."""
         key = job.cell, job.payload.kind
         feed = self._open_feeds.get(key)
         if feed and feed.accepts(sample, job.epoch):
@@ -114,7 +118,7 @@ class EvalLoop(TaskSource):
             feed.close()
         feed = Feed(self._finished)
         task = HANDLERS[job.payload.kind].task(self._tasks_by_cell[job.cell], feed)
-        (handle,) = self._keeper.context.run(enqueue_task, task)
+        (handle,) = self._keep_alive.context.run(enqueue_task, task)
         self._open_feeds[key] = self._feeds_by_task_id[handle.task_id] = feed
         return feed
 
@@ -131,37 +135,35 @@ class EvalLoop(TaskSource):
                 result.cause = sample
         else:
             result.pull_limit = None
-            self._narrate_rest(context, sample)
+            self._report_remaining_events(context, sample)
             try:
                 HANDLERS[job.payload.kind].finish(context, self._tasks_by_cell[job.cell], sample)
             except Exception as error:
-                result.status, result.cause = (
-                    "error",
-                    f"its sample cannot be written to a log: {loading.describe(error)}",
-                )
-        if failure := self.permits.failure_of(result, context.trouble, events):
+                result.status = "error"
+                result.cause = f"its sample cannot be written to a log: {loading.describe(error)}"
+        if failure := self.permits.check_service(result, context.trouble, events):
             result.status, result.cause = "error", failure
         if result.cause:
             result.cause = secrets.redact(result.cause)
         await self.outbox.put(result)
 
-    def _narrate_rest(self, context: JobContext, sample: EvalSample) -> None:
+    def _report_remaining_events(self, context: JobContext, sample: EvalSample) -> None:
         """Send the calls and chat turns that Inspect's hooks, which lag behind, have not delivered yet."""
-        if context.narrator:
+        if context.event_maker:
             for event in sample.events:
                 if isinstance(event, ModelEvent) and not event.pending:
-                    self._tell(context.narrator.model_call(event))
-            self._tell(context.narrator.turns(sample.messages))
+                    self._push_events(context.event_maker.model_call(event))
+            self._push_events(context.event_maker.turns(sample.messages))
 
     def _report_calls(self) -> None:
-        """Tell the driver now of the current sample's finished calls. The narrator leaves out those already told."""
+        """Report the current sample's finished calls to the driver at once, except those already reported."""
         context = job_context.current()
-        if context and context.narrator:
+        if context and context.event_maker:
             for event in transcript().history.recent_events(RECENT_EVENTS):
                 if isinstance(event, ModelEvent) and not event.pending:
-                    self._tell(context.narrator.model_call(event))
+                    self._push_events(context.event_maker.model_call(event))
 
-    def _tell(self, events: Iterable[Event]) -> None:
+    def _push_events(self, events: Iterable[Event]) -> None:
         """Queue the events even if the outbox is full. The episode's next model call waits for room instead."""
         for event in events:
             self.outbox.push(event)
@@ -169,7 +171,7 @@ class EvalLoop(TaskSource):
     # Inspect calls the methods below, as those of a task source or through the hooks at the end of this file.
 
     def initial_tasks(self) -> list[Task]:
-        return [Task(dataset=self._keeper, name="keeper")]
+        return [Task(dataset=self._keep_alive, name="keeper")]
 
     async def task_complete(self, log: EvalLog) -> None:
         self._task_ids_by_eval_id.pop(log.eval.eval_id, None)
@@ -190,8 +192,8 @@ class EvalLoop(TaskSource):
 
     def sample_event(self, data: SampleEvent) -> None:
         context = self._started_by_uuid.get(data.sample_id)
-        if context and context.narrator and isinstance(data.event, ModelEvent):
-            self._tell(context.narrator.model_call(data.event))
+        if context and context.event_maker and isinstance(data.event, ModelEvent):
+            self._push_events(context.event_maker.model_call(data.event))
 
     async def sample_scoring(self, data: SampleScoring) -> None:
         """Take the episode's final files, now that the agent has finished and no scorer has touched the sandbox."""
@@ -206,6 +208,7 @@ class EvalLoop(TaskSource):
 
 
 def _sandbox_of(job: Job) -> SandboxEnvironmentSpec | None:
+    """Return the sandbox that the job's sample is to ask Inspect for, if the job needs one."""
     if job.stack is None:
         return None
     config = PinnedStack(vmsweep_stack=job.stack.key, network=job.spec.network, pass_env=job.spec.pass_env)
@@ -214,6 +217,8 @@ def _sandbox_of(job: Job) -> SandboxEnvironmentSpec | None:
 
 @hooks(name="live_events", description="Streams a sweep's chat turns and model calls to its driver.")
 class _LiveEvents(Hooks):
+    """These hooks pass Inspect's notifications on to the running eval loop."""
+
     def enabled(self) -> bool:
         return EvalLoop.running is not None
 
@@ -236,4 +241,4 @@ class _LiveEvents(Hooks):
     async def on_before_model_generate(self, data: BeforeModelGenerate) -> None:
         if EvalLoop.running:
             with inspect_private.sample_wait():
-                await EvalLoop.running.outbox.room()
+                await EvalLoop.running.outbox.wait_for_room()

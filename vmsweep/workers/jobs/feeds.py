@@ -1,4 +1,4 @@
-"""A feed is one running Inspect task, to which jobs are added as samples."""
+"""Add jobs to a running Inspect task as samples. Such a task, which stays open for more samples, is a feed."""
 
 import asyncio
 import contextvars
@@ -15,10 +15,11 @@ from vmsweep.workers.context.job_context import JobContext
 MAX_SAMPLES = 500
 
 SampleKey = tuple[str, int]
+"""A sample's id and its epoch identify the sample within a feed."""
 
 
 class OpenSampleSource(SampleSource):
-    """An empty data set that keeps its task running, and lends that task's context to callers outside it."""
+    """This empty data set keeps its task running, and lends that task's context to callers outside it."""
 
     def __init__(self) -> None:
         self.opened = asyncio.Event()
@@ -39,7 +40,7 @@ class OpenSampleSource(SampleSource):
         return self._context
 
     def nudge(self) -> None:
-        """Inspect only looks at added samples once `next_samples` has returned."""
+        """Make `next_samples` return, because Inspect looks at added samples only after that."""
         self._nudged.set()
 
     def close(self) -> None:
@@ -49,21 +50,29 @@ class OpenSampleSource(SampleSource):
 
 
 class Feed(OpenSampleSource):
+    """A feed is the data set of one running task. It calls `finished` when a job's sample ends or is lost."""
+
     def __init__(self, finished: Callable[[JobContext, EvalSample | str], Awaitable[None]]) -> None:
         super().__init__()
         self.jobs: dict[SampleKey, JobContext] = {}
         self._finished = finished
-        self._taken: set[SampleKey] = set()
+        self._used_keys: set[SampleKey] = set()
         self._waiting: list[tuple[Sample, int]] = []
 
     def accepts(self, sample: Sample, epoch: int) -> bool:
-        """Adding one id and epoch twice fails the whole task, so a retry needs a new feed."""
-        return not self._closed and len(self._taken) < MAX_SAMPLES and (str(sample.id), epoch) not in self._taken
+        """Tell whether the sample may be added.
+
+        Adding one id and epoch twice fails the whole task, so a retry needs a new feed.
+        """
+        return (
+            not self._closed and len(self._used_keys) < MAX_SAMPLES and (str(sample.id), epoch) not in self._used_keys
+        )
 
     def add(self, context: JobContext, sample: Sample) -> None:
+        """Give the job's sample to the task, or hold it until the task has started."""
         job = context.job
         key = (str(sample.id), job.epoch)
-        self._taken.add(key)
+        self._used_keys.add(key)
         self.jobs[key] = context
         if self.opened.is_set():
             self.context.run(enqueue_sample, sample, epoch=job.epoch)
@@ -86,7 +95,8 @@ class Feed(OpenSampleSource):
         await self._finished(self.jobs.pop((str(sample.id), epoch)), "Inspect abandoned the sample")
 
     async def fail(self, cause: str) -> None:
-        """The task has ended, so its unfinished jobs never will."""
+        """Report every unfinished job as lost for this cause. Call this when the task has ended."""
         self.close()
         while self.jobs:
-            await self._finished(self.jobs.popitem()[1], cause)
+            _, context = self.jobs.popitem()
+            await self._finished(context, cause)

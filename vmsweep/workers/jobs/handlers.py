@@ -46,7 +46,8 @@ class JobHandler:
 
     def finish(self, context: JobContext, loaded: Task, sample: EvalSample) -> None:
         """Complete the job's result from the sample that Inspect has run."""
-        job, result, record = context.job, context.result, sandbox_record(sample)
+        job, result = context.job, context.result
+        record = sandbox_record(sample)
         result.tokens_input, result.tokens_output = live_events.tokens(sample.model_usage)
         has_steps = job.payload.runs_agent and isinstance(loaded.solver, Sequence) and len(loaded.solver) > 1
         result.status, result.cause = blame.attempt_status(sample, record, has_steps)
@@ -59,7 +60,7 @@ class JobHandler:
 
 
 class GraderHandler(JobHandler):
-    """Runs the solver of the task's grader, with no model, for a grade job or a row's check."""
+    """This handler runs the solver of the task's grader, with no model, for a grade job or a row's check."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -74,7 +75,7 @@ class GraderHandler(JobHandler):
 
 
 class ScoreHandler(JobHandler):
-    """Runs an added scorer on a stored episode."""
+    """This handler runs an added scorer on a stored episode."""
 
     def load(self, spec: CellSpec) -> Task:
         return loading.scoring_task(spec, score_job.solver_for(loading.make_scorer(spec)))
@@ -95,9 +96,12 @@ HANDLERS: dict[str, JobHandler] = {
 
 
 def _surviving_a_broken_sandbox(scorer: Scorer) -> Scorer:
-    """Inspect stops at the first scorer that raises. Let the later ones run, since they may not need the sandbox."""
+    """Wrap a scorer so that it gives no score, and does not raise, if the agent has broken the sandbox.
 
-    @functools.wraps(scorer)  # this also copies what Inspect's registry knows of the scorer
+    Inspect stops at the first scorer that raises, and the later ones may not need the sandbox.
+    """
+
+    @functools.wraps(scorer)  # This also copies what Inspect's registry knows of the scorer.
     async def score(state: TaskState, target: Target) -> Score | None:
         try:
             return await scorer(state, target)
@@ -112,6 +116,8 @@ def _surviving_a_broken_sandbox(scorer: Scorer) -> Scorer:
 
 @solver
 def task_setup(steps: Solver) -> Solver:
+    """Run these steps as the task's set-up, so that their requests are not taken for the agent's."""
+
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         with setting_up():
             return await steps(state, generate)

@@ -29,9 +29,12 @@ from vmsweep.workers.outbox import Outbox
 _PERMIT: contextvars.ContextVar["Permit | None"] = contextvars.ContextVar("permit", default=None)
 # Inspect's error for a model that the task's own code asks for, when the environment has no key for it.
 _NO_KEY = re.compile(r"ERROR: Unable to initialise (.+) client\s+No (.+) defined in the environment")
-QUOTED = 80  # characters by which an error is recognised in the cause of an episode's failure
-RETRY_SECONDS = 5  # after a request to slow down that does not say for how long
-MOST_LOST_SHARE = 0.1  # of a time limit; an episode that loses more, and then runs out of time, is not scored
+# An error is recognised in the cause of an episode's failure by this many of its first characters.
+ERROR_PREFIX_LENGTH = 80
+# A call waits this long after a request to slow down that does not say for how long.
+RETRY_SECONDS = 5
+# An episode that loses more than this share of its time limit, and then runs out of time, is not scored.
+MAX_LOST_SHARE = 0.1
 
 Generate = Callable[..., Awaitable[Any]]
 
@@ -45,13 +48,15 @@ class RequestTooLarge(Exception):
 
 
 class ModelPermits:
+    """This holds one worker's permits, and watches every attempt that the worker makes to call a model."""
+
     def __init__(self, outbox: Outbox, settings: Settings, report_calls: Callable[[], None]) -> None:
-        """`report_calls` sends the driver the usage of the current sample's finished calls."""
+        """Take `report_calls`, a function that sends the driver the usage of the current sample's finished calls."""
         self.outbox = outbox
         self.report_calls = report_calls
         self.numbers = itertools.count()
         self.permits: dict[int, Permit] = {}
-        self._closed: dict[str, str] = {}
+        self._closed_models: dict[str, str] = {}
         # A budget or a limit on connections holds for scripted models too, so then even they must ask.
         limits = (settings.max_connections, settings.token_budget, settings.cost_budget)
         self._always_asks = any(limit is not None for limit in limits)
@@ -60,22 +65,23 @@ class ModelPermits:
         """Return the context in which to make one call, or None if the call needs no permit."""
         if str(model).startswith(service_errors.NO_SERVICE) and not self._always_asks and not config.max_connections:
             return None
-        if "generate" not in vars(model.api):
+        if "generate" not in vars(model.api):  # Wrap each API object's method only once.
             vars(model.api)["generate"] = functools.partial(self._attempt, model, model.api.generate)
         return Permit(self, str(model), config)
 
     def answer(self, number: int, refusal: str | None) -> None:
+        """Deliver the driver's answer to the request that has this number. With no refusal, the permit is granted."""
         if (permit := self.permits.get(number)) and not permit.answer.done():
             permit.answer.set_result(refusal)
 
-    def close(self, model: str, reason: str, everything: bool) -> None:
-        """End the calls that wait to try this model again. With `everything`, also end those that await an answer."""
-        self._closed[model] = reason
+    def close(self, model: str, reason: str, include_in_flight: bool) -> None:
+        """End the calls that wait to retry this model. With `include_in_flight`, also end those awaiting an answer."""
+        self._closed_models[model] = reason
         for permit in self.permits.values():
-            if permit.model == model and (everything or permit.has_failed):
+            if permit.model == model and (include_in_flight or permit.has_failed):
                 permit.interrupt(reason)
 
-    def failure_of(self, result: JobResult, trouble: ServiceTrouble, events: Sequence[Event]) -> str | None:
+    def check_service(self, result: JobResult, trouble: ServiceTrouble, events: Sequence[Event]) -> str | None:
         """Say why a finished job's score would measure a model's service instead of the model, if it would.
 
         If a failed call ended the job, this also makes the service's own answer the result's cause. If a missing key
@@ -89,14 +95,15 @@ class ModelPermits:
             result.cause = full_context.with_reason(trouble.in_the_services_words(result.cause), events)
         if trouble.too_large or result.status != "done":
             return trouble.too_large
-        if outage := trouble.agents_outage or trouble.outage:  # the task caught the error, or a limit ended the wait
+        # A job can be done despite an outage if the task caught the error, or if a limit ended the wait.
+        if outage := trouble.agents_outage or trouble.outage:
             return f"it ended while {outage}"
         for event in events:
             if isinstance(event, SampleLimitEvent) and event.type == "time" and event.limit:
                 end = event.timestamp.timestamp()
-                if (lost := trouble.seconds_lost(end - event.limit, end)) > MOST_LOST_SHARE * event.limit:
+                if (lost := trouble.seconds_lost(end - event.limit, end)) > MAX_LOST_SHARE * event.limit:
                     return f"it ran out of time after losing {lost:.0f} s in waiting for its model's service"
-        return full_context.spoilt_score(events)
+        return full_context.invalid_score_cause(events)
 
     async def _attempt(self, model: Model, generate: Generate, *arguments: Any, **options: Any) -> Any:
         """Make one of Inspect's attempts at a call, and act on the errors that Inspect would handle wrongly."""
@@ -111,54 +118,60 @@ class ModelPermits:
                 result = await generate(*arguments, **options)
             except Exception as error:
                 if (result := full_context.as_output(model, error)) is None:
-                    if await self._handle(model, generate, error):
+                    if await self._handle_error(model, generate, error):
                         continue
                     raise
             # A provider may return its error, together with the request that caused it.
             output = result[0] if isinstance(result, tuple) else result
             if isinstance(output, Exception):
                 if (refusal := full_context.as_output(model, output)) is None:
-                    if await self._handle(model, generate, output):
+                    if await self._handle_error(model, generate, output):
                         continue
                     return result
                 output, result = refusal, (refusal, result[1])
             if permit:
-                permit.succeeded = True  # a full context is an answer from a service that works
+                permit.succeeded = True  # Even a full context is an answer from a service that works.
             self._note_answer(model, options["input"] if "input" in options else arguments[0], output)
             return result
 
     def _note_answer(self, model: Model, conversation: list[ChatMessage], output: ModelOutput) -> None:
-        full_context.empty_refusal(output)
+        """Clear the text of a reply that reports a full context, and stop an agent that ignores such replies."""
+        full_context.clear_refusal_text(output)
         _current_trouble().overflow.note(model, conversation, output)
 
-    async def _handle(self, model: Model, generate: Generate, error: Exception) -> bool:
-        """Return True if the attempt is to be made again now, and False if Inspect is to handle the error."""
-        found = service_errors.classify(error)
-        reason = found.refusal(str(model), model.api.api_key_vars)
+    async def _handle_error(self, model: Model, generate: Generate, error: Exception) -> bool:
+        """Record a failed attempt, and raise if the call can never succeed.
+
+        Return True if the attempt is to be made again now, and False if Inspect is to handle the error.
+        """
+        service_error = service_errors.classify(error)
+        reason = service_error.refusal(str(model), model.api.api_key_vars)
         # These answers may be about one prompt, and may quote its words. That must not stop every run of the sweep.
-        may_be_about_prompt = found.status in (400, 403, 404) and found.meaning != "no_tools"
-        if reason and may_be_about_prompt and await _answers(generate):
+        may_be_about_prompt = service_error.status in (400, 403, 404) and service_error.meaning != "no_tools"
+        if reason and may_be_about_prompt and await _answers_trivial_prompt(generate):
             reason = None
-        if reason := reason or self._closed.get(str(model)):
+        reason = reason or self._closed_models.get(str(model))
+        if reason:
             raise self._refuse(model, reason) from None
         if permit := _PERMIT.get():
-            permit.fail(found)
-        line = f"the call to {model} failed: {found.summary}"
-        _current_trouble().failure = str(error)[:QUOTED] or repr(error), line
+            permit.fail(service_error)
+        line = f"the call to {model} failed: {service_error.summary}"
+        _current_trouble().failure = str(error)[:ERROR_PREFIX_LENGTH] or repr(error), line
         is_retried = bool(model.api.should_retry(error))
-        if is_retried or found.meaning == "slow_down":
-            _current_trouble().outage = f"the service of {model} was failing ({found.summary})"
-        if found.meaning == "too_large":
-            cause = f"one request is larger than the account's limits allow ({found.summary})"
+        if is_retried or service_error.meaning == "slow_down":
+            _current_trouble().outage = f"the service of {model} was failing ({service_error.summary})"
+        if service_error.meaning == "too_large":
+            cause = f"one request is larger than the account's limits allow ({service_error.summary})"
             _current_trouble().too_large = cause
             raise RequestTooLarge(cause) from None
-        if found.meaning == "slow_down" and not is_retried:
+        if service_error.meaning == "slow_down" and not is_retried:
             with inspect_private.sample_wait():
-                await asyncio.sleep(found.retry_seconds or RETRY_SECONDS)
+                await asyncio.sleep(service_error.retry_seconds or RETRY_SECONDS)
             return True
         return False
 
     def _refuse(self, model: Model, reason: str) -> ModelRefused:
+        """Tell the driver that the model is unavailable, and return the exception for the caller to raise."""
         self.outbox.push(ModelUnavailable(job_context.current_id(), str(model), reason))
         return ModelRefused(reason)
 
@@ -169,7 +182,8 @@ def _current_trouble() -> ServiceTrouble:
     return context.trouble if context else ServiceTrouble()
 
 
-async def _answers(generate: Generate) -> bool:
+async def _answers_trivial_prompt(generate: Generate) -> bool:
+    """Tell whether the service answers a harmless prompt, which shows that the key and the model's name work."""
     try:
         result = await generate([ChatMessageUser(content="Say OK.")], [], "none", GenerateConfig(max_tokens=16))
     except Exception:
@@ -178,28 +192,34 @@ async def _answers(generate: Generate) -> bool:
 
 
 class Permit:
-    """The driver's permit for one call. It is held through the call's retries, as Inspect's own connections are."""
+    """A permit from the driver covers one call. It is held through the call's retries, as Inspect's connections are."""
 
-    def __init__(self, connections: ModelPermits, model: str, config: GenerateConfig) -> None:
+    def __init__(self, owner: ModelPermits, model: str, config: GenerateConfig) -> None:
         self.model = model
-        self.succeeded = self.has_failed = False
+        self.succeeded = False
+        self.has_failed = False
+        """This is true once any attempt has failed, even if a later one succeeds."""
         self.answer: asyncio.Future[str | None] = asyncio.Future()
-        self._connections, self._config, self._job = connections, config, job_context.current_id()
-        self._trouble = _current_trouble()
+        """The driver answers with its reason to refuse the permit, or with None to grant it."""
         self.attempt_began: float | None = None
-        """When the attempt began that is under way or has succeeded."""
-        self._number, self._asked = -1, 0.0
+        """This is the start time of the attempt that is under way or has succeeded."""
+        self._owner = owner
+        self._config = config
+        self._job = job_context.current_id()
+        self._trouble = _current_trouble()
+        self._number = -1  # The permit gets its number when it is requested.
+        self._requested_at = 0.0
         self._scope: anyio.CancelScope | None = None
         self._interruption: str | None = None
 
     async def __aenter__(self) -> None:
-        connections, config = self._connections, self._config
-        self._number, self.answer = next(connections.numbers), asyncio.Future()
-        connections.permits[self._number] = self
-        connections.outbox.push(
-            PermitRequest(self._number, self._job, self.model, config.max_connections, bool(config.batch))
+        self._number = next(self._owner.numbers)
+        self.answer = asyncio.Future()
+        self._owner.permits[self._number] = self
+        self._owner.outbox.push(
+            PermitRequest(self._number, self._job, self.model, self._config.max_connections, bool(self._config.batch))
         )
-        self._asked = time.time()
+        self._requested_at = time.time()
         try:
             if refusal := await self.answer:
                 raise ModelRefused(refusal)
@@ -214,29 +234,33 @@ class Permit:
         if self.succeeded:
             trouble = self._trouble
             trouble.outage = None
-            if self.has_failed:  # the failure has passed, so it explains no later error
+            if self.has_failed:  # The failure has passed, so it explains no later error.
                 trouble.failure = None
             # Inspect's own events arrive late. The driver must know what this call cost before it permits the next.
-            self._connections.report_calls()
+            self._owner.report_calls()
         # A call that made no attempt was answered from Inspect's cache. It must not count as one with no answer.
-        self._release(self.succeeded or (self.attempt_began is None and not self.has_failed))
+        was_cached = self.attempt_began is None and not self.has_failed
+        self._release(succeeded=self.succeeded or was_cached)
         if self._scope:
             self._scope.__exit__(None, None, None)
             self._scope = None
         if self._interruption and not self.succeeded:
-            self._connections.outbox.push(ModelUnavailable(self._job, self.model, self._interruption))
+            self._owner.outbox.push(ModelUnavailable(self._job, self.model, self._interruption))
             raise ModelRefused(self._interruption)
 
     def fail(self, error: service_errors.ServiceError) -> None:
-        self.has_failed, self.attempt_began = True, None
-        self._connections.outbox.push(CallFailed(self._number, error.summary, error.meaning == "slow_down"))
+        """Tell the driver that one attempt has failed. The permit is kept for the next attempt."""
+        self.has_failed = True
+        self.attempt_began = None
+        self._owner.outbox.push(CallFailed(self._number, error.summary, error.meaning == "slow_down"))
 
     def interrupt(self, reason: str) -> None:
+        """Cancel the call if it is under way, so that it raises `ModelRefused` with this reason."""
         if self._scope and not self.succeeded:
             self._interruption = reason
             self._scope.cancel()
 
     def _release(self, succeeded: bool) -> None:
-        del self._connections.permits[self._number]
-        self._trouble.waits.append((self._asked, self.attempt_began or time.time()))
-        self._connections.outbox.push(PermitRelease(self._number, succeeded))
+        del self._owner.permits[self._number]
+        self._trouble.waits.append((self._requested_at, self.attempt_began or time.time()))
+        self._owner.outbox.push(PermitRelease(self._number, succeeded))

@@ -26,7 +26,8 @@ def solver_for(scorer: Scorer) -> Solver:
         async def solve(state: TaskState, generate: Generate) -> TaskState:
             context = job_context.current()
             assert context and isinstance(context.job.payload, ScorePayload)
-            payload, has_sandbox = context.job.payload, context.job.stack is not None
+            payload = context.job.payload
+            has_sandbox = context.job.stack is not None
             if has_sandbox:
                 session = sandbox().as_type(VmSandbox).session
                 await final_files.restore(session.vm, payload.final_files, session.record.time_factor)
@@ -43,9 +44,11 @@ def solver_for(scorer: Scorer) -> Solver:
 
 async def _score(scorer: Scorer, payload: ScorePayload, has_sandbox: bool, result: JobResult) -> EvalSample:
     """Return a sample that holds only the score, events and usage which are to be added to the episode."""
-    episode, name = inspect_private.unpack(payload.episode), payload.score_name
+    episode = inspect_private.unpack(payload.episode)
+    name = payload.score_name
     # Inspect resolves a sample only if it has attachments, and ours always has its messages in a pool.
-    episode = episode if episode.attachments else resolve_sample_attachments(episode)
+    if not episode.attachments:
+        episode = resolve_sample_attachments(episode)
     state, target, usage = inspect_private.enter_sample(episode, payload.episode_model, get_model())
     if not has_sandbox:
         inspect_private.watch_for_sandbox(lambda: setattr(result, "needs_sandbox", True))
@@ -61,8 +64,9 @@ async def _score(scorer: Scorer, payload: ScorePayload, has_sandbox: bool, resul
     except Exception as error:
         message = loading.describe(error).replace("No model specified", "The scorer asks for a model: give --model")
         _fail(addition, message, traceback.format_exc())
-    addition.events, addition.attachments = list(transcript().events[earlier_events:]), dict(transcript().attachments)
-    if cause := full_context.spoilt_score(addition.events):
+    addition.events = list(transcript().events[earlier_events:])
+    addition.attachments = dict(transcript().attachments)
+    if cause := full_context.invalid_score_cause(addition.events):
         _fail(addition, cause, cause)
     addition.model_usage = usage
     return addition
@@ -91,6 +95,8 @@ def finish(result: JobResult, own_sample: EvalSample) -> None:
     if result.status == "retry":  # The solver never got as far as the scorer.
         result.cause = own_sample.error.message if own_sample.error else "it did not run"
     elif record and (failure := record.lost or record.broke):
-        result.status, result.cause, result.sample = "retry", f"the sandbox failed while it was scored: {failure}", None
+        result.status, result.cause = "retry", f"the sandbox failed while it was scored: {failure}"
+        result.sample = None
     elif record and record.cut_off:
-        result.status, result.cause, result.sample = "error", record.cut_off, None
+        result.status, result.cause = "error", record.cut_off
+        result.sample = None

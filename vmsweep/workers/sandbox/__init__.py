@@ -1,1 +1,10 @@
-"""The Inspect sandbox provider `vm`."""
+"""Provide Inspect's sandbox `vm`, which gives each sample a VM of its own.
+
+Start at `provider.py`, which implements Inspect's interface. Its requests go through `session.py`, which owns the
+sample's VM and records whose fault it is if the VM fails. `shared_state.py` holds the pinned images and snapshots that
+all sessions of a process share. `final_files.py` saves and restores an episode's changed files, and `file_inspector.py`
+examines them from outside the container.
+
+`network_blame.py` decides whether a blocked connection spoilt a score. It reads the requests that `request_journal.py`
+has kept, and may repeat them in a fresh VM with `replay.py`.
+"""

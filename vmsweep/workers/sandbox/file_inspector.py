@@ -14,30 +14,35 @@ from vmsweep.workers.vm.replies import GuestReply
 MAX_LIST_BYTES = 16 << 20
 
 T = TypeVar("T")
-_FILES, _NUMBERS, _TEXTS = TypeAdapter(list[ChangedFile]), TypeAdapter(list[int]), TypeAdapter(list[str])
+_FILES = TypeAdapter(list[ChangedFile])
+_NUMBERS = TypeAdapter(list[int])
+_TEXTS = TypeAdapter(list[str])
 
 
 class VmInspector:
-    """The methods are those of `Inspector`. Where an answer is malformed, each assumes the worst."""
+    """This implements `FileInspector`, which documents the methods. Each assumes the worst of a malformed answer."""
 
     def __init__(self, ask: Callable[..., Awaitable[tuple[GuestReply, bytes]]], seconds: float) -> None:
-        self._request, self._seconds = ask, seconds
+        self._request = ask
+        self._seconds = seconds
         self._watching: Sequence[str] = ()
 
     async def survey(self, system: str, names: str, searches: Mapping[str, str]) -> list[ChangedFile] | None:
         fields = {"system": system, "names": names, "searches": dict(searches)}
         # A guest that misses its deadline would be blamed on the agent, so it gives up well before.
-        files = await self._list("survey", _FILES, limit=MAX_LIST_BYTES, patience=self._seconds / 2, **fields)
-        ours = f"{inspect_private.SANDBOX_TOOLS_DIR}/"
-        return files and [file for file in files if not file.path.startswith(ours)]
+        files = await self._ask_for_list("survey", _FILES, limit=MAX_LIST_BYTES, patience=self._seconds / 2, **fields)
+        if files is None:
+            return None
+        inspects_tools = f"{inspect_private.SANDBOX_TOOLS_DIR}/"
+        return [file for file in files if not file.path.startswith(inspects_tools)]
 
     async def watch(self, paths: Sequence[str]) -> None:
         self._watching = paths
         if paths:
-            await self._ask("watch", 0, paths=list(paths))
+            await self._ask("watch", max_payload=0, paths=list(paths))
 
     async def watched(self) -> set[str]:
-        numbers = await self._list("watched", _NUMBERS) if self._watching else []
+        numbers = await self._ask_for_list("watched", _NUMBERS) if self._watching else []
         read = set(range(len(self._watching)) if numbers is None else numbers)
         return {path for number, path in enumerate(self._watching) if number in read}
 
@@ -45,16 +50,18 @@ class VmInspector:
         return await self._ask("copy", MAX_CHANGES_BYTES, paths=list(paths), limit=MAX_CHANGES_BYTES)
 
     async def digests(self, paths: Sequence[str]) -> list[str]:
-        found = await self._list("digests", _TEXTS, paths=list(paths))
+        found = await self._ask_for_list("digests", _TEXTS, paths=list(paths))
         return found if found and len(found) == len(paths) else [""] * len(paths)
 
-    async def _list(self, op: str, shape: TypeAdapter[list[T]], **fields: Any) -> list[T] | None:
+    async def _ask_for_list(self, op: str, shape: TypeAdapter[list[T]], **fields: Any) -> list[T] | None:
+        """Return the list in the guest's answer, or None if the answer is too large or malformed."""
         try:
             return shape.validate_json(await self._ask(op, MAX_LIST_BYTES, **fields) or b"")
         except ValidationError:
             return None
 
     async def _ask(self, op: str, max_payload: int, **fields: Any) -> bytes | None:
+        """Return the payload of the guest's answer, or None if it is too large."""
         try:
             return (await self._request(op, GuestReply, seconds=self._seconds, max_payload=max_payload, **fields))[1]
         except GuestRefused as refusal:

@@ -1,6 +1,7 @@
-"""An episode's final files: every change to its containers since their snapshot, and the same made in a fresh VM.
+"""Save an episode's final files, and restore them in a fresh VM.
 
-They travel as a zip archive with a member for each service that has changes. Only a guest opens a member.
+The final files are every change to the episode's containers since their snapshot. They travel as a zip archive with a
+member for each service that has changes. Only a guest opens a member.
 """
 
 import io
@@ -14,35 +15,41 @@ from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
 from vmsweep.workers.vm.replies import GuestReply
 
-CHANGES_SECONDS = 120  # to list, pack or unpack a container's changes, before the time factor
+CHANGES_SECONDS = 120  # A guest has this long, times the time factor, to list, pack or unpack a container's changes.
 SLOWEST_BYTES_PER_SECOND = 500_000
 _SUFFIX = ".tar.gz"
 
 
 @dataclass
 class Spared:
-    """What a task's set-up has said need not be kept: see `Workspace.spare`."""
+    """These are the paths that a task's set-up has said need not be kept. `Workspace.spare` explains them."""
 
     folders: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
 
 
 async def take(vm: Vm, services: list[str], spared: Spared, time_factor: float) -> tuple[FilesState, bytes | None]:
-    """No bytes if nothing has changed. It never raises: the episode stands, whatever becomes of this."""
-    seconds, left = CHANGES_SECONDS * time_factor, MAX_CHANGES_BYTES
-    with zipfile.ZipFile(result := io.BytesIO(), "w") as archive:
+    """Return whether the final files could be kept, and their archive, which is None if nothing has changed.
+
+    A failure of the VM is not raised, because the episode's result stands whether or not its files are kept.
+    """
+    seconds = CHANGES_SECONDS * time_factor
+    bytes_left = MAX_CHANGES_BYTES
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         for service in services:
             try:
                 _, changes = await vm.ask(
                     "final",
                     GuestReply,
-                    seconds=seconds + left / SLOWEST_BYTES_PER_SECOND,
-                    max_payload=left,
+                    seconds=seconds + bytes_left / SLOWEST_BYTES_PER_SECOND,
+                    max_payload=bytes_left,
                     service=service,
                     exclude=[*spared.files, inspect_private.SANDBOX_TOOLS_DIR],
                     never_deleted=spared.folders,
-                    limit=left,
-                    patience=seconds / 2,  # a guest that misses its deadline would be blamed on the agent
+                    limit=bytes_left,
+                    # A guest that misses its deadline would be blamed on the agent, so it gives up well before.
+                    patience=seconds / 2,
                 )
             except (VmLost, GuestFailed):
                 return "lost", None
@@ -52,12 +59,12 @@ async def take(vm: Vm, services: list[str], spared: Spared, time_factor: float) 
                 return "too_large" if refusal.kind == "too_large" else "lost", None
             if changes:
                 archive.writestr(service + _SUFFIX, changes)
-                left -= len(changes)
-    return "kept", result.getvalue() if left < MAX_CHANGES_BYTES else None
+                bytes_left -= len(changes)
+    return "kept", buffer.getvalue() if bytes_left < MAX_CHANGES_BYTES else None
 
 
 async def restore(vm: Vm, files: bytes | None, time_factor: float) -> None:
-    """Raises `OSError` if the changes cannot be made."""
+    """Make the changes in an archive from `take`. Raise `OSError` if they cannot be made."""
     if files is None:
         return
     try:

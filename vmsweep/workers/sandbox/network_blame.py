@@ -22,29 +22,31 @@ from vmsweep.workers.sandbox.replay import Replay
 from vmsweep.workers.sandbox.request_journal import RequestJournal, SandboxRequest
 
 SETUP = "The task's set-up"
+MAX_ERROR_CHARACTERS = 2000
 _STAND_IN_HOST = "named-by-the-model.invalid"
 
 
-def of_failed_setup(journal: RequestJournal, error: str) -> str | None:
+def explain_failed_setup(journal: RequestJournal, error: str) -> str | None:
     """Explain a set-up that raised `error`, if one of its attempts was cut off."""
     if failed := _cut_off_in(journal.setup + journal.before_model):
-        return f"{explain(SETUP, failed)} It failed with: {shortened(error, 2000)}"
+        return f"{explain(SETUP, failed)} It failed with: {shortened(error, MAX_ERROR_CHARACTERS)}"
     return None
 
 
-async def of_sample(journal: RequestJournal, record: SandboxRecord, replay: Replay) -> str | None:
+async def explain_sample(journal: RequestJournal, record: SandboxRecord, replay: Replay) -> str | None:
     """Say why a finished sample must be an error for lack of the network, or return None if its result stands."""
-    setup, state = journal.setup + journal.before_model, inspect_private.sample_state()
+    setup = journal.setup + journal.before_model
+    state = inspect_private.sample_state()
     everything = [*setup, *(request for requests in journal.scorers.values() for request in requests)]
     if record.lost or record.broke or not _cut_off_in(everything):
         return None
     error = next((event.error for event in reversed(transcript().events) if isinstance(event, ErrorEvent)), None)
     if error and record.damage and record.last_request_failed:
-        return None  # the agent used up its sandbox, and that is what the sample failed on
+        return None  # The agent used up its sandbox, and that is what the sample failed on.
     if not journal.model_was_asked():
         if error and not journal.scorers:
-            return of_failed_setup(journal, error.message)
-        setup = journal.setup  # a solver that never asks the model is itself the agent
+            return explain_failed_setup(journal, error.message)
+        setup = journal.setup  # A solver that never asks the model is itself the agent.
 
     # Many set-ups ignore a command's exit status, and leave the agent without what it needs.
     if failed := _cut_off_in(request for request in setup if request.failed):
@@ -52,21 +54,22 @@ async def of_sample(journal: RequestJournal, record: SandboxRecord, replay: Repl
         if first_score and not is_pass(first_score, commands_succeeded=False):
             return explain(SETUP, failed)
 
-    so_far: list[SandboxRequest] = []
+    scoring_so_far: list[SandboxRequest] = []
     for name, requests in journal.scorers.items():
         assert journal.scored_state
-        so_far += requests
+        scoring_so_far += requests
         score = (journal.scored_state.scores or {}).get(name)
         succeeded = not any(request.failed and cut_off(request.attempts) for request in requests)
-        if not (failed := _cut_off_in(requests)) or (score and is_pass(score, succeeded)):
+        failed = _cut_off_in(requests)
+        if not failed or (score and is_pass(score, commands_succeeded=succeeded)):
             continue
-        if own := await _scorers_own(failed, setup, so_far, journal, replay):
+        if own := await _scorers_own_attempts(failed, setup, scoring_so_far, journal, replay):
             return explain(f"The scorer {name}", own)
     return None
 
 
 def is_pass(score: Score, commands_succeeded: bool) -> bool:
-    """Say whether every value of a score is a pass.
+    """Tell whether every value of a score is a pass.
 
     A number above 1 is on a scale that we do not know, so it passes only if the commands that were cut off succeeded.
     """
@@ -82,10 +85,11 @@ def is_pass(score: Score, commands_succeeded: bool) -> bool:
 
 
 def _cut_off_in(requests: Iterable[SandboxRequest]) -> list[NetworkAttempt]:
+    """Return the network attempts of these requests that were blocked or broken."""
     return cut_off(attempt for request in requests for attempt in request.attempts)
 
 
-async def _scorers_own(
+async def _scorers_own_attempts(
     failed: list[NetworkAttempt],
     setup: list[SandboxRequest],
     scoring: list[SandboxRequest],
@@ -103,7 +107,7 @@ async def _scorers_own(
 
     # A scorer that names the host may go there only once the agent's work exists, so a fresh VM would not show it.
     sent = "\n".join(text for request in scoring for text in _texts(request))
-    if named := [attempt for attempt in failed if _naming(attempt.host).search(sent)]:
+    if named := [attempt for attempt in failed if _host_pattern(attempt.host).search(sent)]:
         return named
 
     repeated = await replay.attempts(setup, scoring)
@@ -114,17 +118,18 @@ async def _scorers_own(
     if own or journal.has_all_setup:
         return own
     # Without its set-up the scorer may have stopped early, so only a host that the model wrote is surely not its own.
-    return [attempt for attempt in failed if not _naming(attempt.host).search(written)]
+    return [attempt for attempt in failed if not _host_pattern(attempt.host).search(written)]
 
 
-def _naming(host: str) -> re.Pattern[str]:
+def _host_pattern(host: str) -> re.Pattern[str]:
+    """Return a pattern that finds the host's name in a text, but not as part of a longer name."""
     return re.compile(rf"(?<![\w.-]){re.escape(host)}(?![\w-]|\.\w)", re.IGNORECASE)
 
 
 def _mask_hosts(line: str, hosts: Iterable[str]) -> str:
     for host in hosts:
         if host in line.lower():
-            line = _naming(host).sub(_STAND_IN_HOST, line)
+            line = _host_pattern(host).sub(_STAND_IN_HOST, line)
     return line
 
 
@@ -146,6 +151,7 @@ def _lines_of_code(written: str, state: TaskState) -> Iterator[str]:
 
 
 def _texts(request: SandboxRequest) -> list[str]:
+    """Return the texts that a request sends: its payload, its command's arguments and its environment's values."""
     options = request.options
     return [request.payload.decode(errors="replace"), *options.get("argv", []), *options.get("env", {}).values()]
 

@@ -1,4 +1,4 @@
-"""The Inspect sandbox provider `vm`."""
+"""Implement Inspect's sandbox interface, and vmsweep's `Workspace` on top of it, by requests to a sample's VM."""
 
 import asyncio
 import contextlib
@@ -39,8 +39,9 @@ from vmsweep.workers.vm.errors import GuestRefused
 from vmsweep.workers.vm.replies import ExecReply, GuestReply, LateWriteReply, ReplyT
 
 MAX_COMMAND_SECONDS = 24 * 3600
-LATE_SECONDS = 0.05  # for a process such as `tee` to finish after the command that started it
-KILL_SECONDS = 15  # for the guest to end a command that has timed out
+LATE_SECONDS = 0.05  # A process such as `tee` has this long to finish after the command that started it.
+KILL_SECONDS = 15  # The guest has this long to end a command that has timed out.
+COMMAND_NOT_RUN = 126  # A shell gives this exit status to a command that it cannot execute.
 
 
 class PinnedStack(BaseModel, frozen=True):
@@ -53,7 +54,7 @@ class PinnedStack(BaseModel, frozen=True):
 
 @sandboxenv(name="vm")
 class VmSandbox(Workspace):
-    """One Compose service in a sample's VM."""
+    """A sandbox is one Compose service in a sample's VM. All the services of a sample share one session."""
 
     def __init__(
         self, session: Session, service: str, given: bytes | None = None, pass_env: Sequence[str] = ()
@@ -103,20 +104,25 @@ class VmSandbox(Workspace):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        here, submission, pass_env = shared_state.current(), None, tuple[str, ...]()
+        shared = shared_state.current()
+        submission: bytes | None = None
+        pass_env: tuple[str, ...] = ()
         if isinstance(config, PinnedStack):
             context = job_context.current()
             if not (context and context.job.stack):
                 raise InputError("This sandbox's config belongs to a job of `vmsweep run`, and works only there.")
-            stack, policy, pass_env = context.job.stack, NetworkPolicy.parse(config.network), config.pass_env
+            stack = context.job.stack
+            policy = NetworkPolicy.parse(config.network)
+            pass_env = config.pass_env
             if isinstance(context.job.payload, GradePayload):
                 submission = context.job.payload.submission
         else:
-            await here.accelerator()
+            # Under a plain `inspect eval`, no driver has read the compose file or pinned its images.
+            await shared.accelerator()
             policy = _policy_from_environment()
-            stack = await here.pin(here.reader().read(config, metadata, None, not policy.closed))
-        session = await Session.open(here, stack, policy)
-        return {service: cls(session, service, submission, pass_env) for service in session.services}
+            stack = await shared.pin(shared.reader().read(config, metadata, None, not policy.closed))
+        session = await Session.open(shared, stack, policy)
+        return {service: cls(session, service, given=submission, pass_env=pass_env) for service in session.services}
 
     @classmethod
     async def sample_cleanup(
@@ -148,11 +154,11 @@ class VmSandbox(Workspace):
             finished, output = await self._ask(
                 "exec",
                 ExecReply,
-                _bytes(input or b""),
+                _as_bytes(input or b""),
                 seconds=seconds + KILL_SECONDS,
                 max_payload=2 * limit,
                 argv=[os.fspath(word) for word in cmd],
-                cwd=cwd and os.fspath(cwd),
+                cwd=None if cwd is None else os.fspath(cwd),
                 env={name: str(value) for name, value in (env or {}).items()},
                 user=user,
                 timeout=seconds,
@@ -161,18 +167,19 @@ class VmSandbox(Workspace):
             )
         except GuestRefused as refusal:
             if refusal.kind == "user":
-                return ExecResult(False, 126, "", f"{refusal}\n")
-            raise _translated(refusal, cmd[0]) from None
+                return ExecResult(False, COMMAND_NOT_RUN, "", f"{refusal}\n")
+            raise _exception_for(refusal, cmd[0]) from None
         except Exception:
             raise
         except BaseException:
-            # Cancelled, by a limit perhaps. The sample goes on to its scorers, and the command must not.
+            # The call was cancelled, perhaps by a limit. The command must not keep running while the scorers do.
             if not self.session.vm.channel.broken:
                 self.session.vm.channel.post(
                     {"op": "kill", "service": self._service, "number": number}, seconds=KILL_SECONDS
                 )
             raise
-        self.session.record.outputs_cut += finished.cut
+        if finished.cut:
+            self.session.record.outputs_cut += 1
         stdout = output[: finished.stdout].decode(errors="replace")
         stderr = output[finished.stdout :].decode(errors="replace")
         if finished.timed_out:
@@ -183,9 +190,9 @@ class VmSandbox(Workspace):
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         try:
-            await self._ask("write", GuestReply, _bytes(contents), path=os.fspath(file), user=_file_user(user))
+            await self._ask("write", GuestReply, _as_bytes(contents), path=os.fspath(file), user=_file_user(user))
         except GuestRefused as refusal:
-            raise _translated(refusal, file) from None
+            raise _exception_for(refusal, file) from None
 
     @overload
     async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
@@ -200,7 +207,7 @@ class VmSandbox(Workspace):
                 "read", GuestReply, max_payload=limit, path=os.fspath(file), user=_file_user(user), limit=limit
             )
         except GuestRefused as refusal:
-            raise _translated(refusal, file) from None
+            raise _exception_for(refusal, file) from None
         return data.decode() if text else data
 
     @property
@@ -230,13 +237,15 @@ class VmSandbox(Workspace):
         try:
             await self._ask("apply", GuestReply, changes, seconds=self._changes_seconds)
         except GuestRefused as refusal:
-            raise _translated(refusal, "the submission") from None
+            raise _exception_for(refusal, "the submission") from None
 
     async def add(self, archive: bytes) -> None:
         try:
             await self._ask("apply", GuestReply, archive, seconds=self._changes_seconds, merge=True)
         except GuestRefused as refusal:
-            raise OSError(str(refusal)) if refusal.kind == "os" else refusal from None
+            if refusal.kind == "os":
+                raise OSError(str(refusal)) from None
+            raise refusal from None
 
     def keep(self, changes: bytes | None) -> None:
         self.session.kept = changes
@@ -255,8 +264,8 @@ class VmSandbox(Workspace):
         try:
             await self._ask("private", GuestReply, view=view, folder=folder)
         except GuestRefused as refusal:
-            raise _translated(refusal, folder) from None
-        return _Private(VmSandbox(self.session, view))
+            raise _exception_for(refusal, folder) from None
+        return _VmPrivateFolder(VmSandbox(self.session, view))
 
     def inspector(self) -> FileInspector:
         return VmInspector(self._ask, self._changes_seconds)
@@ -281,6 +290,7 @@ class VmSandbox(Workspace):
         max_payload: int = 0,
         **fields: Any,
     ) -> tuple[ReplyT, bytes]:
+        """Send the guest a request about this service. Time to transfer the payloads is added to `seconds`."""
         if self.session.first or inspect_private.sandbox_is_set_up(self):
             self.session.note_agent_request()
         seconds += (len(payload) + max_payload) / SLOWEST_BYTES_PER_SECOND
@@ -290,7 +300,9 @@ class VmSandbox(Workspace):
 
 
 @dataclass(frozen=True)
-class _Private:
+class _VmPrivateFolder:
+    """This implements `PrivateFolder`, which documents the methods."""
+
     box: VmSandbox
 
     async def read(self, name: str, limit: int) -> bytes | None:
@@ -303,14 +315,15 @@ class _Private:
 
     async def written_late(self, name: str) -> bool:
         grace = LATE_SECONDS * self.box.session.record.time_factor
-        return (await self.box._ask("private_late", LateWriteReply, name=name, grace=grace))[0].late
+        reply, _ = await self.box._ask("private_late", LateWriteReply, name=name, grace=grace)
+        return reply.late
 
 
 def _policy_from_environment() -> NetworkPolicy:
     return NetworkPolicy.parse(os.environ.get("VMSWEEP_NETWORK") or "none")
 
 
-def _bytes(contents: str | bytes) -> bytes:
+def _as_bytes(contents: str | bytes) -> bytes:
     return contents.encode() if isinstance(contents, str) else contents
 
 
@@ -320,8 +333,8 @@ def _file_user(user: str | None) -> str | None:
     return user
 
 
-def _translated(refusal: GuestRefused, name: str) -> Exception:
-    """The exception that Inspect's tools expect for a refusal."""
+def _exception_for(refusal: GuestRefused, name: str) -> Exception:
+    """Return the exception that Inspect's tools expect for a refusal. `name` is the file or program concerned."""
     if refusal.kind == "user":
         return SandboxUserUnsupportedError(str(refusal))
     if refusal.kind == "too_large":

@@ -23,7 +23,9 @@ SPARE_SECONDS = 30
 
 @dataclass(frozen=True)
 class Replay:
-    host: SharedState
+    """A replay starts a fresh VM from a sample's snapshot, under the sample's network policy."""
+
+    shared: SharedState
     stack: Stack
     policy: NarrowedPolicy
     time_factor: float
@@ -35,26 +37,26 @@ class Replay:
         log: list[NetworkAttempt] = []
         try:
             async with (
-                self.host.snapshot(self.stack) as snapshot,
+                self.shared.snapshot(self.stack) as snapshot,
                 snapshot.clone() as vm,
                 network_filter.filtering(vm, self.policy, log),
             ):
                 for request in setup:
                     await self._repeat(vm, request, log)
-                by_setup = len(log)
+                setup_attempts = len(log)
                 for request in scoring:
                     await self._repeat(vm, request, log)
-                return log[by_setup:]
+                return log[setup_attempts:]
         except (VmLost, GuestFailed, InputError, OSError):
             return None
 
     async def _repeat(self, vm: Vm, request: SandboxRequest, log: list[NetworkAttempt]) -> None:
-        """Raises `TimeoutError` if a command had to be ended before its own timeout."""
+        """Send one request again. Raise `TimeoutError` if a command had to be ended before its own timeout."""
         options = dict(request.options)
         if "timeout" in options:
             patience = TIME_MULTIPLE * request.seconds + SPARE_SECONDS * self.time_factor
             options["timeout"] = min(options["timeout"], patience)
-        with contextlib.suppress(GuestRefused):  # a file that the agent made is missing here, for example
+        with contextlib.suppress(GuestRefused):  # For example, a file that the agent made is missing here.
             reply, _ = await vm.ask(request.op, request.shape, request.payload, service=request.service, **options)
             if isinstance(reply, ExecReply):
                 network_filter.record_attempts(reply.attempts, self.policy, log)

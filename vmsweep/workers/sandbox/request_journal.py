@@ -13,39 +13,45 @@ from vmsweep.inspect_api import inspect_private
 from vmsweep.records.sandbox.network import NetworkAttempt
 from vmsweep.workers.vm.replies import GuestReply
 
-MAX_SETUP_BYTES = 64 << 20  # of files and input that are held in memory, so that the set-up can be repeated
+# Up to this many bytes of the set-up's files and input are held in memory, so that the set-up can be repeated.
+MAX_SETUP_BYTES = 64 << 20
 
 
 @dataclass
 class SandboxRequest:
+    """This holds all that is needed to send a request to a guest again, and what came of it the first time."""
+
     op: str
     shape: type[GuestReply]
     service: str
     payload: bytes
     options: dict[str, Any]
     failed: bool = False
-    """The request was a command that timed out or exited with a status other than 0."""
+    """This is true if the request was a command that timed out or exited with a status other than 0."""
     seconds: float = 0
     attempts: list[NetworkAttempt] = field(default_factory=list)
-    """The network attempts between the end of the previous command and the end of this one."""
+    """These network attempts were made between the end of the previous command and the end of this one."""
 
 
 class RequestJournal:
     def __init__(self, connections: list[NetworkAttempt]) -> None:
         self.setup: list[SandboxRequest] = []
         self.before_model: list[SandboxRequest] = []
-        """A solver's requests before the model was first asked. They are set-up too, if it is ever asked."""
+        """A solver made these requests before the model was first asked. They are set-up too, if it is ever asked."""
         self.scorers: dict[str, list[SandboxRequest]] = defaultdict(list)
-        """Each scorer's requests, by the name of its score."""
+        """This holds each scorer's requests, by the name of its score."""
         self.scored_state: TaskState | None = None
         self.has_all_setup = True
-        """Whether repeating the set-up's requests gives a sandbox like the one that the agent began with."""
-        self._connections, self._attempts_taken = connections, len(connections)
+        """This is true if repeating the set-up's requests gives a sandbox like the one that the agent began with."""
+        self._connections = connections
+        self._attempts_taken = len(connections)
         self._setup_bytes = 0
-        self._transcript, self._events_seen, self._model_was_asked = transcript(), 0, False
+        self._transcript = transcript()
+        self._events_seen = 0
+        self._model_was_asked = False
 
     def begin(self, request: SandboxRequest, agent_started: bool) -> None:
-        """File a request under whoever is making it. The agent's own are not kept."""
+        """File a request under whoever is making it. The agent's requests are not kept."""
         if WATCHED.get() is not None:
             return
         if SETTING_UP.get() or not agent_started:
@@ -64,7 +70,7 @@ class RequestJournal:
             watched += command.attempts
 
     def model_was_asked(self) -> bool:
-        """Say whether a solver has called a model. A scorer's calls do not count."""
+        """Tell whether a solver has called a model. A scorer's calls do not count."""
         if not self._model_was_asked:
             events = self._transcript.history.events_from(self._events_seen)
             self._events_seen += len(events)
@@ -74,7 +80,8 @@ class RequestJournal:
     def _add_setup(self, requests: list[SandboxRequest], request: SandboxRequest) -> None:
         self._setup_bytes += len(request.payload)
         if self._setup_bytes > MAX_SETUP_BYTES:
-            request.payload, self.has_all_setup = b"", False
+            request.payload = b""
+            self.has_all_setup = False
         requests.append(request)
 
 

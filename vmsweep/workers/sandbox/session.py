@@ -1,4 +1,8 @@
-"""One sample's VM, and the record of whose fault it is if that fails."""
+"""Own one sample's VM, and record whose fault it is if the VM fails.
+
+A VM is "lost" if the failure is ours, and the sample then has no score. A sandbox is "broken" if the agent brought the
+failure about, and the sample is still scored.
+"""
 
 import contextlib
 import itertools
@@ -39,14 +43,19 @@ _DAMAGE = {
 
 
 class Session:
+    """A session sends one sample's requests to its VM, and keeps the sandbox's record. Make one with `open`."""
+
     def __init__(
         self,
+        *,
         vm: Vm,
         services: list[str],
         had_shell: bool,
         record: SandboxRecord,
         owned: contextlib.AsyncExitStack,
-        origin: tuple[SharedState, Stack, NetworkPolicy],
+        shared: SharedState,
+        stack: Stack,
+        policy: NetworkPolicy,
         first: "Session | None",
         narrowed: NarrowedPolicy,
         connections: list[NetworkAttempt],
@@ -56,37 +65,47 @@ class Session:
         self.narrowed = narrowed
         self.vm = vm
         self.first = first
-        """The sample's own session, if this is its second VM."""
+        """If this session holds a sample's second VM, `first` is the sample's own session."""
         self.requests = 0
         self.kept: bytes | None = None
+        """The task has asked, through `Workspace.keep`, for these changes to be sent to the driver."""
         self.spared = final_files.Spared()
-        self._final: bytes | None = None
+        self._final_files: bytes | None = None
         self.services = services
         self.record = record
-        self.command_numbers = itertools.count(2)
+        self.command_numbers = itertools.count(2)  # The guest gives the number 1 to a command that has none.
         self._had_shell = had_shell
         self._owned = owned
-        self._origin = origin
+        self._shared = shared
+        self._stack = stack
+        self._policy = policy
         self._closed = False
         self._job = job_context.current()
-        self._store, self._transcript = store(), transcript()
+        self._store = store()
+        self._transcript = transcript()
         self._publish()
 
     @classmethod
     async def open(
         cls,
-        host: SharedState,
+        shared: SharedState,
         stack: Stack,
         policy: NetworkPolicy,
         first: "Session | None" = None,
         recorded: bool = True,
     ) -> Self:
+        """Start a VM from the stack's snapshot, with its network filtered by the policy.
+
+        For a sample's second VM, `first` is the sample's own session. With `recorded`, the second VM's network attempts
+        go into the record of `first`.
+        """
+
         def image_or_vm() -> Activity:
             return "VM" if all(map(pinning.is_cached, stack.images.values())) else "image"
 
         async with contextlib.AsyncExitStack() as owned:
             with job_context.waiting_for("VM", refine=image_or_vm):
-                snapshot = await owned.enter_async_context(host.snapshot(stack))
+                snapshot = await owned.enter_async_context(shared.snapshot(stack))
                 vm = await owned.enter_async_context(snapshot.clone())
             chosen = snapshot.hardware.accelerator
             record = SandboxRecord(
@@ -98,21 +117,33 @@ class Session:
             connections = (first.record if first and recorded else record).connections
             narrowed = NarrowedPolicy(policy, NetworkPolicy.parse(stack.allowed) if stack.allowed else None)
             await owned.enter_async_context(network_filter.filtering(vm, narrowed, connections))
-            origin, services, has_shell = (host, stack, policy), snapshot.services, snapshot.has_shell
-            return cls(vm, services, has_shell, record, owned.pop_all(), origin, first, narrowed, connections)
+            return cls(
+                vm=vm,
+                services=snapshot.services,
+                had_shell=snapshot.has_shell,
+                record=record,
+                owned=owned.pop_all(),
+                shared=shared,
+                stack=stack,
+                policy=policy,
+                first=first,
+                narrowed=narrowed,
+                connections=connections,
+            )
 
     @contextlib.asynccontextmanager
     async def second(self, recorded: bool = True) -> AsyncIterator["Session"]:
-        """Another VM from the same snapshot. Losing it is losing the sample's own."""
+        """Open another VM from the same snapshot. If that VM is lost, the sample's own counts as lost too."""
         try:
-            other = await Session.open(*self._origin, first=self, recorded=recorded)
+            other = await Session.open(self._shared, self._stack, self._policy, first=self, recorded=recorded)
         except VmLost as error:
-            self._lose(str(error))
+            self._record_loss(str(error))
             raise
         async with other._owned:
             yield other
 
     def note_agent_request(self) -> None:
+        """Record that the agent has started, unless the current request is part of the task's set-up."""
         if not self.record.agent_started and not SETTING_UP.get():
             self.record.agent_started = True
             job_context.enter_stage("agent")
@@ -121,63 +152,71 @@ class Session:
     async def ask(
         self, op: str, shape: type[ReplyT], service: str, payload: bytes = b"", **options: Any
     ) -> tuple[ReplyT, bytes]:
-        """A request about one service.
+        """Send the guest a request about one service, and return the reply and its payload.
 
         Inspect turns `SandboxUnavailableError` into a tool message and goes on to score the sample, so only
         what the agent brought about is raised as that. Our own failure is a `VmLost`, which ends the sample.
         """
         self.requests += 1
-        request, began = SandboxRequest(op, shape, service, payload, options), time.monotonic()
+        request = SandboxRequest(op=op, shape=shape, service=service, payload=payload, options=options)
+        began = time.monotonic()
         self.journal.begin(request, self.record.agent_started)
         try:
             self.record.last_request_failed = True
             with job_context.waiting_for("command"):
                 reply, data = await self.vm.ask(op, shape, payload, service=service, **options)
-            request.failed = self.record.last_request_failed = isinstance(reply, ExecReply) and reply.code != 0
+            request.failed = isinstance(reply, ExecReply) and reply.code != 0
+            self.record.last_request_failed = request.failed
             request.seconds = time.monotonic() - began
             if isinstance(reply, ReplyWithAttempts):
                 network_filter.record_attempts(reply.attempts, self.narrowed, self._connections)
                 self.journal.take_attempts(request)
             return reply, data
         except VmLost as error:
-            self._lose(str(error))
+            self._record_loss(str(error))
             raise
         except GuestFailed as error:
-            raise self._broken(str(error)) from None
+            raise self._record_breakage(str(error)) from None
         except GuestRefused as refusal:
             if refusal.kind == "stopped" and service != self.services[0]:
                 raise SandboxUnavailableError(f"The sandbox is not running: {refusal}.") from None
             if refusal.kind == "stopped":
-                raise self._broken("its container stopped") from None
+                raise self._record_breakage("its container stopped") from None
             raise
 
-    def _lose(self, cause: str) -> None:
+    def _record_loss(self, cause: str) -> None:
+        """Record that the VM was lost through our fault, and withdraw the sample's scores. The first cause is kept."""
         self.record.lost = self.record.lost or cause
         self._publish()
         inspect_private.withdraw_scores(self._transcript, f"The sandbox's VM was lost: {self.record.lost}")
         if self.first:
-            self.first._lose(cause)
+            self.first._record_loss(cause)
 
-    def _broken(self, cause: str) -> Exception:
+    def _record_breakage(self, cause: str) -> Exception:
+        """Record that the sandbox has broken, and return the exception to raise.
+
+        Before the agent has started, the failure cannot be the agent's, so the VM counts as lost.
+        """
         if self.record.agent_started and not self.record.broke:
             self.record.broke = cause
             self.record.broke_before_model = not any(isinstance(event, ModelEvent) for event in transcript().events)
         elif not self.record.agent_started:
-            self._lose(f"{cause} during set-up")
+            self._record_loss(f"{cause} during set-up")
         self._publish()
-        return (
-            VmLost(self.record.lost)
-            if self.record.lost
-            else SandboxUnavailableError(f"The sandbox is broken: {cause}.")
-        )
+        if self.record.lost:
+            return VmLost(self.record.lost)
+        return SandboxUnavailableError(f"The sandbox is broken: {cause}.")
 
     async def keep_final_files(self) -> None:
+        """Take the episode's final files from the VM. `close` puts them in the job's result."""
         record = self.record
         if record.broke or record.lost:
             record.files = "lost"
         else:
-            record.files, self._final = await final_files.take(self.vm, self.services, self.spared, record.time_factor)
-            record.files_bytes = len(self._final or b"")
+            record.files, self._final_files = await final_files.take(
+                self.vm, self.services, self.spared, record.time_factor
+            )
+            record.files_bytes = len(self._final_files or b"")
 
     async def close(self, interrupted: bool) -> None:
         """Destroy the VM, and fail the sample if its score cannot stand.
@@ -192,15 +231,16 @@ class Session:
         setup_error = sys.exception() if interrupted and not self.record.agent_started else None
         async with self._owned:
             if self.record.agent_started and not interrupted:
-                await self._examine()
+                await self._check_health()
         self.record.scorers_in_sandbox = sorted(self.journal.scorers)
         if isinstance(setup_error, Exception) and not self.record.lost:
-            self.record.cut_off = network_blame.of_failed_setup(self.journal, str(setup_error))
+            self.record.cut_off = network_blame.explain_failed_setup(self.journal, str(setup_error))
         elif not interrupted:
-            replay = Replay(*self._origin[:2], self.narrowed, self.record.time_factor)
-            self.record.cut_off = await network_blame.of_sample(self.journal, self.record, replay)
+            replay = Replay(self._shared, self._stack, self.narrowed, self.record.time_factor)
+            self.record.cut_off = await network_blame.explain_sample(self.journal, self.record, replay)
         if self._job and not interrupted:
-            self._job.result.changes, self._job.result.files = self.kept, self._final
+            self._job.result.changes = self.kept
+            self._job.result.files = self._final_files
         self._publish()
         # The store can be replaced by a solver. The transcript cannot.
         transcript().info(self.record.model_dump(), source=STORE_KEY)
@@ -210,22 +250,24 @@ class Session:
             inspect_private.withdraw_scores(self._transcript, self.record.cut_off)
             raise CutOff(self.record.cut_off)
 
-    async def _examine(self) -> None:
+    async def _check_health(self) -> None:
+        """Ask the guest what state the agent has left the sandbox in, and record any damage."""
         try:
             health, _ = await self.vm.ask("health", GuestHealth, service=self.services[0])
         except VmLost:
-            return  # any request that this cost has been recorded; if none, the sample stands
+            return  # If the loss made a request fail, that is already recorded. Otherwise the sample stands.
         except (GuestFailed, GuestRefused) as error:
-            self._broken(str(error))
+            self._record_breakage(str(error))
             return
         network_filter.record_attempts(health.attempts, self.narrowed, self._connections)
         health.no_shell &= self._had_shell
         self.record.damage = [text for flag, text in _DAMAGE.items() if getattr(health, flag)]
         if health.stopped:
-            self._broken("its container stopped")
+            self._record_breakage("its container stopped")
         elif health.no_shell:
-            self._broken(_DAMAGE["no_shell"])
+            self._record_breakage(_DAMAGE["no_shell"])
 
     def _publish(self) -> None:
+        """Copy the record into the sample's store. A second VM's record is not published."""
         if not self.first:
             self._store.set(STORE_KEY, self.record.model_dump())

@@ -1,4 +1,4 @@
-"""What one process's sandboxes share: the accelerator, pinned images and loaded snapshots."""
+"""Hold what one process's sandboxes share: the accelerator, the pinned images and the loaded snapshots."""
 
 import asyncio
 import contextlib
@@ -21,11 +21,11 @@ from vmsweep.workers.context import job_context
 from vmsweep.workers.vm import accelerator, image_builder, snapshots
 
 LOOKUPS_AT_ONCE = 8
-IDLE_SNAPSHOTS = 2  # kept loaded for the next episode; each can take up to its VM's memory
+IDLE_SNAPSHOTS = 2  # This many stay loaded for the next episode. Each can take up to its VM's memory.
 
 
-class _Loaded:
-    """A task holds the snapshot, so that it is let go in good order even if the loop ends with no clean-up."""
+class _LoadedSnapshot:
+    """An asyncio task holds the snapshot, so that it is released properly even if the loop ends with no clean-up."""
 
     def __init__(self, stack: Stack, chosen: AcceleratorName) -> None:
         self.users = 0
@@ -36,13 +36,13 @@ class _Loaded:
         try:
             async with snapshots.load(stack, chosen, image_builder.make_builder(chosen, stack.size)) as snapshot:
                 self.ready.set_result(snapshot)
-                await asyncio.Future()
+                await asyncio.Future()  # Wait until this task is cancelled.
         except Exception as error:
             self.ready.set_exception(error)
 
     @property
     def worth_keeping(self) -> bool:
-        """A snapshot is, and so is bad input: it would only fail again, slowly."""
+        """Tell whether to keep the outcome of loading: a snapshot, or bad input that would only fail again, slowly."""
         if not self.ready.done() or isinstance(self.ready.exception(), Unavailable):
             return False
         return isinstance(self.ready.exception(), InputError | None)
@@ -52,39 +52,44 @@ class _Loaded:
 class SharedState:
     allow_emulation: bool = False
     scheduled: bool = False
-    """Whether a sweep's driver decides how many VMs run here."""
-    _limited: dict[str, PullLimit] = field(default_factory=dict)
+    """This is true if a sweep's driver decides how many VMs run here."""
+    _pull_limits: dict[str, PullLimit] = field(default_factory=dict)
     _bundled: tuple[str, cache_store.CacheEntry] | None = None
-    """The digest of the bundled image's build that the sweep has used so far, held so that it is not evicted."""
+    """This holds the digest and the cache entry of the sweep's build of the bundled image, so it is not evicted."""
     _accelerator: AcceleratorName | None = None
     _reader: StackReader | None = None
     _pins: dict[str, Image] = field(default_factory=dict)
-    _loaded: dict[str, _Loaded] = field(default_factory=dict)
-    _checking: asyncio.Lock = field(default_factory=asyncio.Lock)
-    _pinning: dict[str, asyncio.Lock] = field(default_factory=dict)
-    _asking: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(LOOKUPS_AT_ONCE))
+    _loaded: dict[str, _LoadedSnapshot] = field(default_factory=dict)
+    _accelerator_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _pin_locks: dict[str, asyncio.Lock] = field(default_factory=dict)
+    _lookup_slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(LOOKUPS_AT_ONCE))
 
     async def accelerator(self) -> AcceleratorName:
-        """Check, once, that this machine can run VMs."""
-        async with self._checking:
+        """Return the accelerator to use. The first call checks that this machine can run VMs."""
+        async with self._accelerator_lock:
             if self._accelerator is None:
                 required_programs.require_programs()
-                eviction.limit()
+                eviction.limit()  # This raises if the user's setting is malformed.
                 await jail.require_jail()
                 chosen = await accelerator.choose(self.allow_emulation)
-                accelerator.time_factor(chosen)
+                accelerator.time_factor(chosen)  # This too is called only to check the user's setting.
                 self._accelerator = chosen
         return self._accelerator
 
     async def use_bundled(self, digest: str, archive: bytes | None) -> bool:
-        """Returns False if it needs the archive."""
+        """Use this build of the bundled image. Return False if the node lacks the build and no archive was given."""
         if archive is None and not await bundled.is_held(digest):
             return False
-        self._bundled = digest, await (bundled.adopt(digest, archive) if archive else bundled.layout(digest))
+        if archive:
+            entry = await bundled.adopt(digest, archive)
+        else:
+            entry = await bundled.layout(digest)
+        self._bundled = digest, entry
         return True
 
     def reader(self) -> StackReader:
-        self._reader = self._reader or StackReader()
+        if self._reader is None:
+            self._reader = StackReader()
         return self._reader
 
     def keep_pins(self, earlier: Mapping[str, Image]) -> None:
@@ -93,15 +98,17 @@ class SharedState:
         A registry or a daemon can be asked for a digest. An archive holds only its current image, so the earlier one
         serves only if this node still has it.
         """
-        self._limited.clear()
+        self._pull_limits.clear()
         for name, image in earlier.items():
             if image.source.startswith((names.REGISTRY, names.DAEMON)) or pinning.is_cached(image):
                 self._pins[name] = image
 
     async def pin(self, stack: Stack, limited: dict[str, PullLimit] | None = None) -> Stack:
-        """Fix the stack's images. A name keeps its digest for the rest of the run."""
+        """Return the stack with its images pinned to digests. A name keeps its digest for the rest of the run."""
         pinned = dict(stack.images)
-        for name in (name for name in stack.image_names if name not in pinned):
+        for name in stack.image_names:
+            if name in pinned:
+                continue
             if build := stack.builds.get(name):
                 bases = {base: await self._resolve(base, stack, limited) for base in build.bases}
                 inputs = json.dumps([build.key, [base.digest for base in bases.values()]])
@@ -113,13 +120,13 @@ class SharedState:
         return stack.model_copy(update={"images": pinned})
 
     async def pin_or_leave(self, stack: Stack) -> Stack:
-        """Fix the stack's images for a sweep. Those whose tags cannot be looked up at a pull limit are left out."""
+        """Pin the stack's images for a sweep, but leave out those whose tags a pull limit keeps us from looking up."""
         with contextlib.suppress(PullLimit):
-            return await self.pin(stack, self._limited)
+            return await self.pin(stack, self._pull_limits)
         pinned = dict(stack.images)
         for name in set(stack.image_names) - stack.builds.keys() - pinned.keys():
             with contextlib.suppress(PullLimit):
-                pinned[name] = await self._resolve(name, stack, self._limited)
+                pinned[name] = await self._resolve(name, stack, self._pull_limits)
         return stack.model_copy(update={"images": pinned})
 
     async def warm(self, stack: Stack) -> None:
@@ -130,7 +137,8 @@ class SharedState:
                     pass
 
     async def _resolve(self, name: str, stack: Stack, limited: dict[str, PullLimit] | None) -> Image:
-        async with self._pinning.setdefault(name, asyncio.Lock()), self._asking:
+        """Return the image that the name stands for, which is looked up only once in a run."""
+        async with self._pin_locks.setdefault(name, asyncio.Lock()), self._lookup_slots:
             if name not in self._pins:
                 digest = self._bundled[0] if self._bundled else None
                 source = stack.substitutes.get(name, name)
@@ -140,10 +148,11 @@ class SharedState:
 
     @contextlib.asynccontextmanager
     async def snapshot(self, stack: Stack) -> AsyncIterator[snapshots.Snapshot]:
+        """Lend the stack's snapshot, which is loaded once for all who use it at the same time."""
         chosen = await self.accelerator()
         key = stack.key
-        loaded = self._loaded.pop(key, None) or _Loaded(stack, chosen)
-        self._loaded[key] = loaded  # last, as the most recently used
+        loaded = self._loaded.pop(key, None) or _LoadedSnapshot(stack, chosen)
+        self._loaded[key] = loaded  # The most recently used snapshot goes last.
         loaded.users += 1
         try:
             try:
@@ -155,24 +164,26 @@ class SharedState:
             yield snapshot
         finally:
             loaded.users -= 1
-            await self._unload(keep=IDLE_SNAPSHOTS)
+            await self._unload_idle(keep=IDLE_SNAPSHOTS)
 
     async def release(self) -> None:
-        """Forget what the run that has ended fixed or loaded."""
+        """Forget the images that the finished run pinned, unload its idle snapshots and trim the cache."""
         self._pins.clear()
         self._reader = None
-        await self._unload(keep=0)
+        await self._unload_idle(keep=0)
         await asyncio.to_thread(eviction.trim)
 
     async def unload(self, stack: str) -> None:
-        """The driver needs the memory of this idle snapshot."""
+        """Unload the snapshot of the stack that has this key, if it is idle. The driver asks when it needs memory."""
         if (loaded := self._loaded.get(stack)) and not loaded.users:
             self._loaded.pop(stack).holder.cancel()
             await asyncio.wait([loaded.holder])
 
-    async def _unload(self, keep: int) -> None:
+    async def _unload_idle(self, keep: int) -> None:
+        """Unload all idle snapshots but the `keep` most recently used, and any that is not worth keeping."""
         idle = [key for key, loaded in self._loaded.items() if loaded.users == 0]
-        dropped = [key for key in idle if key not in idle[::-1][:keep] or not self._loaded[key].worth_keeping]
+        most_recent = list(reversed(idle))[:keep]
+        dropped = [key for key in idle if key not in most_recent or not self._loaded[key].worth_keeping]
         holders = [self._loaded.pop(key).holder for key in dropped]
         for holder in holders:
             holder.cancel()
@@ -180,12 +191,16 @@ class SharedState:
             await asyncio.wait(holders)
 
 
-_hosts: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, SharedState] = weakref.WeakKeyDictionary()
+_states_by_loop: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, SharedState] = weakref.WeakKeyDictionary()
 
 
 def current() -> SharedState:
-    """Inspect calls a provider's class, not an object, and starts a new event loop for each `eval()`."""
+    """Return the state that belongs to the running event loop.
+
+    The state cannot live in the provider, because Inspect calls the provider's class and not an object. Each loop has
+    its own, because Inspect starts a new event loop for each `eval()`.
+    """
     loop = asyncio.get_running_loop()
-    if loop not in _hosts:
-        _hosts[loop] = SharedState()
-    return _hosts[loop]
+    if loop not in _states_by_loop:
+        _states_by_loop[loop] = SharedState()
+    return _states_by_loop[loop]
