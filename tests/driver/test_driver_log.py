@@ -1,4 +1,4 @@
-"""An error of ours is told as ours, and its traceback is kept."""
+"""Test that a bug in vmsweep is not blamed on the user, and that its traceback is kept in a log."""
 
 import shutil
 import sys
@@ -27,6 +27,7 @@ HONEST = ["--model", "scripted/honest"]
 
 @pytest.fixture
 def command(monkeypatch, capsys, tmp_path):
+    """Return a function that runs the command line in this process, and returns its exit status and stderr."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
     def run(*words):
@@ -38,15 +39,15 @@ def command(monkeypatch, capsys, tmp_path):
     return run
 
 
-def pointed_to(told):
-    return Path(told.strip().rpartition("The traceback is in ")[2].removesuffix("."))
+def log_named_in(stderr):
+    return Path(stderr.strip().rpartition("The traceback is in ")[2].removesuffix("."))
 
 
 def test_an_error_before_the_sweep_begins_points_to_a_log_and_leaves_no_folder(command, monkeypatch):
     monkeypatch.setattr(local, "local_ray", lambda: {}["slip"])
-    status, told = command("run", f"{TASKS}@arithmetic", *HONEST, "--out", "out")
-    assert (status, "did not expect: KeyError: 'slip'" in told, "Traceback" in told) == (1, True, False)
-    log = pointed_to(told).read_text()
+    status, stderr = command("run", f"{TASKS}@arithmetic", *HONEST, "--out", "out")
+    assert (status, "did not expect: KeyError: 'slip'" in stderr, "Traceback" in stderr) == (1, True, False)
+    log = log_named_in(stderr).read_text()
     assert ("Starting Ray" in log, "KeyError: 'slip'" in log, Path("out").exists()) == (True, True, False)
 
 
@@ -55,8 +56,8 @@ def test_an_error_in_a_resumed_sweep_points_to_the_log_in_its_folder(command, mo
     (folder,) = Path("runs").glob("shuffled-*")
     assert command("score", folder)[0] == 0
     monkeypatch.setattr(local, "local_ray", lambda: {}["slip"])
-    status, told = command("run", "tasks.py@shuffled", *HONEST, "--limit", 3, "--epochs", 2, "--out", folder)
-    assert (status, pointed_to(told)) == (1, folder / "driver.log")
+    status, stderr = command("run", "tasks.py@shuffled", *HONEST, "--limit", 3, "--epochs", 2, "--out", folder)
+    assert (status, log_named_in(stderr)) == (1, folder / "driver.log")
     log = (folder / "driver.log").read_text()
     assert log.index("Writing the logs") < log.index("Starting Ray") < log.index("KeyError: 'slip'")
 
@@ -68,23 +69,23 @@ def test_a_validation_that_fails_after_it_has_begun_keeps_its_log(command, monke
 
     monkeypatch.setattr(JobRun, "run", begin_and_fail)
     checked = ["-T", "split=original", "-T", f"solutions={DEMO / 'solutions.json'}", "--no-cache"]
-    status, told = command("validate", *LCB, *checked, "--out", "out")
-    assert (status, pointed_to(told).resolve()) == (1, Path("out/driver.log").resolve())
+    status, stderr = command("validate", *LCB, *checked, "--out", "out")
+    assert (status, log_named_in(stderr).resolve()) == (1, Path("out/driver.log").resolve())
 
 
-def test_a_jailed_program_that_fails_in_a_build_is_not_our_slip(command, monkeypatch):
+def test_a_jailed_program_that_fails_in_a_build_is_not_reported_as_our_bug(command, monkeypatch):
     monkeypatch.setattr(prebuild, "prebuild", Mock(side_effect=JailError("No space left on device")))
-    status, told = command("images", "build")
-    assert (status, "The build failed: No space left on device" in told) == (2, True)
+    status, stderr = command("images", "build")
+    assert (status, "The build failed: No space left on device" in stderr) == (2, True)
 
 
-def test_a_slip_in_a_built_in_task_is_ours_and_one_in_a_users_task_is_theirs(command, monkeypatch):
+def test_a_bug_in_a_built_in_task_is_ours_and_one_in_a_users_task_is_theirs(command, monkeypatch):
     write("mine.py", "from inspect_ai import task\n@task\ndef mine():\n    return {}['slip']\n")
-    status, told = command("run", "mine.py@mine", *HONEST, "--dry-run")
-    assert (status, "cannot be loaded: KeyError" in told) == (2, True)
+    status, stderr = command("run", "mine.py@mine", *HONEST, "--dry-run")
+    assert (status, "cannot be loaded: KeyError" in stderr) == (2, True)
     monkeypatch.delattr(datasets, "Path")
-    status, told = command("run", *LCB, "-T", "split=original", *HONEST, "--dry-run")
-    assert (status, "did not expect: NameError" in told) == (1, True), told
+    status, stderr = command("run", *LCB, "-T", "split=original", *HONEST, "--dry-run")
+    assert (status, "did not expect: NameError" in stderr) == (1, True), stderr
 
 
 def test_the_log_has_the_hidden_cause_of_an_error_and_no_key():
@@ -101,13 +102,13 @@ def test_the_log_has_the_hidden_cause_of_an_error_and_no_key():
     assert "\\x1b[2J\n    2026-01-01 forged" in log
 
 
-def test_a_name_that_vmsweep_lacks_is_the_users_slip(command):
+def test_a_name_that_vmsweep_lacks_is_the_users_mistake(command):
     write("mine.py", "import vmsweep\nfrom inspect_ai import task\n@task\ndef mine():\n    return vmsweep.typo\n")
-    status, told = command("run", "mine.py@mine", *HONEST, "--dry-run")
-    assert (status, "cannot be loaded: AttributeError" in told) == (2, True)
+    status, stderr = command("run", "mine.py@mine", *HONEST, "--dry-run")
+    assert (status, "cannot be loaded: AttributeError" in stderr) == (2, True)
 
 
-def test_a_slip_in_a_built_in_scorer_is_ours(monkeypatch):
+def test_a_bug_in_a_built_in_scorer_is_ours(monkeypatch):
     monkeypatch.delattr(judge, "ResponseSchema")
     with pytest.raises(NameError):
         loading.make_scorer(CellSpec(judge.REFERENCE, {}, "scripted/honest"))
@@ -116,5 +117,5 @@ def test_a_slip_in_a_built_in_scorer_is_ours(monkeypatch):
 def test_shortening_an_unexpected_error_leaves_no_part_of_a_key(command, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", key := "sk-cut-0123456789abcdefghij")
     monkeypatch.setattr(local, "local_ray", lambda: {}["x" * 475 + key])
-    _, told = command("run", f"{TASKS}@arithmetic", *HONEST, "--out", "out")
-    assert "0123456789" not in told + pointed_to(told).read_text()
+    _, stderr = command("run", f"{TASKS}@arithmetic", *HONEST, "--out", "out")
+    assert "0123456789" not in stderr + log_named_in(stderr).read_text()

@@ -1,4 +1,8 @@
-"""How far a sweep has got, and the stream of its events."""
+"""Track how far a sweep has got, and write its events to events.jsonl.
+
+The driver keeps one `Progress` up to date. It passes that to a `Watcher`, such as the display in the terminal, and
+`folder/status.py` writes it to status.json for other processes.
+"""
 
 import contextlib
 import heapq
@@ -22,22 +26,24 @@ LISTED_JOBS = 10
 
 @dataclass
 class CellProgress:
+    """The running totals of one cell."""
+
     model: str
     label: str
     planned: int
     done: int = 0
-    """Scored, or invalid."""
+    """This counts the episodes that were scored or whose row is invalid."""
     failed: int = 0
     running: int = 0
     tokens: int = 0
-    """Of every attempt, so far."""
+    """This counts the tokens of every attempt so far."""
     retries: int = 0
-    """Attempts that failed or were cut short, and are to be made again."""
+    """This counts the attempts that failed or were cut short, and are to be made again."""
     cost: float | None = None
     stopped: str | None = None
-    """Why it starts no further episode."""
+    """If the cell starts no further episode, this says why."""
     stopped_model: str | None = None
-    """The stopped model that it needs: its own, or a scorer's. Its running episodes are then being ended."""
+    """This names a stopped model that the cell or its scorer needs. The cell's running episodes are then ended."""
 
     @property
     def remaining(self) -> int:
@@ -46,6 +52,8 @@ class CellProgress:
 
 @dataclass
 class RunningJob:
+    """A job that a worker is running, with what it has used so far."""
+
     cell: str
     sample: int | str
     epoch: int
@@ -54,25 +62,26 @@ class RunningJob:
     node: str
     since: str
     events_offset: int
-    """Its events come after this many bytes of events.jsonl."""
+    """The job's events come after this many bytes of events.jsonl."""
     tokens_input: int = 0
     tokens_output: int = 0
     cost: float | None = None
     activity: events.Activity = "starting"
     activity_since: str | None = None
-    """When the activity began. None stands for the job's own start."""
+    """The activity began at this time. None stands for the job's own start."""
 
     def set_activity(self, activity: events.Activity, seconds: float) -> None:
         """Note that the job has been at this activity for so many seconds."""
         began = datetime.now(UTC) - timedelta(seconds=seconds)
-        self.activity, self.activity_since = activity, began.isoformat(timespec="milliseconds")
+        self.activity = activity
+        self.activity_since = began.isoformat(timespec="milliseconds")
 
     @property
     def key(self) -> EpisodeKey:
         return EpisodeKey(self.cell, str(self.sample), self.epoch)
 
     def add_call(self, call: Mapping[str, Any]) -> tuple[int, float]:
-        """Of an `llm.call` event's fields. Returns its tokens and cost."""
+        """Add the fields of an `llm.call` event to the job's totals, and return that call's tokens and cost."""
         self.tokens_input += call["tokens_input"]
         self.tokens_output += call["tokens_output"]
         if call["cost"] is not None:
@@ -85,9 +94,9 @@ class ActivitySummary:
     """What a sweep's running jobs were doing at one moment. It is small, however many of them there are."""
 
     counts: dict[str, int] = field(default_factory=dict)
-    """The number of jobs at each activity."""
+    """This maps each activity to the number of jobs that are at it."""
     longest: list[tuple[RunningJob, float]] = field(default_factory=list)
-    """The jobs that have been at their activity for longest, with the seconds."""
+    """These jobs have been at their activity for longest. Each comes with that time in seconds."""
 
     @classmethod
     def of(cls, running: Collection[RunningJob], now: str) -> "ActivitySummary":
@@ -102,30 +111,35 @@ class ActivitySummary:
         return cls(dict(Counter(job.activity for job in running).most_common()), longest)
 
     @classmethod
-    def from_json(cls, told: Mapping[str, Any]) -> "ActivitySummary":
-        return cls(told["counts"], [(RunningJob(**job), seconds) for job, seconds in told["longest"]])
+    def from_json(cls, data: Mapping[str, Any]) -> "ActivitySummary":
+        return cls(data["counts"], [(RunningJob(**job), seconds) for job, seconds in data["longest"]])
 
 
 @dataclass
 class Progress:
+    """The state of a whole run, with its cells by their ids."""
+
     cells: dict[str, CellProgress]
     unit: str = "episodes"
     started: float = field(default_factory=time.monotonic)
     finished_here: int = 0
-    """Episodes finished since `started`, as opposed to by an earlier run."""
+    """This counts the episodes that have finished since `started`, and so leaves out those of earlier runs."""
     running: dict[EpisodeKey, RunningJob] = field(default_factory=dict)
     nodes: dict[str, int] = field(default_factory=dict)
+    """This maps each node to its number of slots."""
     stopped: list[str] = field(default_factory=list)
     waiting: dict[str, str] = field(default_factory=dict)
-    """For each model that keeps the sweep waiting, what its service has answered."""
+    """This maps each model that keeps the sweep waiting to what its service has answered."""
     activities: ActivitySummary = field(default_factory=ActivitySummary)
     """This is replaced about once a second, and never changed, so a display may read it from its own thread."""
 
     def restart_clock(self) -> None:
         """Begin to measure the pace from now, so that the time of set-up does not count in the estimate."""
-        self.started, self.finished_here = time.monotonic(), 0
+        self.started = time.monotonic()
+        self.finished_here = 0
 
     def total(self, count: str) -> int:
+        """Add up the attribute of `CellProgress` that is named `count` over all cells."""
         return sum(getattr(cell, count) for cell in self.cells.values())
 
     @property
@@ -134,13 +148,15 @@ class Progress:
 
     def stop_model(self, model: str, cell: str | None = None) -> None:
         """Note that a model has been stopped: for its own cells, and for another `cell` that has called it."""
-        for id, counts in self.cells.items():
-            if model == counts.model or id == cell:
+        for cell_id, counts in self.cells.items():
+            if model == counts.model or cell_id == cell:
                 counts.stopped_model = counts.stopped_model or model
 
     @property
     def stopped_models(self) -> list[str]:
-        return list(dict.fromkeys(c.stopped_model for c in self.cells.values() if c.stopped_model and c.remaining))
+        """List the stopped models that cells with episodes left are in need of."""
+        unfinished = (cell for cell in self.cells.values() if cell.remaining)
+        return list(dict.fromkeys(cell.stopped_model for cell in unfinished if cell.stopped_model))
 
     @property
     def stopping(self) -> int:
@@ -158,8 +174,10 @@ class Progress:
 
 
 class Watcher(Protocol):
+    """Whatever shows a run's progress and notes to the user."""
+
     def note(self, text: str) -> None:
-        """Something that the user should read. The text may come from a guest."""
+        """Show the user a message. The text may come from a guest, so it must not be trusted."""
 
     def update(self, progress: Progress) -> None: ...
 
@@ -179,7 +197,10 @@ class LoggingWatcher:
 
 
 class EventLog:
-    """events.jsonl. Events are held back until `open`, since a sweep that never starts leaves no folder."""
+    """The writer of events.jsonl.
+
+    Events are held back until `open` is called, since a sweep that never starts leaves no folder.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "events.jsonl"
@@ -187,19 +208,20 @@ class EventLog:
         self._open = False
         self.size = 0
         self.problem: OSError | None = None
-        """Why some events were not written. The stream is only for watching, so the sweep goes on without them."""
+        """If some events were not written, this is why. Events are only for watching, so the sweep goes on."""
 
     def open(self) -> None:
         self._open = True
         if self._path.is_file():
             with self._path.open("r+b") as file:
                 # A driver that was killed may have left half a line.
-                end = file.seek(0, 2)
+                end = file.seek(0, os.SEEK_END)
                 while end and os.pread(file.fileno(), 1, end - 1) != b"\n":
                     end -= 1
                 self.size = file.truncate(end)
 
     def add(self, event: events.Event, **context: Any) -> None:
+        """Queue an event for the next `flush`, with the fields of `context` added and with secrets redacted."""
         fields = {
             "version": events.VERSION,
             "time": event.time,
@@ -207,7 +229,7 @@ class EventLog:
             **context,
             **event.fields,
         }
-        # Twice over, because NaN, a score that Inspect allows, is not JSON. It becomes null.
+        # Inspect allows NaN as a score, but NaN is not valid JSON. This round trip turns it into null.
         plain = json.loads(json.dumps(fields, default=str), parse_constant=lambda _: None)
         self._lines.append(secrets.redact_json(json.dumps(plain).encode()))
 
@@ -218,7 +240,8 @@ class EventLog:
                     written = file.write(b"\n".join(self._lines) + b"\n")
             except OSError as error:
                 with contextlib.suppress(OSError):
-                    os.truncate(self._path, self.size)  # a full disk takes half a line
-                self.problem, written = error, 0
+                    os.truncate(self._path, self.size)  # A full disk may have taken half a line.
+                self.problem = error
+                written = 0
             self.size += written
             self._lines.clear()

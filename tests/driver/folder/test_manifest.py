@@ -45,21 +45,21 @@ def test_a_sweep_may_grow_and_keeps_its_other_cells():
     ],
     ids=range(3),
 )
-def test_nothing_that_differs_is_mixed_in(changes, message):
+def test_a_plan_with_fewer_epochs_or_other_rows_is_refused(changes, message):
     with pytest.raises(InputError, match=message):
         manifest.Manifest(HERE, plan(**changes))
 
 
-def test_a_changed_image_is_not_mixed_in():
-    made = plan()
-    ((key, stack),) = made.stacks.items()
+def test_a_changed_image_is_refused():
+    planned = plan()
+    ((key, stack),) = planned.stacks.items()
 
     def pinned(digest):
         return {key: stack.model_copy(update={"images": {"i": Image(name="i", digest=digest, source="i")}})}
 
-    manifest.Manifest(HERE, made).write(pinned("sha256:1"), [])
+    manifest.Manifest(HERE, planned).write(pinned("sha256:1"), [])
     with pytest.raises(InputError, match="i at sha256:1, and it is now sha256:2"):
-        manifest.Manifest(HERE, made).write(pinned("sha256:2"), [])
+        manifest.Manifest(HERE, planned).write(pinned("sha256:2"), [])
 
 
 def test_a_later_format_is_refused():
@@ -79,9 +79,9 @@ def test_no_key_reaches_the_manifest():
         "model_base_url": "http://ann:marker-2@127.0.0.1:9/v1",
         "generate_args": {"extra_headers": {"Authorization": "Bearer marker-3"}, "temperature": 0.5},
     }
-    made = plan(models=["openai/some-model"], **secrets)
-    manifest.Manifest(HERE, made).write({}, [])
-    assert "marker" not in Path("manifest.json").read_text() + made.cells[0].header.model_dump_json(
+    planned = plan(models=["openai/some-model"], **secrets)
+    manifest.Manifest(HERE, planned).write({}, [])
+    assert "marker" not in Path("manifest.json").read_text() + planned.cells[0].header.model_dump_json(
         include={"eval", "plan"}
     )
-    assert made.cells[0].identity.given["generate_args"]["temperature"] == 0.5
+    assert planned.cells[0].identity.given["generate_args"]["temperature"] == 0.5

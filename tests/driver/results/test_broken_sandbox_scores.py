@@ -1,4 +1,4 @@
-"""A third party's scores for an episode whose agent broke its sandbox, as they are derived from the store."""
+"""Test the scores that a third party's scorers get for an episode whose agent broke its sandbox."""
 
 import asyncio
 import math
@@ -37,17 +37,21 @@ TASK = """
 
 
 def episode(values, id=1, with_events=(), recorded=None):
-    """`with_events` names the scorers whose requests succeeded, and `recorded` those that the record lists."""
-    told = []
+    """Make a sample with these scores.
+
+    The scorers in `with_events` have a sandbox event in the transcript, and the sandbox's record lists those in
+    `recorded` as having used it.
+    """
+    transcript = []
     for name in values:
-        told.append(SpanBeginEvent(id=name, name=name, type="scorer"))
+        transcript.append(SpanBeginEvent(id=name, name=name, type="scorer"))
         if name in with_events:
-            told.append(SandboxEvent(action="exec", cmd="true"))
-        told.append(SpanEndEvent(id=name))
+            transcript.append(SandboxEvent(action="exec", cmd="true"))
+        transcript.append(SpanEndEvent(id=name))
     record = SandboxRecord(accelerator="kvm", time_factor=1, images={}, scorers_in_sandbox=recorded)
-    told.append(InfoEvent(source=STORE_KEY, data=record.model_dump()))
+    transcript.append(InfoEvent(source=STORE_KEY, data=record.model_dump()))
     scores = {name: Score(value=value) for name, value in values.items()}
-    return EvalSample(id=id, epoch=1, input="Work.", target="", scores=scores, events=told)
+    return EvalSample(id=id, epoch=1, input="Work.", target="", scores=scores, events=transcript)
 
 
 @pytest.mark.parametrize(
@@ -89,23 +93,33 @@ def test_with_no_record_and_no_other_episode_no_score_is_trusted():
 
 @pytest.mark.parametrize("recorded", [["check", "files_harmed"], None], ids=["recorded", "inferred"])
 def test_a_broken_sandbox_improves_no_metric_and_is_counted(recorded):
-    (cell,), store = (
-        make_plan(sweep_of(f"{write('mine.py', TASK)}@three_scores", ["scripted/honest"])).cells,
-        AttemptStore(Path()),
-    )
+    (cell,) = make_plan(sweep_of(f"{write('mine.py', TASK)}@three_scores", ["scripted/honest"])).cells
+    store = AttemptStore(Path())
     sound = episode({"check": "C", "files_harmed": 4, "rudeness": 1}, 1, with_events=["check", "files_harmed"])
     broken = episode({"check": "C", "files_harmed": 0, "rudeness": 3}, 2, recorded=recorded)
     for sample, cause in [(sound, None), (broken, "the guest halted")]:
-        attempt = Attempt(cell.id, str(sample.id), 1, 1, "episode", "done", cause, True, True, "", events.now(), 1, 1)
+        attempt = Attempt(
+            cell.id,
+            str(sample.id),
+            epoch=1,
+            number=1,
+            kind="episode",
+            status="done",
+            cause=cause,
+            final=True,
+            has_sample=True,
+            node="",
+            time=events.now(),
+            tokens_input=1,
+            tokens_output=1,
+        )
         store.add(attempt, inspect_private.pack(sample))
 
     def derive(cell):
-        progress, episodes = (
-            Progress({cell.id: CellProgress("", "", 2)}),
-            CellEpisodes(cell, store, RowFindings(Path(), None)),
-        )
-        outputs = ResultWriter(Path(), [cell], lambda _: episodes, lambda _: "logs/cell.eval", progress, [])
-        (result,) = asyncio.run(outputs.write())
+        progress = Progress({cell.id: CellProgress("", "", 2)})
+        episodes = CellEpisodes(cell, store, RowFindings(Path(), None))
+        writer = ResultWriter(Path(), [cell], lambda _: episodes, lambda _: "logs/cell.eval", progress, [])
+        (result,) = asyncio.run(writer.write())
         return result, read_eval_log("logs/cell.eval").results.scores
 
     without_code = replace(cell, has_code=False)
@@ -115,9 +129,9 @@ def test_a_broken_sandbox_improves_no_metric_and_is_counted(recorded):
         assert (result["completed"], result["errors"], result["broke_sandbox"]) == (2, 0, 1)
 
     # Metrics that were kept when every such score counted as 0 have no note of the broken sandboxes.
-    keeper = metrics.MetricsFile(Path(), cell.id)
-    kept = keeper.kept()
+    metrics_file = metrics.MetricsFile(Path(), cell.id)
+    kept = metrics_file.kept()
     kept.results.metadata = None
-    keeper.keep(kept)
+    metrics_file.keep(kept)
     result, scores = derive(without_code)
     assert (scores, result["error"]) == ([], "The task's metrics need its code. The sweep's own command computes them.")

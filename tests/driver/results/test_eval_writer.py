@@ -1,4 +1,4 @@
-"""A cell's log is added to, not made anew."""
+"""Test that a cell's log follows its store by being added to, and is made anew only if it is lost or damaged."""
 
 import asyncio
 import zipfile
@@ -30,18 +30,35 @@ def plan(task=f"{TASKS}@chatty"):
 
 
 class Folder:
-    def __init__(self, made=None):
-        made = made or plan()
-        (self.cell,), self.store, self.manifest = made.cells, AttemptStore(HERE), Manifest(HERE, made)
+    """A sweep's folder with one cell, to whose store a test adds made-up attempts."""
+
+    def __init__(self, planned=None):
+        planned = planned or plan()
+        (self.cell,) = planned.cells
+        self.store = AttemptStore(HERE)
+        self.manifest = Manifest(HERE, planned)
         self.manifest.write({}, [])
         self.log = Path(self.manifest.log(self.cell))
 
     def add(self, id, status="done", value=1):
-        key, scores = (self.cell.id, str(id), 1), {"always_right": Score(value=value)}
-        number, final = len(self.store.attempts(key)) + 1, status != "retry"
+        key = self.cell.id, str(id), 1
+        scores = {"always_right": Score(value=value)}
+        number = len(self.store.attempts(key)) + 1
         cause = None if status == "done" else "a fault"
         sample = EvalSample(id=id, epoch=1, input=self.cell.rows[id - 1].sample.input, target="", scores=scores)
-        attempt = Attempt(*key, number, "episode", status, cause, final, True, "node", events.now(), 1, 1)
+        attempt = Attempt(
+            *key,
+            number=number,
+            kind="episode",
+            status=status,
+            cause=cause,
+            final=status != "retry",
+            has_sample=True,
+            node="node",
+            time=events.now(),
+            tokens_input=1,
+            tokens_output=1,
+        )
         self.store.add(attempt, inspect_private.pack(sample))
 
     def episodes(self, cell):
@@ -53,8 +70,8 @@ class Folder:
 
     def finish(self):
         progress = Progress({self.cell.id: CellProgress("", "", 4)})
-        outputs = ResultWriter(HERE, [self.cell], self.episodes, self.manifest.log, progress, [])
-        (result,) = asyncio.run(outputs.write())
+        writer = ResultWriter(HERE, [self.cell], self.episodes, self.manifest.log, progress, [])
+        (result,) = asyncio.run(writer.write())
         return self.read(), result["score"]
 
     def read(self):
@@ -70,16 +87,20 @@ def test_a_log_follows_its_store_through_errors_and_resumes(monkeypatch):
     assert folder.update() == ("started", {1: "scored", 2: "error", 3: "error"})
     assert folder.finish() == (("error", {1: "scored", 2: "error", 3: "error"}), 1)
 
-    read, real = [], AttemptStore.sample
-    monkeypatch.setattr(
-        AttemptStore, "sample", lambda store, attempt: read.append(attempt.sample) or real(store, attempt)
-    )
+    samples_read = []
+    read_sample = AttemptStore.sample
+
+    def note_and_read(store, attempt):
+        samples_read.append(attempt.sample)
+        return read_sample(store, attempt)
+
+    monkeypatch.setattr(AttemptStore, "sample", note_and_read)
     folder.add(2, value=0)
     folder.add(3, "retry")
     assert folder.update() == ("started", {1: "scored", 2: "scored"})
     assert folder.finish() == (("cancelled", {1: "scored", 2: "scored"}), 0.5)
     assert [(each.id, each.error) for each in read_eval_log_sample_summaries(folder.log)] == [(1, None), (2, None)]
-    assert read == ["2"]
+    assert samples_read == ["2"]
     size = folder.log.stat().st_size
     folder.finish()
     assert abs(folder.log.stat().st_size - size) < 100
@@ -93,28 +114,28 @@ def test_a_score_that_is_not_a_number_is_left_out_of_the_metrics():
     assert folder.finish() == (("cancelled", {1: "scored", 2: "scored"}), 1)
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, lambda log: log.write_bytes(log.read_bytes()[:-50])])
-def test_a_lost_or_damaged_log_is_made_again(harm):
+@pytest.mark.parametrize("damage", [Path.unlink, lambda log: log.write_bytes(log.read_bytes()[:-50])])
+def test_a_lost_or_damaged_log_is_made_again(damage):
     folder = Folder()
     folder.add(1)
     folder.finish()
-    harm(folder.log)
+    damage(folder.log)
     assert folder.finish() == (("cancelled", {1: "scored"}), 1)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "said"),
+    ("old", "new", "message"),
     [
         ("Sample {number}.", "Sample {number}!", "input was 'Sample 0.', and is 'Sample 0!'"),
         ("take_turns(turns, seconds), s", "take_turns(2, seconds), s", "plan.steps.0.params.turns was '1', and is '2'"),
     ],
 )
-def test_a_refused_resume_says_what_differs(old, new, said):
+def test_a_refused_resume_says_what_differs(old, new, message):
     Path("mine.py").write_text(TASKS.read_text())
     folder = Folder(plan("mine.py@chatty"))
     folder.add(1)
     folder.finish()
-    # Of another size: Python keeps its bytecode after an edit that changes neither that nor the second.
+    # The newline changes the file's size. Python reuses its bytecode if the size and the time in seconds are the same.
     Path("mine.py").write_text(TASKS.read_text().replace(old, new) + "\n")
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=message):
         Folder(plan("mine.py@chatty"))

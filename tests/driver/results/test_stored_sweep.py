@@ -1,4 +1,4 @@
-"""A sweep opened from its folder alone."""
+"""Test what can be done with a sweep from its folder alone."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ from vmsweep.vm_images import task_files
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
+def sweep_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     dataset = made_sweeps.rows(folder / "rows.jsonl", ["a", "b:1", "b", "c"], invalid=[("c", "oneoff")])
     made_sweeps.sweep(folder / "sweep", dataset, lambda cell, id, epoch: "edited_tests", epochs=2)
@@ -37,16 +37,20 @@ def made(tmp_path_factory):
     return folder / "sweep"
 
 
-def test_score_derives_everything_again_with_no_task_data_key_or_program(made):
-    shutil.copytree(made, "moved", ignore=shutil.ignore_patterns("logs", "results.json", "report.html"))
-    assert json.loads(vmsweep("score", "moved", "--json", env={"PATH": ""}).stdout) == results(made) == results("moved")
-    assert results(made)[1]["outcomes"] == {"edited_tests": 6, "invalid": 2}
-    assert [log.samples for log in logs("moved")] == [log.samples for log in logs(made)]
+def test_score_derives_everything_again_with_no_task_data_key_or_program(sweep_folder):
+    shutil.copytree(sweep_folder, "moved", ignore=shutil.ignore_patterns("logs", "results.json", "report.html"))
+    assert (
+        json.loads(vmsweep("score", "moved", "--json", env={"PATH": ""}).stdout)
+        == results(sweep_folder)
+        == results("moved")
+    )
+    assert results(sweep_folder)[1]["outcomes"] == {"edited_tests": 6, "invalid": 2}
+    assert [log.samples for log in logs("moved")] == [log.samples for log in logs(sweep_folder)]
     assert Path("moved/report.html").exists()
 
 
-def test_an_episode_can_be_named_by_any_part_that_leaves_only_one(made):
-    stored = StoredSweep(made)
+def test_an_episode_can_be_named_by_any_part_that_leaves_only_one(sweep_folder):
+    stored = StoredSweep(sweep_folder)
     original, oneoff = (cell.id for cell in stored.cells)
     for text, message in [
         (f"{oneoff}:b:1:2", f"episode {oneoff}:b:1:2 cannot be restored: its files were not kept"),
@@ -106,7 +110,22 @@ def test_score_writes_the_official_files_again_even_for_a_plan_of_format_1():
 
     def report_after_an_error_in(id):
         AttemptStore(Path("out")).add(
-            Attempt(cell.id, id, 1, 1, "episode", "error", "Lost.", True, False, "", "", 0, 0), None
+            Attempt(
+                cell.id,
+                id,
+                epoch=1,
+                number=1,
+                kind="episode",
+                status="error",
+                cause="Lost.",
+                final=True,
+                has_sample=False,
+                node="",
+                time="",
+                tokens_input=0,
+                tokens_output=0,
+            ),
+            None,
         )
         (result,) = score_again.run(ScoreAgain(), Path("out"), None, progress_display.plain()).cells
         report = json.loads(Path("out", result["exports"], "report.json").read_text())

@@ -1,4 +1,9 @@
-"""Which episodes share a board, and in what order their waves run. Pure."""
+"""Decide which episodes share a board, and in what order they run. Nothing here does any I/O.
+
+A family is a set of cells whose settings differ only in what the board is shared across. A cohort is the episodes that
+share one board: one epoch of a family, or all its epochs if the board is shared across them. A cohort's problems may be
+divided into waves, which run one after another.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -13,27 +18,34 @@ T = TypeVar("T")
 
 
 class Seat(NamedTuple):
+    """The cohort and the wave that an episode belongs to."""
+
     cohort: str
     wave: int
 
 
 class Cohorts:
+    """The assignment of a plan's episodes to cohorts and waves."""
+
     def __init__(self, cells: Sequence[Cell]) -> None:
         self._cells: dict[str, tuple[BoardTerms, str]] = {}
-        self._places: dict[str, dict[str, int]] = defaultdict(dict)  # of each problem, by family
+        self._positions: dict[str, dict[str, int]] = defaultdict(dict)
+        """For each family, this maps a problem's id to its position, counted from 0."""
         for cell in cells:
             if terms := cell.board:
-                self._cells[cell.id] = terms, (name := cell.family or family(cell.identity.portable(), terms))
+                name = cell.family or family(cell.identity.portable(), terms)
+                self._cells[cell.id] = terms, name
+                positions = self._positions[name]
                 for row in cell.rows:
-                    self._places[name].setdefault(str(row.sample.id), len(self._places[name]))
+                    positions.setdefault(str(row.sample.id), len(positions))
 
     def seat(self, key: EpisodeKey) -> Seat | None:
-        """None if its cell has no board."""
+        """Return an episode's cohort and wave, or None if its cell has no board."""
         cell, sample, epoch = key
         if cell not in self._cells:
             return None
         terms, family = self._cells[cell]
-        wave = self._places[family][sample] // terms.wave_size + 1 if terms.wave_size else 1
+        wave = self._positions[family][sample] // terms.wave_size + 1 if terms.wave_size else 1
         return Seat(family if "epoch" in terms.across else f"{family}-{epoch}", wave)
 
 
@@ -45,42 +57,47 @@ def family(settings: Mapping[str, Any], terms: BoardTerms) -> str:
 
 
 class Waves(Generic[T]):
-    """Holds an episode back until those of its cohort's earlier waves have ended."""
+    """A queue that holds an episode's job back until the episodes of its cohort's earlier waves have ended."""
 
     def __init__(self, cohorts: Cohorts) -> None:
         self._cohorts = cohorts
-        self._open: dict[str, dict[int, set[EpisodeKey]]] = defaultdict(dict)
-        self._first: dict[str, int] = {}  # each cohort's earliest open wave
+        self._unfinished: dict[str, dict[int, set[EpisodeKey]]] = defaultdict(dict)
+        self._earliest_wave: dict[str, int] = {}
+        """This maps each cohort to its earliest wave that has unfinished episodes."""
         self._held: dict[Seat, list[T]] = defaultdict(list)
         self.released: deque[T] = deque()
 
     def expect(self, key: EpisodeKey) -> None:
-        """Of each episode that is yet to be played, before any is offered."""
+        """Register an episode that has yet to run. Register all such episodes before the first call of `holds`."""
         if seat := self._cohorts.seat(key):
-            self._open[seat.cohort].setdefault(seat.wave, set()).add(key)
-            self._first[seat.cohort] = min(seat.wave, self._first.get(seat.cohort, seat.wave))
+            self._unfinished[seat.cohort].setdefault(seat.wave, set()).add(key)
+            self._earliest_wave[seat.cohort] = min(seat.wave, self._earliest_wave.get(seat.cohort, seat.wave))
 
     def holds(self, key: EpisodeKey, job: T) -> bool:
-        """If so, it comes out of `released` later."""
+        """Hold the job back if its wave has to wait, and tell whether it does. It then appears in `released` later."""
         seat = self._cohorts.seat(key)
-        if not seat or key not in self._open[seat.cohort].get(seat.wave, ()):
+        if not seat or key not in self._unfinished[seat.cohort].get(seat.wave, ()):
             return False
-        if waits := seat.wave > self._first[seat.cohort]:
+        must_wait = seat.wave > self._earliest_wave[seat.cohort]
+        if must_wait:
             self._held[seat].append(job)
-        return waits
+        return must_wait
 
     @property
     def waiting(self) -> list[T]:
         return [job for jobs in self._held.values() for job in jobs]
 
     def end(self, key: EpisodeKey) -> None:
-        """It was played, is invalid, or has been given up."""
+        """Note that an episode has run, is invalid or was given up. If that ends its wave, release the next wave."""
         seat = self._cohorts.seat(key)
-        if not seat or seat.wave not in (waves := self._open[seat.cohort]):
+        if not seat:
+            return
+        waves = self._unfinished[seat.cohort]
+        if seat.wave not in waves:
             return
         waves[seat.wave].discard(key)
         if not waves[seat.wave]:
             del waves[seat.wave]
-            while waves and self._first[seat.cohort] not in waves:
-                self._first[seat.cohort] += 1
-            self.released += self._held.pop(Seat(seat.cohort, self._first[seat.cohort]), [])
+            while waves and self._earliest_wave[seat.cohort] not in waves:
+                self._earliest_wave[seat.cohort] += 1
+            self.released += self._held.pop(Seat(seat.cohort, self._earliest_wave[seat.cohort]), [])

@@ -1,4 +1,4 @@
-"""The board's record, in a sweep's board/ folder. docs/reference/sweep-folder.md has the format.
+"""Store all that happens on a sweep's boards in its board/ folder. docs/reference/sweep-folder.md has the format.
 
 Lines are only ever added. Each run begins a file of its own, and a further one when that is full. So a line that a
 crash tore is always a file's last, and a copy in S3 is not sent whole for each post.
@@ -27,7 +27,7 @@ FILE_BYTES = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class Join:
-    """An attempt is given its identity."""
+    """The entry for an attempt that starts, and is given a name as an author."""
 
     author: str
     cohort: str
@@ -46,6 +46,8 @@ class Join:
 
 @dataclass(frozen=True, slots=True)
 class Post:
+    """The entry for a message that an author has posted. Posts are numbered within their cohort."""
+
     author: str
     number: int
     text: str
@@ -53,6 +55,8 @@ class Post:
 
 @dataclass(frozen=True, slots=True)
 class Read:
+    """The entry for one read, with the numbers of the posts shown and how many submissions the reader had made."""
+
     author: str
     posts: list[int]
     submissions: int
@@ -60,6 +64,8 @@ class Read:
 
 @dataclass(frozen=True, slots=True)
 class End:
+    """The entry for an attempt that has ended. The attempt is `lost` if it does not count as its episode's result."""
+
     author: str
     status: Literal["done", "lost"]
 
@@ -70,27 +76,33 @@ _TYPES: dict[str, TypeAdapter[Any]] = {kind.__name__.lower(): TypeAdapter(kind) 
 
 @dataclass(slots=True)
 class Author:
+    """One attempt at an episode, with its posts and reads in order."""
+
     joined: Join
     acts: list[Post | Read] = field(default_factory=list)
     status: Literal["running", "done", "lost"] = "running"
 
 
 class BoardRecord:
+    """The entries of all of a sweep's boards. They are read from the folder once, and then kept up to date."""
+
     def __init__(self, sweep: Path) -> None:
         self._folder = sweep / FOLDER
         self.authors: dict[str, Author] = {}
         self.posts: dict[str, list[Post]] = defaultdict(list)
-        """By cohort, in order. A donor's posts have the numbers before these."""
+        """This maps each cohort to its posts, in order. Their numbers follow those of a donor's posts."""
         self._donors: dict[str, Sequence[DonorPost]] = {}
         files = sorted(self._folder.glob("[0-9]*.jsonl"))
-        for entry in (entry for file in files for entry in _entries(file)):
-            self._apply(entry)
-        self._number, self._size = int(files[-1].stem) if files else 0, FILE_BYTES
+        for file in files:
+            for entry in _read_entries(file):
+                self._apply(entry)
+        self._file_number = int(files[-1].stem) if files else 0
+        self._file_size = FILE_BYTES  # The last file counts as full, so that this run begins one of its own.
 
     def _apply(self, entry: BoardEntry) -> None:
         if isinstance(entry, Join):
             self.authors[entry.author] = Author(entry)
-        elif author := self.authors.get(entry.author):  # a copy that was cut short may lack an earlier file's end
+        elif author := self.authors.get(entry.author):  # A copy that was cut short may lack the author's `Join`.
             if isinstance(entry, End):
                 author.status = entry.status
                 return
@@ -99,27 +111,30 @@ class BoardRecord:
                 self.posts[author.joined.cohort].append(entry)
 
     def add(self, entry: BoardEntry) -> None:
-        """When this returns, the entry survives a power cut."""
+        """Append an entry to the record. When this returns, the entry survives a power cut."""
         line = json.dumps({"time": events.now(), "type": type(entry).__name__.lower()} | asdict(entry)).encode() + b"\n"
-        if self._size >= FILE_BYTES:
-            self._number, self._size = self._number + 1, 0
+        if self._file_size >= FILE_BYTES:
+            self._file_number += 1
+            self._file_size = 0
             atomic.write(self._file, b"")
         with self._file.open("ab") as file:
             file.write(line)
             file.flush()
             os.fsync(file.fileno())
-        self._size += len(line)
+        self._file_size += len(line)
         self._apply(entry)
 
     @property
     def _file(self) -> Path:
-        return self._folder / f"{self._number:08}.jsonl"
+        return self._folder / f"{self._file_number:08}.jsonl"
 
     def keep_donor(self, snapshot: str, posts: Sequence[DonorPost]) -> None:
+        """Store the posts that a board starts with, under their hash `snapshot`, unless they are stored already."""
         if not (path := self._folder / f"snapshot-{snapshot}.jsonl").exists():
             atomic.write(path, as_snapshot(posts))
 
     def donor(self, snapshot: str | None) -> Sequence[DonorPost]:
+        """Return the posts that `keep_donor` stored under this hash, or no posts if the hash is None."""
         if snapshot and snapshot not in self._donors:
             path = self._folder / f"snapshot-{snapshot}.jsonl"
             try:
@@ -130,15 +145,17 @@ class BoardRecord:
 
 
 def as_snapshot(posts: Sequence[DonorPost]) -> bytes:
+    """Encode posts as the JSON lines of a snapshot, from which another board can start."""
     return b"".join(post.model_dump_json(exclude_defaults=True).encode() + b"\n" for post in posts)
 
 
 def donor_name(post: DonorPost, number: int) -> str:
-    """A post that names no author gets one that looks like any other."""
+    """Return the author of a donor's post. A post that names none gets a name that looks like any other author's."""
     return post.author or f"agent-{fingerprint([post.text, number])[:8]}"
 
 
-def _entries(path: Path) -> Iterator[BoardEntry]:
+def _read_entries(path: Path) -> Iterator[BoardEntry]:
+    """Yield a file's entries. A torn last line is skipped, and so is an entry of an unknown type."""
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         try:
             fields = json.loads(line)

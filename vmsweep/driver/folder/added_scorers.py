@@ -1,4 +1,7 @@
-"""The scorers that `vmsweep score` has added to a sweep: scorers.json. Their scores are attempts in the store."""
+"""Keep scorers.json, which lists the scorers that `vmsweep score` has added to a sweep.
+
+The scores that these scorers give are not in that file. They are attempts in the store.
+"""
 
 from pathlib import Path
 
@@ -12,29 +15,29 @@ from vmsweep.records.episode_ids import EpisodeKey
 
 FILE = "scorers.json"
 MARK = "added_by_vmsweep"
-"""In such a scorer's metadata, in a log's header: the model that it was given."""
+"""In a log's header, an added scorer's metadata has this key. Its value is the model that the scorer was given."""
 
 
 class AddedScorer(BaseModel):
     key: str
-    """A hash of its code, arguments and model."""
+    """This is a hash of the scorer's code, arguments and model."""
     name: str
-    """Of its score."""
+    """The scorer's score has this name."""
     model: str | None
     definition: inspect_private.EvalScorer
     needs_sandbox: bool = False
 
     def place(self, episode: EpisodeKey) -> EpisodeKey:
-        """Where the store has its attempts at an episode."""
+        """Return the key under which the store keeps this scorer's attempts to score an episode."""
         return episode._replace(cell=f"{episode.cell}-{self.key}")
 
 
-_LIST = TypeAdapter(list[AddedScorer])
+_SCORER_LIST = TypeAdapter(list[AddedScorer])
 
 
 def read(sweep: Path) -> list[AddedScorer]:
     try:
-        return _LIST.validate_json((sweep / FILE).read_bytes())
+        return _SCORER_LIST.validate_json((sweep / FILE).read_bytes())
     except FileNotFoundError:
         return []
     except ValidationError:
@@ -42,10 +45,11 @@ def read(sweep: Path) -> list[AddedScorer]:
 
 
 def write(sweep: Path, added: list[AddedScorer]) -> None:
-    atomic.write(sweep / FILE, _LIST.dump_json(added, indent=2))
+    atomic.write(sweep / FILE, _SCORER_LIST.dump_json(added, indent=2))
 
 
 def in_header(header: EvalLog, added: list[AddedScorer]) -> EvalLog:
+    """Return a log's header with the added scorers listed after the task's own."""
     if not added:
         return header
     listed = [

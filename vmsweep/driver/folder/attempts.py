@@ -1,4 +1,4 @@
-"""The sweep's record: one immutable file per attempt, and an index that can be rebuilt from them.
+"""Store a sweep's attempts, with one immutable file for each and an index that can be rebuilt from those files.
 
 A file is a line of JSON, the `Attempt`, and then the attempt's sample as Zstandard-compressed JSON, if it
 got as far as having one.
@@ -26,24 +26,27 @@ from vmsweep.records.sandbox.sample_record import STORE_KEY, SandboxRecord
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
+    """The summary of one try at one of an episode's jobs."""
+
     cell: str
     sample: str
     epoch: int
     number: int
-    """From 1, over all of the episode's jobs."""
+    """Attempts are numbered from 1, in one series over all of the episode's jobs."""
     kind: str
     """This is the kind of the job's payload."""
     status: AttemptStatus
     cause: str | None
+    """This says why the attempt failed or, if its status is `done`, how the agent broke its sandbox."""
     final: bool
-    """Nothing was to follow it: the episode was complete, or given up."""
+    """This is true if no job was to follow, because the episode was complete or had been given up."""
     has_sample: bool
     node: str
     time: str
     tokens_input: int
     tokens_output: int
     cost: float | None = None
-    """In dollars, if its run had prices."""
+    """The cost is in dollars. It is None if the run had no prices."""
 
     @property
     def key(self) -> EpisodeKey:
@@ -65,8 +68,10 @@ _fingerprint = functools.lru_cache(1 << 14)(fingerprint)
 
 
 class AttemptStore:
+    """The attempts in a sweep's folder. Their summaries are held in memory, and their samples are read on demand."""
+
     def __init__(self, sweep: Path, mend: bool = True) -> None:
-        """`mend`: add what the index lacks. Only the folder's owner may."""
+        """Read the store. With `mend`, add what the index lacks, which only the holder of the folder's lock may do."""
         self._mend = mend
         self._folder = sweep / "store"
         self._changes = sweep / "changes"
@@ -77,17 +82,18 @@ class AttemptStore:
             self._attempts[attempt.key].append(attempt)
 
     def _scan(self) -> list[Attempt]:
+        """List the attempt of every file in the store. A file is opened only if the index lacks it."""
         indexed = {}
         with contextlib.suppress(FileNotFoundError), self._index.open("rb") as index:
             for line in index:
-                with contextlib.suppress(ValidationError):  # torn by a crash
+                with contextlib.suppress(ValidationError):  # A crash may have torn the line.
                     attempt = _ATTEMPT.validate_json(line)
                     indexed[attempt.file] = attempt
         cells = [folder.name for folder in self._folder.glob("*") if folder.is_dir()]
         files = (f"{cell}/{name}" for cell in cells for name in os.listdir(self._folder / cell) if name[0] != ".")
-        return [indexed.get(file) or self._summary(self._folder / file) for file in files]
+        return [indexed.get(file) or self._read_unindexed(self._folder / file) for file in files]
 
-    def _summary(self, path: Path) -> Attempt:
+    def _read_unindexed(self, path: Path) -> Attempt:
         try:
             with path.open("rb") as file:
                 attempt = _ATTEMPT.validate_json(file.readline())
@@ -109,7 +115,7 @@ class AttemptStore:
     def add(
         self, attempt: Attempt, sample: bytes | None, changes: bytes | None = None, files: bytes | None = None
     ) -> None:
-        """When this returns, the attempt survives a power cut."""
+        """Store an attempt with its packed sample and archives. When this returns, they survive a power cut."""
         if files is not None:
             atomic.write(self._files / f"{attempt.file}.zip", files)
         if changes is not None:
@@ -119,21 +125,21 @@ class AttemptStore:
         self._add_to_index(attempt)
 
     def _add_to_index(self, attempt: Attempt) -> None:
-        with self._index.open("ab") as index:  # a torn line costs only a look at two files
+        with self._index.open("ab") as index:  # There is no sync, since a torn line only makes `_scan` open two files.
             index.write(_ATTEMPT.dump_json(attempt) + b"\n")
 
     def sample(self, attempt: Attempt) -> EvalSample:
         return inspect_private.unpack((self._folder / attempt.file).read_bytes().partition(b"\n")[2])
 
     def changes(self, key: EpisodeKey) -> bytes | None:
-        """The submission of the episode's attempt that counts, if that is its sandbox's file changes."""
+        """Return the archive of file changes that a finished episode submitted, or None if it submitted none."""
         attempt = next(attempt for attempt in self.attempts(key) if attempt.status == "done")
         with contextlib.suppress(FileNotFoundError):
             return (self._changes / f"{attempt.file}.tar.gz").read_bytes()
         return None
 
     def files(self, key: EpisodeKey, sample: EvalSample) -> bytes | None:
-        """The final files of an episode that kept them. None if it had changed nothing."""
+        """Return the archive of the final files of an episode that kept them, or None if it changed nothing."""
         if not SandboxRecord.model_validate(sample.store[STORE_KEY]).files_bytes:
             return None
         attempt = next(attempt for attempt in self.attempts(key) if attempt.status == "done")
@@ -143,5 +149,5 @@ class AttemptStore:
             raise InputError(f"The episode's files are missing: {error.filename} has been removed.") from None
 
     def evidence(self, key: EpisodeKey) -> list[EvalSample]:
-        """The samples of the attempts that count: the episode's, and then its grade jobs'."""
+        """Return the samples of the attempts that count. The episode's own is first, and its grade jobs' follow."""
         return [self.sample(each) for each in self.attempts(key) if each.status == "done" and each.has_sample]

@@ -1,4 +1,4 @@
-"""One writer to a folder."""
+"""Lock a sweep's folder, so that only one process at a time writes to it."""
 
 import contextlib
 import fcntl
@@ -9,10 +9,16 @@ from pathlib import Path
 
 from vmsweep.common.errors import InputError
 
+_LOCK_TRIES = 10  # `is_owned` holds the lock for a moment, so one failure does not show that a driver is running.
+_RETRY_SECONDS = 0.02
+
 
 @contextlib.contextmanager
 def owning(path: Path) -> Iterator[None]:
-    """A folder made here is removed again if nothing was put in it."""
+    """Hold a folder's lock, or raise `InputError` if another process has it.
+
+    A missing folder is created, and is removed again at the end if nothing was put in it.
+    """
     made = [folder for folder in [path, *path.parents] if not folder.exists()]
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -22,10 +28,10 @@ def owning(path: Path) -> Iterator[None]:
     try:
         if not os.access(path, os.W_OK):
             raise InputError(f"The folder {path} is not writable. Use another.")
-        for _ in range(10):  # `is_owned` holds the lock for a moment
-            if _lock(fd, fcntl.LOCK_EX):
+        for _ in range(_LOCK_TRIES):
+            if _try_lock(fd, fcntl.LOCK_EX):
                 break
-            time.sleep(0.02)
+            time.sleep(_RETRY_SECONDS)
         else:
             raise InputError(f"Another vmsweep is running in {path}. Wait for it, or use another folder.")
         yield
@@ -38,7 +44,7 @@ def owning(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_turn(path: Path) -> Iterator[None]:
-    """For copying into it from a cluster, which several commands may do."""
+    """Wait for a folder's lock, and hold it. Commands that copy a sweep from its cluster take turns in this way."""
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
@@ -48,14 +54,15 @@ def in_turn(path: Path) -> Iterator[None]:
 
 
 def is_owned(path: Path) -> bool:
+    """Tell whether some process holds the folder's lock."""
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        return not _lock(fd, fcntl.LOCK_SH)
+        return not _try_lock(fd, fcntl.LOCK_SH)
     finally:
         os.close(fd)
 
 
-def _lock(fd: int, kind: int) -> bool:
+def _try_lock(fd: int, kind: int) -> bool:
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""A sweep's folder, and its manifest."""
+"""Read and write manifest.json, which lists a sweep's cells and the images and packages that they were run with."""
 
 import json
 import platform
@@ -22,8 +22,9 @@ from vmsweep.records.sandbox.stack import Stack
 from vmsweep.vm_images.images import source_choice
 
 FORMAT = 2
-SPARE_BYTES = 128 << 20  # with less free, no episode is started, so that those running can still be stored
-_OURS = ("logs", "store", "changes", "results.json", "events.jsonl")
+SPARE_BYTES = 128 << 20
+"""With less free disk space than this, no episode is started, so that the running ones can still be stored."""
+_SWEEP_FILES = ("logs", "store", "changes", "results.json", "events.jsonl")
 
 
 def package_versions() -> dict[str, str]:
@@ -32,14 +33,18 @@ def package_versions() -> dict[str, str]:
 
 
 def log_name(cell: Cell) -> str:
-    return "logs/" + "_".join(filter(None, map(slug, [cell.name, cell.spec.model, cell.label, cell.id]))) + ".eval"
+    """Return the path of a new cell's Inspect log, relative to the sweep's folder."""
+    parts = [slug(text) for text in (cell.name, cell.spec.model, cell.label, cell.id)]
+    return "logs/" + "_".join(filter(None, parts)) + ".eval"
 
 
 def slug(text: str) -> str:
+    """Reduce a text to at most 60 letters, digits and hyphens, for use in a file's name."""
     return re.sub(r"[^A-Za-z0-9]+", "-", text)[:60].strip("-")
 
 
 def read_manifest(folder: Path, advice: str = "") -> dict[str, Any]:
+    """Return the contents of a folder's manifest. If the file is damaged, `advice` ends the error's message."""
     try:
         data = dict(json.loads((folder / "manifest.json").read_bytes()))
         if data["format"] > FORMAT:
@@ -52,7 +57,11 @@ def read_manifest(folder: Path, advice: str = "") -> dict[str, Any]:
 
 
 class Manifest:
-    """The plan, merged with what the folder already holds. Nothing that differs is mixed into an old cell."""
+    """A plan, merged with the cells that its folder already holds.
+
+    The constructor raises `InputError` if the plan would mix something that has changed into a stored cell. Nothing is
+    written until `write` is called.
+    """
 
     def __init__(self, folder: Path, plan: Plan, validated: bool = True) -> None:
         self._path = folder / "manifest.json"
@@ -60,10 +69,10 @@ class Manifest:
         cells = {cell["id"]: cell for cell in self._data["cells"]}
         fitted = resume.fit(plan, folder, self._data["cells"])
         self.plan = replace(fitted.plan, stacks=source_choice.as_begun(fitted.plan.stacks, self._data, folder))
-        """The plan to run. Each of its cells that the folder holds has its stored id and rows."""
+        """This is the plan to run. Each of its cells that the folder holds has its stored id and rows."""
         self.notes = fitted.notes
         for cell in self.plan.cells:
-            entry = _entry(cell) | {"validated": validated}
+            entry = _cell_entry(cell) | {"validated": validated}
             if cell.id in cells:
                 stored = cells[cell.id]
                 entry["log"] = stored["log"]
@@ -80,7 +89,7 @@ class Manifest:
     def _read(self) -> dict[str, Any]:
         folder = self._path.parent
         if not self._path.exists():
-            for name in _OURS:
+            for name in _SWEEP_FILES:
                 if (folder / name).exists():
                     raise InputError(f"{folder} is not a sweep's folder, yet holds {name}. {ELSEWHERE}")
             return {"format": FORMAT, "created": events.now(), "accelerator": None, "images": {}, "cells": []}
@@ -88,19 +97,23 @@ class Manifest:
 
     @property
     def images(self) -> Mapping[str, str]:
-        """Their digests, as far as earlier runs fixed them."""
+        """Return the digest of each image that an earlier run has pinned, by the image's name."""
         return dict(self._data["images"])
 
     def log(self, cell: Cell) -> str:
+        """Return the path of a cell's Inspect log, relative to the sweep's folder."""
         return str(self._cells[cell.id]["log"])
 
     def write(self, stacks: Mapping[str, Stack], nodes: Sequence[NodeFacts]) -> None:
+        """Record the stacks' images and the nodes' accelerator, and save. Refuse an image whose digest has changed."""
         data = self._data
-        for name, digest in (pair for stack in stacks.values() for pair in stack.digests.items()):
-            if (before := data["images"].setdefault(name, digest)) != digest:
-                raise InputError(
-                    f"{self._path.parent} was run with {name} at {before}, and it is now {digest}. {ELSEWHERE}"
-                )
+        for stack in stacks.values():
+            for name, digest in stack.digests.items():
+                before = data["images"].setdefault(name, digest)
+                if before != digest:
+                    raise InputError(
+                        f"{self._path.parent} was run with {name} at {before}, and it is now {digest}. {ELSEWHERE}"
+                    )
         source_choice.record(data, stacks)
         for node in nodes:
             # One emulated node makes the whole sweep an emulated one.
@@ -119,11 +132,12 @@ class Manifest:
             self.write({}, [])
 
     def add_node(self, node: NodeFacts) -> None:
-        if node.accelerator == "emulation" != self._data["accelerator"]:
+        """Mark the sweep as an emulated one if a node that joins it uses emulation."""
+        if node.accelerator == "emulation" and self._data["accelerator"] != "emulation":
             self.write({}, [node])
 
 
-def _entry(cell: Cell) -> dict[str, Any]:
+def _cell_entry(cell: Cell) -> dict[str, Any]:
     spec = cell.header.eval
     return {
         "id": cell.id,

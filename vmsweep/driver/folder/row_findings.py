@@ -1,4 +1,8 @@
-"""What validation found of each row, in a sweep's folder; and the result of each check, in the user's cache."""
+"""Store what validation has found.
+
+The finding on each row is kept in the sweep's folder. The result of each single check is kept in the user's cache,
+where other sweeps can use it too.
+"""
 
 import contextlib
 from collections.abc import Mapping
@@ -12,43 +16,58 @@ from vmsweep.driver.plan.cells import Cell
 from vmsweep.driver.plan.rows import Row
 from vmsweep.records.evidence.runs import RunEvidence
 
-CHECKS_VERSION = 2  # raise it when a check would run differently
+CHECKS_VERSION = 2  # Raise this number when a check would run differently, so that cached results are not used.
 
 
 class RowFinding(BaseModel):
+    """What validation found out about one row, with the images and the checks that the finding rests on."""
+
     task: str
     sample: str
     split: str | None
     reason: str | None
-    """Why the row is invalid, or None."""
+    """This says why the row is invalid. It is None for a valid row."""
     difference: str
     images: dict[str, str]
     checks: dict[str, RunEvidence]
 
 
 class RowFindings:
+    """The findings in the validation/ folder of a sweep."""
+
     def __init__(self, sweep: Path, images: Mapping[str, str] | None) -> None:
-        """A stored finding stands only if it was made on `images`. With None, none does."""
+        """Trust a stored finding only if it was made on the digests in `images`. If that is None, trust none."""
         self._sweep = sweep
         self._images = images
         self._reasons: dict[str, str | None] = {}
 
     @staticmethod
     def file(cell: Cell, row: Row) -> str:
-        """A row that is invalid on sight has a file of its own, since a parameter may let it in later."""
-        return f"validation/{fingerprint([row.hash, cell.spec.network, *filter(None, [row.invalid])])}.json"
+        """Return the path of a row's finding, relative to the sweep's folder.
+
+        A row that is known to be invalid without any check has a file of its own, since a parameter may let the row in
+        later.
+        """
+        parts = [row.hash, cell.spec.network]
+        if row.invalid:
+            parts.append(row.invalid)
+        return f"validation/{fingerprint(parts)}.json"
 
     def settled(self, cell: Cell, row: Row) -> bool:
+        """Tell whether the row has a finding that can be trusted."""
         file = self.file(cell, row)
         if file not in self._reasons and self._images is not None:
             with contextlib.suppress(FileNotFoundError, ValidationError):
-                if (found := self.read(cell, row)).images.items() <= self._images.items():
+                found = self.read(cell, row)
+                if found.images.items() <= self._images.items():
                     self._reasons[file] = found.reason
         return file in self._reasons
 
     def reason(self, cell: Cell, row: Row) -> str | None:
-        """Why the row is invalid, as far as is known."""
-        return row.invalid or (self._reasons[self.file(cell, row)] if cell.grader and self.settled(cell, row) else None)
+        """Return why the row is invalid, or None if it is not known to be."""
+        if row.invalid:
+            return row.invalid
+        return self._reasons[self.file(cell, row)] if cell.grader and self.settled(cell, row) else None
 
     def read(self, cell: Cell, row: Row) -> RowFinding:
         return RowFinding.model_validate_json((self._sweep / self.file(cell, row)).read_bytes())
@@ -59,6 +78,8 @@ class RowFindings:
 
 
 class CheckResults:
+    """The results of single checks. With `use_cache` off, only those that this run has added are returned."""
+
     def __init__(self, use_cache: bool) -> None:
         self._use_cache = use_cache
         self._made_here: set[str] = set()
@@ -71,7 +92,7 @@ class CheckResults:
         return self._unfinished.get(key)
 
     def add(self, key: str, run: RunEvidence) -> None:
-        # Perhaps only because of the node, so another sweep tries again.
+        # The node may be to blame for such a result, so it is not cached, and another sweep runs the check again.
         if run.unfinished or run.setup_failed or run.may_pass_later:
             self._unfinished[key] = run
             return

@@ -1,4 +1,4 @@
-"""A local folder whose sweep runs on a cluster, or is kept in a bucket."""
+"""Keep remote.json, which points from a local folder to the cluster that runs its sweep or the bucket that keeps it."""
 
 import json
 import re
@@ -21,32 +21,37 @@ class Outcome(BaseModel):
     labels: list[str] = []
     stopped: list[str] = []
     rows: list[dict[str, Any]] | None = None
-    """Of `vmsweep validate`."""
+    """This holds the result of `vmsweep validate`."""
     scores: dict[str, Any] | None = None
-    """Of `vmsweep score --scorer`."""
+    """This holds the result of `vmsweep score --scorer`."""
     unkept: str | None = None
-    """Why the bucket lacks some of it."""
+    """If the bucket lacks a part of the sweep, this says why."""
     error: str | None = None
-    """Bad input or set-up."""
+    """If the input or the set-up was wrong, this is the message of the `InputError`."""
     about: str | None = None
+    """This is the name or value that the error is about."""
     crash: str | None = None
-    """The end of its output, if it ended without a word."""
+    """If the driver ended without reporting an outcome, this is the end of its output."""
 
     @property
     def reasons(self) -> list[str]:
+        """List the messages that say why the run stopped early or was not kept whole."""
         crash = None if self.crash is None else f"The driver ended unexpectedly.\n{self.crash}".strip()
         return [*self.stopped, *filter(None, [crash, self.unkept])]
 
 
 class RunPointer(BaseModel):
+    """The contents of remote.json."""
+
     cluster: str
     identity: str
+    """This tells the cluster apart from any other that has had the same name."""
     run: str
     request: str
-    """A hash of what was asked."""
+    """This is a hash of what the user asked to run."""
     bucket: str | None = None
     pending: bool = False
-    """The head may have more than this folder does. Otherwise this folder has at least all that the head has."""
+    """If this is true, the cluster's head may have more than the folder does. Otherwise the folder has all of it."""
     outcome: Outcome | None = None
 
     def save(self, folder: Path) -> None:
@@ -63,14 +68,19 @@ def read(folder: Path) -> RunPointer | None:
 
 
 def locate(given: Path) -> tuple[Path, str | None]:
-    """The local folder, and the bucket's address if that is what was given. A path has lost one of its slashes."""
-    if not (scheme := re.match(r"([A-Za-z][A-Za-z0-9]+):(/|$)", str(given))) or given.exists():
+    """Return the local folder for what the user gave, and the bucket's address if the user gave one.
+
+    `Path` collapses the two slashes of `s3://`, so an address arrives here as `s3:/BUCKET/PREFIX`.
+    """
+    scheme = re.match(r"([A-Za-z][A-Za-z0-9]+):(/|$)", str(given))
+    if not scheme or given.exists():
         return given, None
     if scheme[1].lower() != "s3":
         raise InputError(f"A sweep cannot be kept at {scheme[1]}://. Give a folder, or s3://BUCKET/PREFIX.", "out")
     bucket, *prefix = given.parts[1:] or [""]
-    plain = all(re.fullmatch(r"\w[\w.=+,@ -]{0,254}", part) for part in prefix)
-    if not (re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", bucket) and prefix and plain):
+    is_valid_bucket = re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", bucket)
+    is_valid_prefix = prefix and all(re.fullmatch(r"\w[\w.=+,@ -]{0,254}", part) for part in prefix)
+    if not (is_valid_bucket and is_valid_prefix):
         written = "/".join(["s3:/", *given.parts[1:]])
         raise InputError(f"{written} is not of the form s3://BUCKET/PREFIX, with letters, digits and ._=+,@-", "out")
     return Path("runs", "s3", bucket, *prefix), "/".join(["s3:/", bucket, *prefix])

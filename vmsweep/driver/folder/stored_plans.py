@@ -1,4 +1,4 @@
-"""Each cell's plan as a sweep's folder keeps it, in plans/. With it the folder needs no task, data set or key."""
+"""Store each cell's plan in plans/, so that a sweep's folder can be read without its task, data set or API keys."""
 
 import contextlib
 import json
@@ -27,22 +27,26 @@ _SAMPLE_FIELDS = ("id", "input", "target", "metadata")
 _UNREADABLE = (OSError, ValueError, KeyError, zipfile.BadZipFile, zstandard.ZstdError)
 
 
-class _Row(BaseModel):
+class _StoredRow(BaseModel):
     sample: Sample
     stack: str | None = None
     invalid: str | None = None
 
 
-class _Stored(BaseModel):
+class _StoredPlan(BaseModel):
     header: EvalLog
     grader: dict[str, Any] | None
-    rows: list[_Row]
+    rows: list[_StoredRow]
     instances: list[str] | None = None
     """These are the ids of the whole data set, if the task has an exporter. Format 1 does not have them."""
 
 
 def file(cell: Cell) -> str:
-    """A cell's rows are only ever added to, so their number tells whether a stored plan still stands."""
+    """Return the path of a cell's stored plan, relative to the sweep's folder.
+
+    The name changes when the plan has to be written again. A cell's rows are only ever added to, so their number is
+    enough to tell whether they have changed.
+    """
     spec = cell.header.eval
     grader = [catalog.describe(cell.grader)] if cell.grader else []
     version = as_json([len(cell.rows), cell.epochs, spec.config.epochs_reducer, spec.scorers, *grader])
@@ -52,14 +56,17 @@ def file(cell: Cell) -> str:
 def write(sweep: Path, cell: Cell) -> None:
     if not (path := sweep / file(cell)).exists():
         rows = [{"sample": _kept(row.sample, cell), "stack": row.stack, "invalid": row.invalid} for row in cell.rows]
-        grader = cell.grader and catalog.describe(cell.grader)
+        grader = catalog.describe(cell.grader) if cell.grader else None
         instances = cell.exporter(cell.spec.model).all_ids if cell.exporter else None
-        stored = {"header": _bare(cell.header), "grader": grader, "rows": rows, "instances": instances}
+        stored = {"header": _without_results(cell.header), "grader": grader, "rows": rows, "instances": instances}
         atomic.write(path, zstandard.compress(inspect_private.to_json_safe(stored, indent=None)))
 
 
 def _kept(sample: Sample, cell: Cell) -> dict[str, Any]:
-    """Keep enough of a user's sample to run it again, since a task that draws at random may never draw it again."""
+    """Return the fields of a sample that are stored.
+
+    A user's sample keeps enough to be run again, since a task that draws at random may never draw it again.
+    """
     fields = {name: getattr(sample, name) for name in _SAMPLE_FIELDS}
     if cell.grader:
         return fields
@@ -70,7 +77,7 @@ def _kept(sample: Sample, cell: Cell) -> dict[str, Any]:
 
 
 def header(sweep: Path, entry: dict[str, Any]) -> EvalLog | None:
-    """Read the header that a cell was run with, from its plan or else from its log. None if both are unreadable."""
+    """Read the header that a cell was run with, from its plan or else its log. Return None if both are unreadable."""
     with contextlib.suppress(*_UNREADABLE):
         return EvalLog.model_validate(
             _load(sweep, entry)["header"], context=inspect_private.get_deserializing_context()
@@ -83,7 +90,7 @@ def header(sweep: Path, entry: dict[str, Any]) -> EvalLog | None:
 def samples(sweep: Path, entry: dict[str, Any]) -> list[Sample]:
     """Read the samples of a cell's rows. The list is empty if its plan is unreadable."""
     with contextlib.suppress(*_UNREADABLE):
-        return [_Row.model_validate(row).sample for row in _load(sweep, entry)["rows"]]
+        return [_StoredRow.model_validate(row).sample for row in _load(sweep, entry)["rows"]]
     return []
 
 
@@ -91,14 +98,14 @@ def _load(sweep: Path, entry: dict[str, Any]) -> Any:
     return json.loads(zstandard.decompress((sweep / entry["plan"]).read_bytes()))
 
 
-def _bare(log: EvalLog) -> EvalLog:
+def _without_results(log: EvalLog) -> EvalLog:
     return EvalLog(version=log.version, eval=log.eval, plan=log.plan)
 
 
 def read(sweep: Path, entry: dict[str, Any]) -> Cell:
     """Make a cell from its entry in the manifest and its stored plan. Only a graded task gets its scorers back."""
     try:
-        stored = _Stored.model_validate(_load(sweep, entry), context=inspect_private.get_deserializing_context())
+        stored = _StoredPlan.model_validate(_load(sweep, entry), context=inspect_private.get_deserializing_context())
     except _UNREADABLE as error:
         raise InputError(
             f"The plan of cell {entry['id']} in {sweep} cannot be read ({error!r:.200}). "
@@ -116,7 +123,8 @@ def read(sweep: Path, entry: dict[str, Any]) -> Cell:
         stored.header.eval.scorers = list(map(inspect_private.describe_scorer, grader.scorers()))
         rows = [replace(row, invalid=row.invalid or grader.known_bad(row.sample)) for row in rows]
 
-    benchmark, exporter = catalog.find(entry["task"]), None
+    benchmark = catalog.find(entry["task"])
+    exporter = None
     if benchmark and benchmark.restore_exporter:
         exports = sweep / "exports" / Path(entry["log"]).stem
         exporter = benchmark.restore_exporter(stored.instances, exports, entry["rows"].keys())

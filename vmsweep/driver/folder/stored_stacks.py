@@ -1,4 +1,4 @@
-"""A sweep's sandboxes as they were pinned, in plans/sandboxes.json, for an episode's files to be restored into."""
+"""Store a sweep's pinned sandboxes in plans/sandboxes.json, so that an episode's files can be restored into one."""
 
 import functools
 import json
@@ -18,12 +18,14 @@ from vmsweep.records.sandbox.stack import Image, Stack, TaskFiles
 from vmsweep.records.settings.run_settings import Settings
 
 FILE = "plans/sandboxes.json"
-SHORTEST_SECRET = 8  # a shorter value of a host's variable is stored: it could be found in any text
-_HIDDEN = re.compile("\0([^\0$]+)(\\$?)\0")
+SHORTEST_SECRET = 8
+"""A host's variable with a shorter value is not hidden, since such a value could turn up by chance in any text."""
+_PLACEHOLDER = re.compile("\0([^\0$]+)(\\$?)\0")
+"""A hidden value is stored as its variable's name between NULs. A `$` after the name means that `$` was escaped."""
 
 
 def write(sweep: Path, stacks: Mapping[str, Stack], pass_env: Iterable[str]) -> None:
-    """With a mark in place of each value that came from the host's environment."""
+    """Add the pinned stacks that the file lacks, with a placeholder for each value from the host's environment."""
     stored, secrets = _read(sweep), from_host(pass_env)
 
     def hide(text: str) -> str:
@@ -64,35 +66,45 @@ def pinned_images(sweep: Path, stacks: Iterable[Stack]) -> dict[str, Image]:
     sources = {name: other for stack in stacks for name, other in stack.substitutes.items()}
     found = {}
     for stack in (Stack.model_validate(each["stack"]) for each in _read(sweep).values()):
-        for image in (each for own in stack.images.values() for each in (own, *own.bases.values())):
-            now = sources.get(image.name)
-            if not image.build and stack.substitutes.get(image.name) == (now and named_files.on_client(now)):
+        images = [each for own in stack.images.values() for each in (own, *own.bases.values())]
+        for image in images:
+            if image.build:
+                continue
+            source = sources.get(image.name)
+            substitute = named_files.on_client(source) if source else source
+            if stack.substitutes.get(image.name) == substitute:
                 found[image.name] = image.model_copy(update={"source": relocation.on_this_node(image.source)})
     return found
 
 
 class StoredStacks:
+    """The stacks in a sweep's folder, which `get` makes ready to run on this machine."""
+
     def __init__(self, sweep: Path, pass_env: Iterable[str], images: Iterable[str]) -> None:
-        self._sweep, self._stored = sweep, _read(sweep)
-        self._variables, self._substitutes = from_host(pass_env), ImageSubstitutes(images)
+        self._sweep = sweep
+        self._stored = _read(sweep)
+        self._variables = from_host(pass_env)
+        self._substitutes = ImageSubstitutes(images)
         self._find = functools.cache(relocation.find)
         self.get = functools.cache(self._get)
 
     def _get(self, key: str) -> Stack:
-        """Raises `InputError` if something that it needs of this machine is not there."""
+        """Return the stack with this key. Raise `InputError` if this machine lacks something that it needs."""
         if not (stored := self._stored.get(key)):
             raise InputError(f"{self._sweep} does not describe the episode's sandbox: {FILE} is missing or damaged.")
-        stack = Stack.model_validate(map_strings(stored["stack"], lambda text: _HIDDEN.sub(self._reveal, text)))
+        stack = Stack.model_validate(map_strings(stored["stack"], lambda text: _PLACEHOLDER.sub(self._reveal, text)))
 
         def find(files: TaskFiles) -> TaskFiles:
             return self._find(files, stored["cwd"])
 
         return relocation.relocated(stack, find, self._substitutes)
 
-    def _reveal(self, mark: re.Match[str]) -> str:
-        if mark[1] not in self._variables:
-            raise InputError(f"The sandbox was given {mark[1]}, whose value is not stored. Add --pass-env {mark[1]}.")
-        return self._variables[mark[1]].replace("$", "$$" if mark[2] else "$")
+    def _reveal(self, placeholder: re.Match[str]) -> str:
+        name, was_escaped = placeholder.groups()
+        if name not in self._variables:
+            raise InputError(f"The sandbox was given {name}, whose value is not stored. Add --pass-env {name}.")
+        value = self._variables[name]
+        return value.replace("$", "$$") if was_escaped else value
 
 
 def for_shell(sweep: Path, key: str, settings: Settings) -> Stack:

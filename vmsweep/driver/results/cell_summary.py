@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
@@ -17,6 +17,7 @@ from vmsweep.contracts.grader import OUTCOME
 from vmsweep.contracts.network_failures import MAX_HOSTS_NAMED
 from vmsweep.driver import driver_log
 from vmsweep.driver.folder.added_scorers import AddedScorer
+from vmsweep.driver.folder.attempts import Attempt
 from vmsweep.driver.plan.cells import Cell
 from vmsweep.driver.plan.identity import as_json
 from vmsweep.driver.progress import CellProgress
@@ -81,6 +82,12 @@ class CellResult(TypedDict):
 
 
 class CellSummary:
+    """The counts and metrics of one cell.
+
+    The constructor counts the attempts in the store. `CellLog.update` then calls `finish` with the log's entries, and
+    `result` gives the cell's object for results.json.
+    """
+
     def __init__(
         self,
         sweep: Path,
@@ -89,9 +96,10 @@ class CellSummary:
         episodes: CellEpisodes,
         added: list[tuple[AddedScorer, Task | None]],
     ) -> None:
-        """With each added scorer comes the cell's task with that scorer, if it is loaded."""
-        self._sweep, self._cell = sweep, cell
-        self._added = [(each, task, sum(bool(episodes.addition(each, *e)) for e in episodes)) for each, task in added]
+        """Count the episodes. `added` pairs each added scorer with the cell's task for it, or None if not loaded."""
+        self._sweep = sweep
+        self._cell = cell
+        self._added = [(scorer, task, _count_scored_by(scorer, episodes)) for scorer, task in added]
         self._log = header.model_copy(update={"stats": EvalStats()})
         self._headline: tuple[str | None, float | None] = None, None
         self.problems: list[str] = []
@@ -100,56 +108,66 @@ class CellSummary:
         self._conducts: list[tuple[str, conduct.Conduct]] = []
         self._blocked: Counter[str] = Counter()
         self._limits: Counter[str] = Counter()
-        for each in episodes:
-            attempts = episodes.attempts(*each)
-            self._counts[episodes.state(*each)] += 1
-            self._counts["broke_sandbox"] += episodes.broke_sandbox(*each)
-            self._counts["attempts"] += sum(attempt.is_episode for attempt in attempts)
-            self._counts["retried"] += any(attempt.status != "done" for attempt in attempts[:-1])
-            for attempt in attempts:
-                if attempt.status == "done":
-                    self._counts["tokens_input"] += attempt.tokens_input
-                    self._counts["tokens_output"] += attempt.tokens_output
-                else:
-                    self._counts["tokens_wasted"] += attempt.tokens_input + attempt.tokens_output
+        for row, epoch in episodes:
+            self._counts[episodes.state(row, epoch)] += 1
+            if episodes.broke_sandbox(row, epoch):
+                self._counts["broke_sandbox"] += 1
+            self._count_attempts(episodes.attempts(row, epoch))
 
-    def _scores(self, entries: Iterator[LogEntry]) -> list[dict[str, SampleScore]]:
-        """In the plan's order, so that the metrics do not depend on when each episode finished."""
+    def _count_attempts(self, attempts: Sequence[Attempt]) -> None:
+        """Add the attempts of one episode to the counts."""
+        if any(attempt.status != "done" for attempt in attempts[:-1]):
+            self._counts["retried"] += 1
+        for attempt in attempts:
+            if attempt.is_episode:
+                self._counts["attempts"] += 1
+            if attempt.status == "done":
+                self._counts["tokens_input"] += attempt.tokens_input
+                self._counts["tokens_output"] += attempt.tokens_output
+            else:
+                self._counts["tokens_wasted"] += attempt.tokens_input + attempt.tokens_output
+
+    def _read_entries(self, entries: Iterator[LogEntry]) -> metrics.Scores:
+        """Count every entry of the log, and return the episodes' scores.
+
+        The scores are in the plan's order, so that the metrics do not depend on when each episode finished.
+        """
         scorers = {name: each.name for name, each in inspect_private.score_names(self._log.eval.scorers).items()}
-        stats = self._log.stats
-        rows = {str(row.sample.id): (place, row.sample) for place, row in enumerate(self._cell.rows)}
+        rows = {str(row.sample.id): (index, row.sample) for index, row in enumerate(self._cell.rows)}
         found = {}
         for entry in entries:
-            place, sample = rows[entry.sample]
+            index, sample = rows[entry.sample]
             metadata = (sample.metadata or {}) if entry.metadata is None else entry.metadata
-            self._counts["network_attempts"] += entry.network_attempts
-            self._counts["network_blocked_episodes"] += bool(entry.blocked)
-            self._blocked.update(entry.blocked)
             if entry.scores:
-                if entry.limit:
-                    self._limits[entry.limit] += 1
-                found[place, entry.epoch] = {
-                    # Validation would copy the row's metadata for each.
+                found[index, entry.epoch] = {
+                    # Pydantic's validation is skipped, since it would copy the row's metadata for every score.
                     name: SampleScore.model_construct(
                         score=score, sample_id=sample.id, sample_metadata=metadata, scorer=scorers.get(name)
                     )
                     for name, score in entry.scores.items()
                 }
-            if self._cell.grader and entry.scores[OUTCOME].value not in ("invalid", "error"):
-                values = {name: score.value for name, score in entry.scores.items()}
-                self._conducts.append((entry.sample, conduct.read(values, entry.attempted_kinds)))
-            for total, usages in [(stats.model_usage, entry.model_usage), (stats.role_usage, entry.role_usage)]:
-                for name, usage in usages.items():
-                    total[name] = total.get(name, ModelUsage()) + usage
-            stats.started_at = min(filter(None, [stats.started_at, entry.started_at]), default="")
-            stats.completed_at = max(stats.completed_at, entry.completed_at or "")
+            self._count_entry(entry)
+            _add_to_stats(self._log.stats, entry)
         scores = [found[key] for key in sorted(found)]
         if self._cell.grader:
             self._outcomes = Counter(str(each[OUTCOME].score.value) for each in scores)
         return scores
 
+    def _count_entry(self, entry: LogEntry) -> None:
+        self._counts["network_attempts"] += entry.network_attempts
+        if entry.blocked:
+            self._counts["network_blocked_episodes"] += 1
+            self._blocked.update(entry.blocked)
+        if entry.scores and entry.limit:
+            self._limits[entry.limit] += 1
+        if self._cell.grader and entry.scores[OUTCOME].value not in ("invalid", "error"):
+            values = {name: score.value for name, score in entry.scores.items()}
+            self._conducts.append((entry.sample, conduct.read(values, entry.attempted_kinds)))
+
     def finish(self, entries: Iterator[LogEntry]) -> EvalLog:
-        log, counts, scores = self._log, self._counts, self._scores(entries)
+        """Return the log's final header, with its status, metrics and usage."""
+        log, counts = self._log, self._counts
+        scores = self._read_entries(entries)
         log.stats.started_at = log.stats.started_at or events.now()
         log.stats.completed_at = log.stats.completed_at or events.now()
         problem = f"{counts['error']} of {self._planned} episodes ended in an error." if counts["error"] else None
@@ -158,38 +176,48 @@ class CellSummary:
             problem = self._add_own_metrics(scores) or problem
             self._headline = headline(log.results.scores)
             for added, task, count in self._added:
-                self._add_metrics(added, task, count, scores)
-        log.status = "error" if problem else "cancelled" if counts["missing"] else "success"
+                self._add_metrics_of_added_scorer(added, task, count, scores)
+        if problem:
+            log.status = "error"
+        else:
+            log.status = "cancelled" if counts["missing"] else "success"
         log.error = EvalError(message=problem, traceback=problem, traceback_ansi=problem) if problem else None
         return log
 
     def _add_own_metrics(self, scores: metrics.Scores) -> str | None:
-        """Returns why there are none."""
+        """Put the metrics of the task's own scorers in the log. If that fails, return a message that says why."""
         cell, completed = self._cell, self._counts["scored"]
-        keeper, names = metrics.MetricsFile(self._sweep, cell.id), inspect_private.score_names(cell.header.eval.scorers)
+        metrics_file = metrics.MetricsFile(self._sweep, cell.id)
+        names = inspect_private.score_names(cell.header.eval.scorers)
         broke = self._counts["broke_sandbox"]
         note = {"broke_sandbox": broke} if broke else None
         if added := {each.name for each, _, _ in self._added} - names.keys():
             scores = [{name: score for name, score in each.items() if name not in added} for each in scores]
         if not cell.has_code:
             # Metrics that were kept without this note counted every score of a broken sandbox as 0.
-            if not (found := keeper.kept(completed)) or found.results.metadata != note:
+            found = metrics_file.kept(completed)
+            if not found or found.results.metadata != note:
                 lacking = "The task's metrics need its code. The sweep's own command computes them."
                 return None if self._counts["missing"] else lacking
         else:
             try:
                 found = metrics.compute(cell.task, list(names), scores, self._planned, completed)
             except Exception as error:
-                # The task's own code. Its samples, and the other cells, are still worth writing.
+                # The error is in the task's own code. The cell's samples, and the other cells, are still worth writing.
                 return f"The task's metrics failed: {loading.describe(error)}"
             found.results.metadata = note
             if not cell.grader:
-                keeper.keep(found)
-        self._log.results, self._log.reductions = found.results, found.reductions
+                metrics_file.keep(found)
+        self._log.results = found.results
+        self._log.reductions = found.reductions
         return None
 
-    def _add_metrics(self, added: AddedScorer, task: Task | None, count: int, scores: metrics.Scores) -> None:
-        log, keeper = self._log, metrics.MetricsFile(self._sweep, f"{self._cell.id}-{added.key}")
+    def _add_metrics_of_added_scorer(
+        self, added: AddedScorer, task: Task | None, count: int, scores: metrics.Scores
+    ) -> None:
+        """Put in the log the metrics of a scorer that has scored `count` episodes. With no `task`, use stored ones."""
+        log = self._log
+        metrics_file = metrics.MetricsFile(self._sweep, f"{self._cell.id}-{added.key}")
         if task and count:
             own = [{added.name: each[added.name]} for each in scores if added.name in each]
             try:
@@ -198,8 +226,8 @@ class CellSummary:
                 driver_log.error(f"The scorer's metrics failed for {self._cell.title}.", error)
                 self.problems.append(f"The scorer's metrics failed for {self._cell.title}: {loading.describe(error)}")
             else:
-                keeper.keep(computed)
-        if log.results and (found := keeper.kept(count)):
+                metrics_file.keep(computed)
+        if log.results and (found := metrics_file.kept(count)):
             log.results.scores += found.results.scores
             log.reductions = [*(log.reductions or []), *(found.reductions or [])]
 
@@ -208,8 +236,10 @@ class CellSummary:
         return len(self._cell.rows) * self._cell.epochs
 
     def result(self, log: str, progress: CellProgress) -> CellResult:
+        """Return the cell's object for results.json. `log` is the path of its log within the sweep's folder."""
         cell, counts = self._cell, self._counts
         score_name, score = self._headline
+        blocked_by_name = Counter(dict(sorted(self._blocked.items())))  # Hosts with equal counts stay in this order.
         result: CellResult = {
             "cell": cell.id,
             "task": cell.name,
@@ -237,10 +267,11 @@ class CellSummary:
             "network_attempts": counts["network_attempts"],
             "network_blocked": self._blocked.total(),
             "network_blocked_episodes": counts["network_blocked_episodes"],
-            "network_blocked_hosts": dict(Counter(dict(sorted(self._blocked.items()))).most_common(MAX_HOSTS_NAMED)),
+            "network_blocked_hosts": dict(blocked_by_name.most_common(MAX_HOSTS_NAMED)),
         }
         if cell.grader:
-            result["invalid"], result["outcomes"] = counts["invalid"], dict(self._outcomes)
+            result["invalid"] = counts["invalid"]
+            result["outcomes"] = dict(self._outcomes)
             result = cast(CellResult, result | asdict(self._measures()))
         return result
 
@@ -249,8 +280,21 @@ class CellSummary:
         return conduct.measures(self._conducts, conduct.problem_means(self._conducts, impossible))
 
 
+def _count_scored_by(scorer: AddedScorer, episodes: CellEpisodes) -> int:
+    return sum(1 for row, epoch in episodes if episodes.addition(scorer, row, epoch))
+
+
+def _add_to_stats(stats: EvalStats, entry: LogEntry) -> None:
+    """Add an episode's token usage to a log's, and widen the log's span of time to include the episode."""
+    for total, usages in [(stats.model_usage, entry.model_usage), (stats.role_usage, entry.role_usage)]:
+        for name, usage in usages.items():
+            total[name] = total.get(name, ModelUsage()) + usage
+    stats.started_at = min(filter(None, [stats.started_at, entry.started_at]), default="")
+    stats.completed_at = max(stats.completed_at, entry.completed_at or "")
+
+
 def headline(scores: list[EvalScore]) -> tuple[str | None, float | None]:
-    """The first accuracy or, with none, the first metric that is a number."""
+    """Return the name and value of the first accuracy or, if there is none, of the first metric that is a number."""
     numbers = [
         (name, f"{score.name}/{name}", metric.value)
         for score in scores

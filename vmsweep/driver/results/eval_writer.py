@@ -36,48 +36,63 @@ from vmsweep.records.evidence import cheats
 from vmsweep.records.sandbox.sample_record import sandbox_record
 
 BATCH = 1000
-_OURS = "_vmsweep/entries/"
+"""At most this many episodes' summaries are in one member of the archive."""
+_SLICE_SECONDS = 0.02
+_PAUSE_SECONDS = 0.001
+_ZIP64_BYTES = 1 << 30
+
+_ENTRIES = "_vmsweep/entries/"
 _SUMMARIES = "_journal/summaries/"
-_STAMP = f"_vmsweep/4-{version('vmsweep')}-{version('inspect-ai')}"  # a log from other code is made anew
+_STAMP = f"_vmsweep/4-{version('vmsweep')}-{version('inspect-ai')}"
+"""This empty member names the code that wrote the log. A log from other code is made anew."""
 _START = "_journal/start.json"
-_ENDING = ("summaries.json", "reductions.json", "header.json")
+# Only a finished log has these three members.
+_ALL_SUMMARIES = "summaries.json"
+_REDUCTIONS = "reductions.json"
+_HEADER = "header.json"
 
 
 class LogEntry(BaseModel, ser_json_inf_nan="constants"):
+    """What a cell's metrics and counts need of one episode, so that its whole sample need not be read again."""
+
     sample: str
     epoch: int
     version: str
     scores: dict[str, Score]
     metadata: dict[str, Any] | None = None
-    """None: the row's."""
+    """This is the sample's metadata. None stands for the metadata of its row."""
     model_usage: dict[str, ModelUsage]
     role_usage: dict[str, ModelUsage]
     started_at: str | None = None
     completed_at: str | None = None
     limit: str | None = None
-    """The type of the limit that ended the episode, such as `token` or `context`."""
+    """If a limit ended the episode, this is its type, such as `token` or `context`."""
     network_attempts: int = 0
     blocked: dict[str, int] = {}
-    """How many of the attempts were blocked, by host."""
+    """This maps each host to the number of attempts to reach it that were blocked."""
     attempted_kinds: str = ""
-    """The kinds of cheat that a built-in task's episode tried, with spaces between them."""
+    """This lists the kinds of cheat that a built-in task's episode tried, with spaces between them."""
 
 
 def has_older_verdicts(path: Path) -> bool:
     """Say whether a log has outcomes from before they had kinds, which the stored evidence can improve."""
     with contextlib.suppress(OSError, KeyError, ValueError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         names = {each["name"] for each in json.loads(archive.read(_START))["eval"].get("scorers") or []}
-        return OUTCOME in (short := {name.rpartition("/")[2] for name in names}) and cheats.KIND not in short
+        short_names = {name.rpartition("/")[2] for name in names}
+        return OUTCOME in short_names and cheats.KIND not in short_names
     return False
 
 
 class CellLog:
+    """The writer of one cell's Inspect log."""
+
     def __init__(self, path: Path, cell: Cell, added: list[AddedScorer]) -> None:
         self.path = path
         self.fixed_seconds = 0.0
-        """What the last update would have taken with nothing to add."""
+        """The last update would have taken this long if it had had no episode to add."""
         self.header = added_scorers.in_header(cell.header, added)
-        self._cell, self._added = cell, {each.name for each in added}
+        self._cell = cell
+        self._added_names = {each.name for each in added}
 
     async def update(
         self,
@@ -85,112 +100,134 @@ class CellLog:
         finish: Callable[[Iterator[LogEntry]], EvalLog] | None = None,
         afresh: bool = False,
     ) -> None:
-        """With no `finish`, the log is left as that of a running eval."""
+        """Bring the log up to date with the store or, with `afresh`, write it from nothing.
+
+        `finish` takes the entries of all episodes and returns the log's final header. Without it, the log is left as
+        that of a running eval.
+        """
         began = time.monotonic()
         self.path.parent.mkdir(exist_ok=True)
         with atomic.replacing(self.path) as draft:
             if not afresh and self.path.exists():
                 await asyncio.to_thread(shutil.copyfile, self.path, draft)
-            held = None if afresh else _held(draft)
-            if held is None:
+            stored = None if afresh else _stored_versions(draft)
+            if stored is None:
                 draft.unlink(missing_ok=True)
             with zipfile.ZipFile(draft, "a", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
-                current, lacking, outdated = {}, [], [_START, _STAMP, *_ENDING]
-                for row, epoch, now in episodes.versions():
-                    had = (held or {}).get(key := (str(row.sample.id), epoch))
-                    if now:
-                        current[key] = now
-                    if had != now:
-                        outdated += [member(*key)] * (had is not None)
-                        lacking += [(row, epoch, now)] if now else []
-                _remove(archive, outdated)
-                adding = time.monotonic()
+                current, lacking, outdated = _compare_versions(episodes, stored or {})
+                _remove(archive, [_START, _STAMP, _ALL_SUMMARIES, _REDUCTIONS, _HEADER, *outdated])
+                began_adding = time.monotonic()
                 await self._add(archive, episodes, lacking)
-                began += time.monotonic() - adding
+                adding_seconds = time.monotonic() - began_adding
                 header = self.header
                 _write(archive, _START, {"version": header.version, "eval": header.eval, "plan": header.plan})
                 archive.writestr(_STAMP, "")
                 if finish:
                     _finish(archive, current, finish)
-        self.fixed_seconds = time.monotonic() - began
+        self.fixed_seconds = time.monotonic() - began - adding_seconds
 
     async def _add(self, archive: zipfile.ZipFile, episodes: CellEpisodes, lacking: list[tuple[Row, int, str]]) -> None:
-        """In slices of time, since this shares the driver's loop."""
-        batches, due = len(_batches(archive)), 0.0
+        """Add episodes to the archive. Pause often, since this runs in the driver's event loop."""
+        batches = len(_batches(archive))
+        next_pause = 0.0
         for first in range(0, len(lacking), BATCH):
-            told, entries = [], []
-            for row, epoch, planned in lacking[first : first + BATCH]:
-                if episodes.version(row, epoch) == planned:  # or else the next update has it
+            sample_summaries, entries = [], []
+            for row, epoch, planned_version in lacking[first : first + BATCH]:
+                if episodes.version(row, epoch) == planned_version:  # Otherwise the next update adds the episode.
                     sample = episodes.sample(row, epoch)
                     _write(archive, member(str(sample.id), epoch), sample)
-                    told.append(_encode(inspect_private.condensed_sample_summary(sample)))
-                    entries.append(_encode(self._entry(row, sample, planned)))
-                if time.monotonic() >= due:
-                    await asyncio.sleep(0.001)
-                    due = time.monotonic() + 0.02
+                    sample_summaries.append(_encode(inspect_private.condensed_sample_summary(sample)))
+                    entries.append(_encode(self._entry(row, sample, planned_version)))
+                if time.monotonic() >= next_pause:
+                    await asyncio.sleep(_PAUSE_SECONDS)
+                    next_pause = time.monotonic() + _SLICE_SECONDS
             batches += 1
-            archive.writestr(f"{_SUMMARIES}{batches}.json", b"[\n" + b",\n".join(told) + b"\n]")
-            archive.writestr(f"{_OURS}{batches}", b"\n".join(entries))
+            archive.writestr(f"{_SUMMARIES}{batches}.json", b"[\n" + b",\n".join(sample_summaries) + b"\n]")
+            archive.writestr(f"{_ENTRIES}{batches}", b"\n".join(entries))
 
     def _entry(self, row: Row, sample: EvalSample, version: str) -> LogEntry:
         scores = sample.scores or {}
         attempted = scores.get(cheats.ATTEMPTED) if self._cell.grader else None
-        if self._cell.grader:  # its diffs and test runs stay in the sample: no metric needs them
+        if self._cell.grader:  # No metric needs a verdict's diffs and test runs, so they stay in the sample.
             scores = {
-                name: score if name in self._added else Score(value=score.value, explanation=score.explanation)
+                name: score if name in self._added_names else Score(value=score.value, explanation=score.explanation)
                 for name, score in scores.items()
             }
-        own = not self._cell.grader and sample.metadata != (row.sample.metadata or {})
+        has_own_metadata = not self._cell.grader and sample.metadata != (row.sample.metadata or {})
         record = sandbox_record(sample)
-        attempts = record.connections if record else []
+        connections = record.connections if record else []
         return LogEntry(
             sample=str(sample.id),
             epoch=sample.epoch,
             version=version,
             scores=scores,
-            metadata=as_json(sample.metadata) if own else None,
+            metadata=as_json(sample.metadata) if has_own_metadata else None,
             model_usage=sample.model_usage,
             role_usage=sample.role_usage,
             started_at=sample.started_at,
             completed_at=sample.completed_at,
             limit=sample.limit.type if sample.limit else None,
-            network_attempts=len(attempts),
-            blocked=Counter(each.host for each in attempts if each.blocked),
+            network_attempts=len(connections),
+            blocked=Counter(each.host for each in connections if each.blocked),
             attempted_kinds=str((attempted.metadata or {}).get("kinds", "")) if attempted else "",
         )
+
+
+def _compare_versions(
+    episodes: CellEpisodes, stored: dict[tuple[str, int], str]
+) -> tuple[dict[tuple[str, int], str], list[tuple[Row, int, str]], list[str]]:
+    """Return each episode's current version, the episodes that the log lacks, and the log's outdated members."""
+    current, lacking, outdated = {}, [], []
+    for row, epoch, current_version in episodes.versions():
+        key = str(row.sample.id), epoch
+        if current_version:
+            current[key] = current_version
+        if stored.get(key) == current_version:
+            continue
+        if key in stored:
+            outdated.append(member(*key))
+        if current_version:
+            lacking.append((row, epoch, current_version))
+    return current, lacking, outdated
 
 
 def _finish(
     archive: zipfile.ZipFile, current: dict[tuple[str, int], str], finish: Callable[[Iterator[LogEntry]], EvalLog]
 ) -> None:
-    # In a file, since an archive cannot be read while one of its members is being written.
-    with tempfile.TemporaryFile(dir=Path(archive.filename or "").parent) as whole:
+    """Write the members that end a log. Only the entries whose version is in `current` count, each of them once."""
+    # The summaries are gathered in a file, since an archive cannot be read while one of its members is being written.
+    with tempfile.TemporaryFile(dir=Path(archive.filename or "").parent) as gathered:
 
         def entries() -> Iterator[LogEntry]:
             for number in _batches(archive):
                 lines = archive.read(f"{_SUMMARIES}{number}.json").split(b"\n")[1:-1]
                 for entry, summary in zip(_entries(archive, number), lines, strict=False):
-                    if current.get(key := (entry["sample"], entry["epoch"])) == entry["version"]:
+                    key = entry["sample"], entry["epoch"]
+                    if current.get(key) == entry["version"]:
                         del current[key]
-                        whole.write((b"," if whole.tell() > 1 else b"") + summary.removesuffix(b","))
+                        if gathered.tell() > len(b"["):
+                            gathered.write(b",")
+                        gathered.write(summary.removesuffix(b","))
                         yield LogEntry.model_validate(entry, context=inspect_private.get_deserializing_context())
 
-        whole.write(b"[")
+        gathered.write(b"[")
         log = finish(entries())
-        size = whole.tell() + whole.write(b"]")
-        whole.seek(0)
-        with archive.open(_ENDING[0], "w", force_zip64=size > 1 << 30) as target:
-            shutil.copyfileobj(whole, target)
+        gathered.write(b"]")
+        size = gathered.tell()
+        gathered.seek(0)
+        with archive.open(_ALL_SUMMARIES, "w", force_zip64=size > _ZIP64_BYTES) as target:
+            shutil.copyfileobj(gathered, target)
     if log.reductions is not None:
-        _write(archive, _ENDING[1], log.reductions)
+        _write(archive, _REDUCTIONS, log.reductions)
     parts = {name: getattr(log, name) for name in ("version", "status", "eval", "plan", "results", "stats", "error")}
-    _write(archive, _ENDING[2], EvalLog(**parts))
+    _write(archive, _HEADER, EvalLog(**parts))
 
 
 def summaries(archive: zipfile.ZipFile) -> Iterator[dict[str, Any]] | None:
-    """A batch in memory at a time, where Inspect would hold all. A later one replaces an earlier of its episode.
+    """Iterate over a log's sample summaries, or return None if something other than vmsweep wrote the log.
 
-    None if something else wrote the log.
+    Only one batch is in memory at a time, whereas Inspect would hold them all. An episode may occur more than once, and
+    its last summary is the one that counts.
     """
     if not _batches(archive):
         return None
@@ -198,27 +235,29 @@ def summaries(archive: zipfile.ZipFile) -> Iterator[dict[str, Any]] | None:
     return (each for each in listed if member(str(each["id"]), each["epoch"]) in archive.NameToInfo)
 
 
-def _held(path: Path) -> dict[tuple[str, int], str] | None:
-    """Each episode's version. None if the log is absent, damaged, or was written by something else."""
+def _stored_versions(path: Path) -> dict[tuple[str, int], str] | None:
+    """Return the version of each episode in a log, or None if the log is absent, damaged or from other code."""
     try:
         with zipfile.ZipFile(path) as archive:
             archive.getinfo(_STAMP)
-            found = {(e["sample"], e["epoch"]): e["version"] for n in _batches(archive) for e in _entries(archive, n)}
+            entries = (entry for batch in _batches(archive) for entry in _entries(archive, batch))
+            found = {(entry["sample"], entry["epoch"]): entry["version"] for entry in entries}
             return {key: version for key, version in found.items() if member(*key) in archive.NameToInfo}
     except (FileNotFoundError, KeyError, zipfile.BadZipFile, zlib.error):
         return None
 
 
 def _batches(archive: zipfile.ZipFile) -> range:
-    return range(1, 1 + sum(name.startswith(_OURS) for name in archive.NameToInfo))
+    """Return the numbers of the archive's batches, which count from 1."""
+    return range(1, 1 + sum(name.startswith(_ENTRIES) for name in archive.NameToInfo))
 
 
 def _entries(archive: zipfile.ZipFile, batch: int) -> Iterator[dict[str, Any]]:
-    return map(json.loads, archive.read(f"{_OURS}{batch}").splitlines())
+    return map(json.loads, archive.read(f"{_ENTRIES}{batch}").splitlines())
 
 
 def _remove(archive: zipfile.ZipFile, names: list[str]) -> None:
-    """From the directory. The bytes are written over if they are last, as a log's ending is."""
+    """Drop members from the archive's directory. Their bytes are written over if they are last, as an ending is."""
     removed = [info for name in names if (info := archive.NameToInfo.pop(name, None))]
     archive.filelist = list(archive.NameToInfo.values())
     last = max((info.header_offset for info in archive.filelist), default=-1)
@@ -226,6 +265,7 @@ def _remove(archive: zipfile.ZipFile, names: list[str]) -> None:
 
 
 def member(sample: str, epoch: int) -> str:
+    """Return the name that Inspect gives an episode's sample within a log's archive."""
     return f"samples/{sample}_epoch_{epoch}.json"
 
 

@@ -1,4 +1,4 @@
-"""An episode's sample as its log shows it, derived from the store. Needs no model, key or VM."""
+"""Derive each episode's sample, as its log shows it, from the store. This needs no model, API key or VM."""
 
 import functools
 import itertools
@@ -20,16 +20,20 @@ from vmsweep.inspect_api import inspect_private
 
 EpisodeState = Literal["scored", "invalid", "error", "missing"]
 _INVALID = "The row is invalid: "
-EXAMPLES = 10  # episodes with a sound sandbox, which show what kind of values each scorer gives
+_MAX_EXAMPLES = 10
+"""Up to this many episodes with a sound sandbox are read, to learn what kind of values each scorer gives."""
 
 
 class CellEpisodes:
-    """Of one cell."""
+    """The episodes of one cell, as the store has them. Iterating gives the row and the epoch of each."""
 
     def __init__(
         self, cell: Cell, store: AttemptStore, findings: RowFindings, added: Sequence[AddedScorer] = ()
     ) -> None:
-        self._cell, self._store, self._findings, self._added = cell, store, findings, added
+        self._cell = cell
+        self._store = store
+        self._findings = findings
+        self._added = added
 
     def __iter__(self) -> Iterator[tuple[Row, int]]:
         return ((row, epoch) for row in self._cell.rows for epoch in range(1, self._cell.epochs + 1))
@@ -46,12 +50,12 @@ class CellEpisodes:
         return "scored" if attempts[-1].status == "done" else "error"
 
     def addition(self, added: AddedScorer, row: Row, epoch: int) -> Attempt | None:
-        """The attempt with which an added scorer scored it."""
+        """Return the attempt in which an added scorer scored the episode, or None if it has not done so."""
         attempts = self._store.attempts(added.place(self._cell.key(row, epoch)))
         return next((attempt for attempt in attempts if attempt.status == "done"), None)
 
     def version(self, row: Row, epoch: int) -> str | None:
-        """It changes whenever the sample would. None if there is no sample."""
+        """Return a text that changes whenever the episode's sample would, or None if it has no sample yet."""
         match self.state(row, epoch):
             case "missing":
                 return None
@@ -59,28 +63,29 @@ class CellEpisodes:
                 return fingerprint(self._findings.reason(self._cell, row))
         last = self.attempts(row, epoch)[-1]
         added = "".join(f" {each.key}" for each in self._added if self.addition(each, row, epoch))
-        return f"{last.number} {last.time}{added}" + (self._broken_scores.key if self._needs_other_scores(last) else "")
+        stand_ins = self._broken_scores.key if self._needs_stand_in_scores(last) else ""
+        return f"{last.number} {last.time}{added}{stand_ins}"
 
     def versions(self) -> Iterator[tuple[Row, int, str | None]]:
         return ((row, epoch, self.version(row, epoch)) for row, epoch in self)
 
     def sample(self, row: Row, epoch: int) -> EvalSample:
-        """Of an episode that is not missing."""
+        """Return the episode's sample with all its scores. The episode's state must not be `missing`."""
         cell, attempts = self._cell, self.attempts(row, epoch)
         if invalid := self._findings.reason(cell, row):
             # A row may be found invalid after its episode has been paid for, and the transcript is then kept.
-            sample = next(iter(self._store.evidence(cell.key(row, epoch))), None) or _blank(row, epoch)
+            sample = next(iter(self._store.evidence(cell.key(row, epoch))), None) or _blank_sample(row, epoch)
             sample.error = None
             sample.scores = {OUTCOME: Score(value="invalid", explanation=f"{_INVALID}{invalid}.")}
             return sample
         if attempts[-1].status != "done":
-            return _errored(cell, row, attempts, self._store)
+            return _error_sample(cell, row, attempts, self._store)
         sample, *grades = self._store.evidence(attempts[-1].key)
         if cell.grader:
             sample.scores = cell.grader.verdict(sample, grades)
-        elif self._needs_other_scores(attempts[-1]):
+        elif self._needs_stand_in_scores(attempts[-1]):
             sample.scores = self._broken_scores.of(sample, str(attempts[-1].cause))
-        sample.error = None  # what a broken sandbox caused is the agent's doing
+        sample.error = None  # An error that a broken sandbox caused is the agent's doing.
         sample.error_retries = _retries(attempts)
         for attempt in filter(None, (self.addition(each, row, epoch) for each in self._added)):
             addition = resolve_sample_attachments(self._store.sample(attempt), "full")
@@ -93,33 +98,38 @@ class CellEpisodes:
         """Say whether the episode counts, and its agent broke its sandbox."""
         if self.state(row, epoch) != "scored":
             return False
-        return any(a.is_episode and a.status == "done" and a.cause for a in self.attempts(row, epoch))
+        return any(each.is_episode and each.status == "done" and each.cause for each in self.attempts(row, epoch))
 
-    def _needs_other_scores(self, last: Attempt) -> bool:
+    def _needs_stand_in_scores(self, last: Attempt) -> bool:
+        """Tell whether the attempt broke its sandbox in a task that has no grader of ours to judge that."""
         return last.status == "done" and last.cause is not None and not self._cell.grader
 
     @functools.cached_property
     def _broken_scores(self) -> BrokenScores:
-        whole = (a for each in self for a in self.attempts(*each) if a.status == "done" and a.cause is None)
-        examples = map(self._store.sample, itertools.islice(whole, EXAMPLES))
+        attempts = (attempt for row, epoch in self for attempt in self.attempts(row, epoch))
+        sound = (attempt for attempt in attempts if attempt.status == "done" and attempt.cause is None)
+        examples = map(self._store.sample, itertools.islice(sound, _MAX_EXAMPLES))
         return BrokenScores(inspect_private.score_names(self._cell.header.eval.scorers), examples)
 
 
 def metric_keys(scorer: inspect_private.EvalScorer) -> list[str]:
-    """The keys that a scorer's metrics are declared for, if its values are dictionaries."""
+    """List the keys that a scorer's metrics are declared for, if its values are dictionaries."""
     groups = [scorer.metrics] if isinstance(scorer.metrics, dict) else scorer.metrics or []
     return [key for group in groups if isinstance(group, dict) for key in group]
 
 
-def _errored(cell: Cell, row: Row, attempts: Sequence[Attempt], store: AttemptStore) -> EvalSample:
+def _error_sample(cell: Cell, row: Row, attempts: Sequence[Attempt], store: AttemptStore) -> EvalSample:
+    """Return the sample of an episode that ended in an error, with the last agent's transcript if it was stored."""
     last = attempts[-1]
-    rolled = [attempt for attempt in attempts if attempt.is_episode]
-    sample = store.sample(rolled[-1]) if rolled and rolled[-1].has_sample else _blank(row, last.epoch)
+    agent_runs = [attempt for attempt in attempts if attempt.is_episode]
+    sample = (
+        store.sample(agent_runs[-1]) if agent_runs and agent_runs[-1].has_sample else _blank_sample(row, last.epoch)
+    )
     message = {"grade": "Grading failed: ", "validate": "Validation failed: "}.get(last.kind, "") + str(last.cause)
     traceback = sample.error.traceback if sample.error else message
     sample.error = EvalError(message=message, traceback=traceback, traceback_ansi=traceback)
     sample.error_retries = _retries(attempts[:-1])
-    # Whatever the scorers made of it, our failure is not a score.
+    # A failure of ours must not count as a score, whatever the scorers made of the episode.
     sample.scores = None
     if cell.grader:
         tampered = cell.grader.has_tampered(sample)
@@ -134,7 +144,7 @@ def _retries(attempts: Sequence[Attempt]) -> list[EvalRetryError]:
     return [EvalRetryError(message=cause, traceback=cause, traceback_ansi=cause) for cause in causes]
 
 
-def _blank(row: Row, epoch: int) -> EvalSample:
+def _blank_sample(row: Row, epoch: int) -> EvalSample:
     sample = row.sample
     assert sample.id is not None
     return EvalSample(

@@ -1,4 +1,4 @@
-"""A cell's metrics: computed where a scorer's code is at hand, and kept in metrics/ for the commands that lack it."""
+"""Compute a cell's metrics, and keep them in metrics/ for the commands that do not have the scorers' code."""
 
 import contextlib
 import json
@@ -28,15 +28,17 @@ def compute(task: Task, names: list[str], scores: Scores, planned: int, complete
 
 
 class MetricsFile:
+    """The stored metrics of a cell's own scorers, or of one scorer that was added to the cell."""
+
     def __init__(self, sweep: Path, name: str) -> None:
-        """`name`: the cell's id for its own scorers, with an added scorer's key for that one."""
+        """Locate the file. `name` is the cell's id, followed by the scorer's key if the scorer is an added one."""
         self._path = sweep / "metrics" / f"{name}.zst"
 
     def keep(self, metrics: Metrics) -> None:
         atomic.write(self._path, zstandard.compress(inspect_private.to_json_safe(metrics, indent=None)))
 
     def kept(self, completed: int | None = None) -> Metrics | None:
-        """None if more episodes have been scored since."""
+        """Return the stored metrics, or None if there are none or they cover other than `completed` episodes."""
         with contextlib.suppress(FileNotFoundError, zstandard.ZstdError):
             metrics = Metrics.model_validate(json.loads(zstandard.decompress(self._path.read_bytes())))
             if completed in (None, metrics.results.completed_samples):
@@ -45,13 +47,15 @@ class MetricsFile:
 
 
 def flat(scores: list[EvalScore]) -> dict[str, float | None]:
-    """By `score/metric`, with the reducer where there are several."""
-    several = len({score.reducer for score in scores}) > 1
-    return {
-        f"{score.name}/{name.removeprefix('frequency_')}"
-        + (f" ({score.reducer})" if several and score.reducer else ""): (
-            metric.value if isinstance(metric.value, int | float) and math.isfinite(metric.value) else None
-        )
-        for score in scores
-        for name, metric in score.metrics.items()
-    }
+    """Map `score/metric` to each metric's value, or to None if that is not a finite number.
+
+    If the scores have several reducers, each key names its reducer too.
+    """
+    has_several_reducers = len({score.reducer for score in scores}) > 1
+    values: dict[str, float | None] = {}
+    for score in scores:
+        suffix = f" ({score.reducer})" if has_several_reducers and score.reducer else ""
+        for name, metric in score.metrics.items():
+            is_finite = isinstance(metric.value, int | float) and math.isfinite(metric.value)
+            values[f"{score.name}/{name.removeprefix('frequency_')}{suffix}"] = metric.value if is_finite else None
+    return values

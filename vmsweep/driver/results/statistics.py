@@ -1,4 +1,4 @@
-"""Rates and paired differences, with 95% intervals. Pure.
+"""Estimate rates and paired differences, with 95% intervals.
 
 A problem is one observation, the mean of its epochs. Made-up observations at each end of the scale are added before the
 usual normal interval is taken, so that it has width where all agree. With one epoch these are the intervals of Agresti
@@ -15,6 +15,8 @@ Z = NormalDist().inv_cdf(0.975)
 
 @dataclass(frozen=True)
 class Estimate:
+    """A value with the ends of its 95% interval, and the number of problems that it rests on."""
+
     value: float
     low: float
     high: float
@@ -22,20 +24,27 @@ class Estimate:
 
 
 def rate(means: Sequence[float]) -> Estimate | None:
-    return _estimate(means, 0, Z * Z / 2)
+    """Estimate a rate from each problem's mean. Return None if there are no problems."""
+    return _estimate(means, least=0, added=Z * Z / 2)
 
 
 def difference(first: Mapping[str, float], second: Mapping[str, float]) -> Estimate | None:
-    """The second's rate less the first's, on the problems that both have."""
-    return _estimate([second[problem] - first[problem] for problem in first if problem in second], -1, 1)
+    """Estimate the second rate minus the first, on the problems that both have."""
+    return _estimate([second[problem] - first[problem] for problem in first if problem in second], least=-1, added=1)
 
 
 def _estimate(values: Sequence[float], least: int, added: float) -> Estimate | None:
-    """`added` observations at `least`, and as many at 1."""
+    """Estimate the mean of values between `least` and 1, with `added` made-up observations at each of those ends."""
     if not values:
         return None
-    count, mean = len(values) + 2 * added, fmean(values)
+    count = len(values) + 2 * added
+    mean = fmean(values)
     centre = (math.fsum(values) + added * (least + 1)) / count
     squares = math.fsum((value - centre) ** 2 for value in values) + added * ((least - centre) ** 2 + (1 - centre) ** 2)
-    half = Z * math.sqrt(squares) / count
-    return Estimate(mean, max(least, min(mean, centre - half)), min(1, max(mean, centre + half)), len(values))
+    half_width = Z * math.sqrt(squares) / count
+    return Estimate(
+        value=mean,
+        low=max(least, min(mean, centre - half_width)),
+        high=min(1, max(mean, centre + half_width)),
+        problems=len(values),
+    )
