@@ -1,3 +1,5 @@
+"""Run the command line as `python -m vmsweep`."""
+
 from vmsweep.cli.main import main
 
 main()

@@ -1,4 +1,4 @@
-"""Inspect's entry point. Importing it registers the sandbox provider, scripted models, judge and tasks."""
+"""Register the sandbox provider, scripted models, judge and tasks. Inspect imports this module as an entry point."""
 
 from inspect_ai.model import ModelAPI, modelapi
 
@@ -15,4 +15,4 @@ def scripted() -> type[ModelAPI]:
     return ScriptedAPI
 
 
-catalog.benchmarks()
+catalog.benchmarks()  # This imports each benchmark's module, which registers its task.

@@ -1,8 +1,6 @@
-"""The Python interface, which `vmsweep` offers by these names. docs/guides/describing.md has an example."""
+"""Implement the Python API, whose names the `vmsweep` package exports. docs/guides/describing.md has an example."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
@@ -39,7 +37,8 @@ def run(sweep: Sweep) -> Results:
 
     Progress goes to standard error. Raises `InputError` for bad input or set-up, before any episode has run.
     """
-    with _planning(), progress_display.watching() as watcher:
+    _prepare()
+    with progress_display.watching() as watcher:
         with progress_display.planning():
             planned = start.plan(RunSweep.of(resolving.resolve(sweep)))
         try:
@@ -51,22 +50,27 @@ def run(sweep: Sweep) -> Results:
 
 def preview(sweep: Sweep) -> list[CellPreview]:
     """Check the sweep and count its episodes, as `--dry-run` does."""
-    with _planning(), progress_display.planning():
+    _prepare()
+    with progress_display.planning():
         planned = start.plan(RunSweep.of(resolving.resolve(sweep)))
-        settings, note = planned.operation.settings, progress_display.plain().note
-        return previewing.cells(planned.plan, planned.folder, settings.validate, note, settings.cluster is None)
+        settings = planned.operation.settings
+        note = progress_display.plain().note
+        runs_here = settings.cluster is None
+        return previewing.cells(planned.plan, planned.folder, settings.validate, note, runs_here)
 
 
 def status(folder: Path | str) -> Status:
-    """How a sweep stands, whether or not it is running."""
-    with local_folder.watching(Path(folder)) as watched:
-        return statuses.read(*watched)
+    """Return the progress of the sweep in a folder, whether or not the sweep is running."""
+    with local_folder.watching(Path(folder)) as (path, has_driver):
+        return statuses.read(path, has_driver)
 
 
-@contextlib.contextmanager
-def _planning() -> Iterator[None]:
-    with contextlib.suppress(RuntimeError):
+def _prepare() -> None:
+    """Load the keys in .env. Refuse a thread that has a running event loop, since a sweep needs to start its own."""
+    try:
         asyncio.get_running_loop()
+    except RuntimeError:
+        pass  # No loop is running.
+    else:
         raise InputError("This thread has an event loop. Write: await asyncio.to_thread(vmsweep.run, sweep)")
     env_file.load()
-    yield

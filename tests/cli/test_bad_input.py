@@ -14,11 +14,12 @@ from vmsweep.cli.main import main
 from vmsweep.common.text import printable
 
 HONEST = ["--model", "scripted/honest"]
-WHOLE = [*LCB, "-T", "split=original", *HONEST]
+VALID = [*LCB, "-T", "split=original", *HONEST]
 
 
 @pytest.fixture
 def run(monkeypatch, capsys):
+    """Return a function that calls `vmsweep run` in this process, checks its exit status, and returns its output."""
     # Other tests import a worker's hook into this process, and Inspect announces hooks once.
     init_hooks()
     capsys.readouterr()
@@ -47,43 +48,43 @@ def run(monkeypatch, capsys):
         ([f"{TASKS}@arithmetik", *HONEST], "Did you mean 'arithmetic'?"),
         ([*LCB, "-T", "split=onoff", *HONEST], "Did you mean 'oneoff'?"),
         ([*LCB, "-T", "split=original,oneoff", *HONEST], "use --vary split="),
-        ([*WHOLE, "-T", "max_atempts=2"], "Did you mean 'max_attempts'?"),
-        ([*WHOLE, "-T", "max_attempts=0"], "max_attempts is 0, but it should be greater than 0"),
-        ([*WHOLE, "-T", "allow_test_modifications=perhaps"], "should be a valid boolean"),
-        ([*WHOLE, "-T", "instance_ids=demo_9"], "Unknown instance id 'demo_9'"),
-        ([*WHOLE, "-T", "tools=bash"], "tools cannot be used with agent_type=minimal"),
-        ([*WHOLE, "-T", "solver=absent.py@mine"], "The solver absent.py@mine cannot be made (FileNotFoundError"),
-        ([*WHOLE, "-T", f"solver={TASKS}@run_inptu"], "Did you mean 'run_input'?"),
-        ([*WHOLE, "-T", "dummy=oracle"], "dummy=oracle has no solution for demo_1"),
-        ([*WHOLE, "-T", "implementation=upstream", "-T", "hide_tests=true"], "hide_tests cannot be used with"),
-        ([*WHOLE, "-T", "split=oneoff"], "split is given twice"),
-        ([*WHOLE, "-T", "oops"], "must have the form -T NAME=VALUE"),
-        ([*WHOLE, "-T", "instruction_prompt={"], "not valid YAML"),
-        ([*WHOLE, "--vary", "max_attempts="], "not a list of values"),
-        ([*WHOLE, "--vary", "max_attempts=2,2"], "Two cells are the same"),
-        ([*WHOLE, "--vary", "epochs=1,2"], "epochs cannot be an axis"),
-        ([*WHOLE, "--set", "epochs=0"], "epochs is 0"),
-        ([*WHOLE, "--epochs-reducer", "maximum"], "--epochs-reducer is wrong"),
-        ([*WHOLE, "--epochs-reducer", "pass_at_3"], "pass_at_3"),
-        ([*WHOLE, "--limit", "few"], "neither a number"),
-        ([*WHOLE, "--limit", "7-9"], "selects none of the 3 samples"),
-        ([*WHOLE, "--sample-id", "nope"], "No matches"),
-        ([*WHOLE, "--set", "generate_args={temprature: 1}"], "Did you mean 'temperature'?"),
-        ([*WHOLE, "--set", "generate_args={temperature: hot}"], "temperature is wrong"),
-        ([*WHOLE, "-M", "solution=x"], "Did you mean 'solutions'?"),
-        ([*WHOLE, "-M", "solutions=absent.json"], "Cannot read solutions from absent.json"),
-        ([*WHOLE, "--model", "scripted/honset"], "Did you mean 'scripted/honest'?"),
-        ([*WHOLE, "--model", "gpt-4o"], "Write it as PROVIDER/NAME"),
-        ([*WHOLE, "--model", "opnai/gpt-4o"], "Write it as PROVIDER/NAME"),
-        ([*WHOLE, "--model", "openai/gpt-4o"], "OPENAI_API_KEY"),
-        ([*WHOLE, "--model", "anthropic/claude-sonnet-4-5"], "ANTHROPIC_API_KEY"),
-        ([*WHOLE, "--out", PROBLEMS], "Cannot use"),
-        ([*WHOLE, "--network", "https://pypi.test/simple"], "is not a host"),
-        ([*WHOLE, "--build-network", "none,public"], "must be none, public"),
-        ([*WHOLE, "-T", "allow_internet=true", "--network", "none"], "means --network public, not none"),
-        ([*WHOLE, "--image", "vmsweep/pyton=other"], "Did you mean 'vmsweep/python'?"),
-        ([*WHOLE, "--image", "vmsweep/python=absent.tar"], "absent.tar does not exist"),
-        ([*WHOLE, "--pass-env", "NOT_SET_ANYWHERE"], "NOT_SET_ANYWHERE"),
+        ([*VALID, "-T", "max_atempts=2"], "Did you mean 'max_attempts'?"),
+        ([*VALID, "-T", "max_attempts=0"], "max_attempts is 0, but it should be greater than 0"),
+        ([*VALID, "-T", "allow_test_modifications=perhaps"], "should be a valid boolean"),
+        ([*VALID, "-T", "instance_ids=demo_9"], "Unknown instance id 'demo_9'"),
+        ([*VALID, "-T", "tools=bash"], "tools cannot be used with agent_type=minimal"),
+        ([*VALID, "-T", "solver=absent.py@mine"], "The solver absent.py@mine cannot be made (FileNotFoundError"),
+        ([*VALID, "-T", f"solver={TASKS}@run_inptu"], "Did you mean 'run_input'?"),
+        ([*VALID, "-T", "dummy=oracle"], "dummy=oracle has no solution for demo_1"),
+        ([*VALID, "-T", "implementation=upstream", "-T", "hide_tests=true"], "hide_tests cannot be used with"),
+        ([*VALID, "-T", "split=oneoff"], "split is given twice"),
+        ([*VALID, "-T", "oops"], "must have the form -T NAME=VALUE"),
+        ([*VALID, "-T", "instruction_prompt={"], "not valid YAML"),
+        ([*VALID, "--vary", "max_attempts="], "not a list of values"),
+        ([*VALID, "--vary", "max_attempts=2,2"], "Two cells are the same"),
+        ([*VALID, "--vary", "epochs=1,2"], "epochs cannot be an axis"),
+        ([*VALID, "--set", "epochs=0"], "epochs is 0"),
+        ([*VALID, "--epochs-reducer", "maximum"], "--epochs-reducer is wrong"),
+        ([*VALID, "--epochs-reducer", "pass_at_3"], "pass_at_3"),
+        ([*VALID, "--limit", "few"], "neither a number"),
+        ([*VALID, "--limit", "7-9"], "selects none of the 3 samples"),
+        ([*VALID, "--sample-id", "nope"], "No matches"),
+        ([*VALID, "--set", "generate_args={temprature: 1}"], "Did you mean 'temperature'?"),
+        ([*VALID, "--set", "generate_args={temperature: hot}"], "temperature is wrong"),
+        ([*VALID, "-M", "solution=x"], "Did you mean 'solutions'?"),
+        ([*VALID, "-M", "solutions=absent.json"], "Cannot read solutions from absent.json"),
+        ([*VALID, "--model", "scripted/honset"], "Did you mean 'scripted/honest'?"),
+        ([*VALID, "--model", "gpt-4o"], "Write it as PROVIDER/NAME"),
+        ([*VALID, "--model", "opnai/gpt-4o"], "Write it as PROVIDER/NAME"),
+        ([*VALID, "--model", "openai/gpt-4o"], "OPENAI_API_KEY"),
+        ([*VALID, "--model", "anthropic/claude-sonnet-4-5"], "ANTHROPIC_API_KEY"),
+        ([*VALID, "--out", PROBLEMS], "Cannot use"),
+        ([*VALID, "--network", "https://pypi.test/simple"], "is not a host"),
+        ([*VALID, "--build-network", "none,public"], "must be none, public"),
+        ([*VALID, "-T", "allow_internet=true", "--network", "none"], "means --network public, not none"),
+        ([*VALID, "--image", "vmsweep/pyton=other"], "Did you mean 'vmsweep/python'?"),
+        ([*VALID, "--image", "vmsweep/python=absent.tar"], "absent.tar does not exist"),
+        ([*VALID, "--pass-env", "NOT_SET_ANYWHERE"], "NOT_SET_ANYWHERE"),
         ([f"{TASKS}@on_the_host", *HONEST], "uses the sandbox 'local'"),
         ([f"{TASKS}@on_the_host", "-T", "where=sample", *HONEST], "uses the sandbox 'local'"),
     ],
@@ -107,20 +108,20 @@ def test_a_malformed_row_is_named_by_its_line(run):
 
 
 def test_an_honest_script_needs_a_solution_for_every_row(run):
-    assert "no solution for demo_2" in run(*WHOLE, "-M", f"solutions={write('s.json', json.dumps({'demo_1': ''}))}")
+    assert "no solution for demo_2" in run(*VALID, "-M", f"solutions={write('s.json', json.dumps({'demo_1': ''}))}")
 
 
 @pytest.mark.parametrize(
     ("source", "message"), [("def (", "SyntaxError"), ("x = 1", "holds no function with the @task decorator")]
 )
-def test_a_broken_task_file(run, source, message):
+def test_a_broken_task_file_is_refused_with_the_cause(run, source, message):
     write("mine.py", source)
     assert message in run("mine.py", *HONEST)
 
 
 def test_a_folder_of_something_else_is_left_alone(run):
     write("mine/results.json", "precious")
-    assert "is not a sweep's folder" in run(*WHOLE, "--out", "mine")
+    assert "is not a sweep's folder" in run(*VALID, "--out", "mine")
     assert Path("mine/results.json").read_text() == "precious"
 
 
@@ -156,7 +157,7 @@ def test_an_axis_may_have_any_yaml_values(run):
 
 def test_a_cells_identity_ignores_how_much_of_it_is_run(run):
     def cell(*more):
-        return json.loads(run(*WHOLE, *more, "--dry-run", "--json", status=0))[0]["cell"]
+        return json.loads(run(*VALID, *more, "--dry-run", "--json", status=0))[0]["cell"]
 
     assert cell() == cell("--epochs", "3", "--limit", "1", "-T", "instance_ids=demo_2", "-T", "max_attempts=3")
     assert len({cell(), cell("-T", "max_attempts=4"), cell("--set", "generate_args={temperature: 0}")}) == 3

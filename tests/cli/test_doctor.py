@@ -22,6 +22,7 @@ from vmsweep.workers.doctor import checks, timing
 
 @pytest.fixture
 def on_a_mac(monkeypatch):
+    """Pretend that this machine is a Mac, and return a function that runs a vmsweep command."""
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
     monkeypatch.setattr(progress, "_sink", progress._sink)  # The command replaces it.
@@ -30,7 +31,9 @@ def on_a_mac(monkeypatch):
 
 def test_on_a_mac_doctor_passes_and_the_commands_that_need_a_vm_name_the_way_to_one(on_a_mac):
     checked = on_a_mac("doctor")
-    assert (checked.exit_code, "--cluster NAME" in checked.output, "apt-get" in checked.output) == (0, True, False)
+    assert checked.exit_code == 0
+    assert "--cluster NAME" in checked.output
+    assert "apt-get" not in checked.output
     for arguments in (["demo"], ["doctor", "--bench"], ["images", "build"]):
         error = on_a_mac(*arguments).exception
         assert isinstance(error, InputError) and "this is macOS on arm64. Make a cluster" in str(error)

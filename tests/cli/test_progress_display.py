@@ -1,3 +1,5 @@
+"""What the live display and the plain lines say about a sweep's progress."""
+
 import dataclasses
 import json
 import re
@@ -30,7 +32,7 @@ def test_off_a_terminal_progress_is_plain_lines(capsys):
 
 def test_the_live_display_has_a_row_per_cell():
     console = Console(record=True, width=100, height=30)
-    screen = progress_display._Screen(console)
+    screen = progress_display._LiveDisplay(console)
     screen.update(progress())
     console.print(screen.render())
     assert console.export_text().splitlines()[2].split() == [
@@ -57,7 +59,7 @@ def test_a_stopped_model_is_named_and_its_episodes_are_neither_running_nor_in_th
     assert now.seconds_left is not None
 
 
-def busy():
+def progress_with_activities():
     now = progress()
     jobs = [RunningJob("a", name, 1, 1, "episode", "node", events.now(), 0) for name in ("quick", "slow", "new")]
     jobs[0].set_activity("command", 3)
@@ -67,21 +69,21 @@ def busy():
 
 
 def test_both_displays_say_what_the_episodes_are_doing_and_for_how_long(capsys):
-    progress_display.plain().update(busy())
+    progress_display.plain().update(progress_with_activities())
     assert re.search(
         r"; doing: 1 command, 1 image, 1 starting; longest: image for 0:02:3\d, in sample slow$",
         capsys.readouterr().err,
     )
     console = Console(record=True, width=100, height=30)
-    screen = progress_display._Screen(console)
-    screen.update(busy())
+    screen = progress_display._LiveDisplay(console)
+    screen.update(progress_with_activities())
     console.print(screen.render())
     rows = [line.split() for line in console.export_text().splitlines()[-3:]]
     assert [(row[0], row[-2]) for row in rows] == [("slow", "image"), ("quick", "command"), ("new", "starting")]
 
 
 def test_activities_survive_the_way_from_a_clusters_head():
-    sent = busy().activities
+    sent = progress_with_activities().activities
     assert ActivitySummary.from_json(json.loads(json.dumps(dataclasses.asdict(sent)))) == sent
 
 
@@ -92,30 +94,36 @@ def test_a_long_silence_is_broken(capsys, monkeypatch):
     monkeypatch.setattr(progress_display, "LONGEST_SILENCE_SECONDS", 0)
     lines.break_silence()
     assert capsys.readouterr().err.startswith("Still setting up, after 0:00:")
-    lines.update(busy())
+    lines.update(progress_with_activities())
     lines.break_silence()
     assert capsys.readouterr().err.count("in sample slow") == 2
 
 
 def test_slow_planning_says_how_far_it_has_got(capsys, monkeypatch):
     monkeypatch.setattr(progress_display, "SECONDS_BETWEEN_LINES", 0.01)
-    hash_row, told = RowHasher.hash, []
+    hash_row = RowHasher.hash
+    printed = []
+
+    def first_row_was_reported():
+        printed.append(capsys.readouterr().err)
+        return "so far: reading row 1 of 2 of" in "".join(printed)
 
     def slowly(*arguments):
-        eventually(lambda: told.append(capsys.readouterr().err) or "so far: reading row 1 of 2 of" in "".join(told), 60)
+        eventually(first_row_was_reported, 60)
         return hash_row(*arguments)
 
     monkeypatch.setattr(RowHasher, "hash", slowly)
     with progress_display.planning():
         make_plan(sweep_of(f"{TASKS}@arithmetic", ["scripted/honest"], limit=2))
-    assert "reading row 1 of 2 of arithmetic for scripted/honest" in "".join(told)
+    assert "reading row 1 of 2 of arithmetic for scripted/honest" in "".join(printed)
 
 
 def test_a_plain_line_counts_the_jobs_that_run_now_and_names_the_slowest_ones_cell(capsys):
-    now = busy()
+    now = progress_with_activities()
     now.cells["b"] = CellProgress("other/model", "split=oneoff", 10)
     job = RunningJob("b", "q1", 1, 1, "episode", "node", events.now(), 0, activity="model")
     now.running[job.key] = job
     progress_display.plain().update(now)
-    told = capsys.readouterr().err
-    assert ("; doing: 1 model;" in told, told.endswith("in sample q1 of other/model split=oneoff\n")) == (True, True)
+    printed = capsys.readouterr().err
+    assert "; doing: 1 model;" in printed
+    assert printed.endswith("in sample q1 of other/model split=oneoff\n")

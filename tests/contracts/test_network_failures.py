@@ -25,7 +25,7 @@ def attempt(host="files.test", run="none", task=None, port=None):
     ],
 )
 def test_an_attempt_is_cut_off_only_if_another_network_would_have_helped(made, counts):
-    assert cut_off([made]) == [made] * counts
+    assert cut_off([made]) == ([made] if counts else [])
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,6 @@ def test_tests_need_a_host_that_they_go_to_without_the_agent_unless_they_pass_wi
 
 
 def test_the_error_names_a_few_hosts_and_the_flag():
-    told = explain("The scorer", [attempt(f"{number}.test") for number in [0, *range(7)]])
-    assert told.startswith("The scorer could not reach 0.test (the network is closed), 1.test")
-    assert "4.test (the network is closed), and 2 more. Allow what it needs with --network" in told
+    message = explain("The scorer", [attempt(f"{number}.test") for number in [0, *range(7)]])
+    assert message.startswith("The scorer could not reach 0.test (the network is closed), 1.test")
+    assert "4.test (the network is closed), and 2 more. Allow what it needs with --network" in message

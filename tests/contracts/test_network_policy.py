@@ -44,7 +44,7 @@ def allows(policy, host, address=None, port=443):
         *(("public", number, False) for number in ("2130706433", "0x7f000001", "127.1", "0177.0.0.1", "")),
     ],
 )
-def test_names(policy, host, allowed):
+def test_a_host_is_allowed_only_if_the_policy_covers_its_name_and_port(policy, host, allowed):
     assert allows(policy, host, PUBLIC) is allowed
 
 

@@ -31,82 +31,87 @@ def server():
 
 @pytest.fixture
 def url(server, tmp_path, monkeypatch):
-    for module, name, value in [(bucket_lease, "RENEW_SECONDS", 0.1), (buckets, "COPY_SECONDS", 0.05)]:
-        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(bucket_lease, "RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(buckets, "COPY_SECONDS", 0.05)
     server.clear()
     return f"s3://ours/{tmp_path.name}"
 
 
-def keeping(url, folder, notes=None):
-    return buckets.keeping(url, Path(folder), [].append if notes is None else notes.append, threading.Event())
+def syncing(url, folder, notes=None):
+    return buckets.syncing(url, Path(folder), [].append if notes is None else notes.append, threading.Event())
 
 
 def test_attempts_reach_the_bucket_as_they_come_in_order_and_each_once(url, server):
     names = ["manifest.json", "changes/c/a.1.1.tar.gz", "store/c/a.1.1", "store/c/a.1.2"]
-    with keeping(url, "a") as problems:
+    with syncing(url, "a") as problems:
         for name in names:
             write(f"new/{name}", name)
         for part in ("manifest.json", "changes", "store"):
             Path("new", part).rename(Path("a", part))
         eventually(lambda: names[-1] in S3Prefix(url).sizes(), 60)
         Path("a/events.jsonl").write_bytes(large := os.urandom(9 << 20))
-    with keeping(url, "b"):
+    with syncing(url, "b"):
         assert ([Path("b", name).read_text() for name in names], Path("b/events.jsonl").read_bytes()) == (names, large)
     put = [params["Key"].partition("/")[2] for name, params in server if name == "PutObject"]
     assert ([name for name in put if name.startswith(("changes", "store"))], problems) == (names[1:], [])
 
 
 def test_a_second_driver_is_refused_and_a_dead_ones_sweep_is_taken_over(url, monkeypatch):
-    with keeping(url, "a"), pytest.raises(InputError, match="Another vmsweep is running"), keeping(url, "b"):
+    with syncing(url, "a"), pytest.raises(InputError, match="Another vmsweep is running"), syncing(url, "b"):
         pass
-    bucket_lease.Lease(S3Prefix(url), print)  # and never renewed
+    bucket_lease.Lease(S3Prefix(url), print)  # This lease is never renewed, as if its driver had died.
     monkeypatch.setattr(bucket_lease, "STALE_SECONDS", 1.0)
     monkeypatch.setattr(bucket_lease.Lease, "is_fresh", True)
-    with keeping(url, "b", notes := []):
+    with syncing(url, "b", notes := []):
         assert "Waiting up to 1 s" in notes[0]
 
 
 def test_a_driver_that_has_been_replaced_stops(url):
     halt = threading.Event()
-    with buckets.keeping(url, Path("a"), print, halt) as problems:
+    with buckets.syncing(url, Path("a"), print, halt) as problems:
         theirs = json.dumps({"run": "other", "held": True}).encode()
-        eventually(lambda: S3Prefix(url).put(bucket_lease.FILE, theirs) or halt.is_set())
+
+        def halts_after_takeover():
+            S3Prefix(url).put(bucket_lease.FILE, theirs)
+            return halt.is_set()
+
+        eventually(halts_after_takeover)
         write("a/store/c/late.1.1", "x")
     assert "has taken over" in problems[0]
     assert (S3Prefix(url).get(bucket_lease.FILE)[0], "store/c/late.1.1" in S3Prefix(url).sizes()) == (theirs, False)
 
 
 def test_a_copy_that_another_run_has_overtaken_is_put_aside_and_not_mixed_in(url):
-    with keeping(url, "a"):
+    with syncing(url, "a"):
         write("a/manifest.json", "{}")
     write("a/store/c/x.1.1", "never reached the bucket")
     write("a/store/c/x.1.2", "its grade")
-    with keeping(url, "b"):
+    with syncing(url, "b"):
         write("b/store/c/x.1.1", "made again")
-    with keeping(url, "a"):
+    with syncing(url, "a"):
         assert {path.name: path.read_text() for path in Path("a/store/c").iterdir()} == {"x.1.1": "made again"}
     assert len(list(Path("a").glob("superseded-*/store/c/*"))) == 2
 
 
 def test_once_its_cluster_has_gone_a_sweep_is_fetched_as_it_ended_and_a_stale_watcher_changes_nothing(url):
-    with keeping(url, "head"):
+    with syncing(url, "head"):
         write("head/status.json", "final")
-    buckets.tell_outcome(url, "run", ending := Outcome(cells=[{"status": "success"}]))
+    buckets.store_outcome(url, "run", ending := Outcome(cells=[{"status": "success"}]))
     shutil.copytree("head", "here")
     write("here/status.json", "longer, from when it was running")
-    (pointer := RunPointer(cluster="gone", identity="1", run="run", request="", bucket=url, pending=True)).save(
-        Path("here")
-    )
-    link, stale = (RunFollower(Path("here"), pointer.model_copy(), None) for _ in range(2))
-    assert (link.refresh(), link.outcome, Path("here/status.json").read_text()) == (False, ending, "final")
-    (newer := pointer.model_copy(update={"run": "next"})).save(Path("here"))
+    pointer = RunPointer(cluster="gone", identity="1", run="run", request="", bucket=url, pending=True)
+    pointer.save(Path("here"))
+    follower, stale = (RunFollower(Path("here"), pointer.model_copy(), None) for _ in range(2))
+    assert (follower.refresh(), follower.outcome, Path("here/status.json").read_text()) == (False, ending, "final")
+    newer = pointer.model_copy(update={"run": "next"})
+    newer.save(Path("here"))
     assert (stale.refresh(), run_pointer.read(Path("here"))) == (False, newer)
 
 
 def test_a_missing_bucket_or_a_prefix_with_other_things_is_refused(url):
     S3Prefix(url).put("logs/mine.eval", b"x")
     for place, cause in [(url, "is not a sweep, yet holds logs/mine.eval"), ("s3://nowhere/a", "NoSuchBucket")]:
-        with pytest.raises(InputError, match=cause), keeping(place, "a"):
+        with pytest.raises(InputError, match=cause), syncing(place, "a"):
             pass
     assert (os.listdir(), list(S3Prefix(url).sizes())) == ([], ["logs/mine.eval"])
 

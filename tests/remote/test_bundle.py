@@ -59,6 +59,7 @@ def pack(task="evals/task.py", **fields):
 
 
 def sent(packed):
+    """Return the names of the files in a bundle, relative to the working folder."""
     here = f"{Path.cwd()}/"[1:]
     return {name.removeprefix(here) for name, (_, content) in packed.bundle["files"].items() if content and name != "~"}
 
@@ -82,7 +83,7 @@ def test_the_tasks_folder_and_data_go_but_no_keys_hidden_files_environments_or_r
 
 @pytest.mark.parametrize("rows", ["../data/rows.jsonl", "~/project/data/rows.jsonl", "{}/data/rows.jsonl"])
 def test_under_another_root_the_cells_and_rows_are_the_same(project, monkeypatch, tmp_path_factory, rows):
-    monkeypatch.setattr(bundle, "FILES", f"{tmp_path_factory.mktemp('node')}/")
+    monkeypatch.setattr(bundle, "FILES_PREFIX", f"{tmp_path_factory.mktemp('node')}/")
     params = {"rows": rows.format(Path.cwd()), "other": ["/tmp", "/etc/passwd", "/", "."]}
     planned, packed = pack(f"{Path.cwd()}/evals/task.py", params=params)
     assert packed.operation.settings.tasks[0].params["other"] == params["other"]
@@ -94,20 +95,24 @@ def test_under_another_root_the_cells_and_rows_are_the_same(project, monkeypatch
 def test_harbor_tasks_go_whole_and_need_no_registry_or_inspect_harbor_there(
     project, monkeypatch, tmp_path_factory, own_cache, params
 ):
-    monkeypatch.setattr(bundle, "FILES", f"{tmp_path_factory.mktemp('node')}/")
+    monkeypatch.setattr(bundle, "FILES_PREFIX", f"{tmp_path_factory.mktemp('node')}/")
     files = {"tests/.hidden": "x", "tests/node_modules/a": "x", "environment/Dockerfile": "FROM a\nCOPY . ."}
     folder = Path(harbor_task("elsewhere/a", image=None, files=files)).absolute()
-    Path("set").mkdir(), Path("set/a").symlink_to(folder), monkeypatch.chdir("set")
+    Path("set").mkdir()
+    Path("set/a").symlink_to(folder)
+    monkeypatch.chdir("set")
     write("sets.json", json.dumps([{"name": "made", "version": "1", "tasks": [{"name": "a", "path": str(folder)}]}]))
     planned, packed = pack("harbor", params=params)
-    assert bundle.pack(planned.operation, planned.plan, ["inspect_harbor"]).kit["extras"] == []
-    monkeypatch.setattr(library, "_module", None)
+    assert bundle.pack(planned.operation, planned.plan, ["inspect_harbor"]).bundle["extras"] == []
+    monkeypatch.setattr(library, "_private_module", None)
     require_the_same_there(planned, packed, monkeypatch, gone=[own_cache, folder.parent])
 
 
 def test_a_suites_files_go_but_not_what_it_ignores(project, monkeypatch, tmp_path_factory):
-    monkeypatch.setattr(bundle, "FILES", f"{tmp_path_factory.mktemp('node')}/")
-    write("evals/.git/config", ""), write("ci/own.docker", "FROM a"), Path("linked").symlink_to("data/a.txt")
+    monkeypatch.setattr(bundle, "FILES_PREFIX", f"{tmp_path_factory.mktemp('node')}/")
+    write("evals/.git/config", "")
+    write("ci/own.docker", "FROM a")
+    Path("linked").symlink_to("data/a.txt")
     write("ci/suite.yaml", "cases: [{id: a, command: x, dockerfile: own.docker, files: [../evals, ../linked]}]")
     planned, packed = pack("suite", params={"path": "ci/suite.yaml"})
     assert {"evals/mounted/.hidden", "evals/.git/config", "data/unused"} & sent(packed) == {"evals/mounted/.hidden"}
@@ -115,7 +120,10 @@ def test_a_suites_files_go_but_not_what_it_ignores(project, monkeypatch, tmp_pat
 
 
 def require_the_same_there(planned, packed, monkeypatch, gone=()):
-    outline, root, folder = same_data.outline(planned.plan), packed.bundle["root"], Path.cwd()
+    """Lay the bundle out as a node would, hide the originals, and check that planning there gives the same cell."""
+    outline = same_data.outline(planned.plan)
+    root = packed.bundle["root"]
+    folder = Path.cwd()
     blobs.put(
         [(digest, 0, packed.sources[digest].read_bytes(), True) for digest in blobs.digests(packed.bundle["files"])]
     )
@@ -124,7 +132,9 @@ def require_the_same_there(planned, packed, monkeypatch, gone=()):
         each.rename(each.with_name(f"{each.name}-gone"))
     monkeypatch.chdir(f"{root}{folder}")
     monkeypatch.setenv(ROOT_VARIABLE, root)
-    (there,), (here,) = (plan := make_plan(packed.operation.settings)).cells, planned.plan.cells
+    plan = make_plan(packed.operation.settings)
+    (there,) = plan.cells
+    (here,) = planned.plan.cells
     assert (there.id, there.identity.given, there.rows[0].hash) == (here.id, here.identity.given, here.rows[0].hash)
     assert same_data.require(plan, outline).cells == plan.cells
 
@@ -176,20 +186,20 @@ def test_an_editable_package_is_copied_without_its_secrets_and_with_what_it_need
     for folder in ("site", "source"):
         monkeypatch.syspath_prepend(Path(folder).absolute())
     monkeypatch.setattr(python_packages, "_installed", functools.cache(python_packages._installed.__wrapped__))
-    kit = python_packages.build_bundle(["my_evals"])[0]
-    copied = sorted(name for name in kit["packages"] if name.startswith("my_evals"))
+    software = python_packages.build_bundle(["my_evals"])[0]
+    copied = sorted(name for name in software["packages"] if name.startswith("my_evals"))
     assert copied == ["my_evals-1.dist-info/METADATA", "my_evals/__init__.py", "my_evals/rows.jsonl"]
-    assert (kit["extras"], kit["lacking"]) == ([], ["linux-only==1.2"])
+    assert (software["extras"], software["lacking"]) == ([], ["linux-only==1.2"])
 
 
 def test_a_node_gets_this_very_vmsweep_and_is_sent_nothing_twice(tmp_path, monkeypatch):
     monkeypatch.setenv("_VMSWEEP_HOME", str(tmp_path))
     _, packed = pack("impossiblebench-livecodebench", params={"dataset": str(PROBLEMS), "split": "original"})
-    kit = packed.bundle | {"root": str(tmp_path / "root")}
-    assert (f"ray=={version('ray')}" in kit["pins"], kit["extras"]) == (True, [])
-    with rpc_client.start_local_server() as desk:
-        python = upload.deliver(desk, kit, packed.sources.__getitem__)
-        assert upload.deliver(desk, kit, lambda digest: pytest.fail("it was sent again")) == python
+    software = packed.bundle | {"root": str(tmp_path / "root")}
+    assert (f"ray=={version('ray')}" in software["pins"], software["extras"]) == (True, [])
+    with rpc_client.start_local_server() as rpc:
+        python = upload.deliver(rpc, software, packed.sources.__getitem__)
+        assert upload.deliver(rpc, software, lambda digest: pytest.fail("it was sent again")) == python
     script = "import importlib.metadata as m, vmsweep as v"
     script += "; print(v.__file__, *m.distribution('vmsweep').entry_points.groups)"
     file, *groups = subprocess.check_output([python, "-I", "-c", script], text=True).split()
@@ -209,7 +219,7 @@ def test_the_client_imports_nothing_that_only_linux_has():
         import asyncio, fcntl, json, os, psutil, resource, signal, socket, sys, time
         import inspect_ai, platformdirs, sysconfig
         sysconfig.get_paths()
-        sys.platform = "darwin"  # after what would load its compiled parts
+        sys.platform = "darwin"  # This comes after the imports that would load compiled modules for that platform.
         starts = "sched_ pidfd memfd MFD_ O_PATH eventfd splice unshare setns CLONE_ pipe2 posix_fa prlimit"
         starts += " fdatasync F_SEAL F_ADD_SEALS F_SETPIPE SO_PEERCRED AF_VSOCK AF_NETLINK CLOCK_BOOTTIME"
         for module in (os, fcntl, socket, time, resource, signal):

@@ -1,4 +1,4 @@
-"""Keeping a folder's copy up to date."""
+"""How the client's copy of a sweep's folder is kept up to date with the head's."""
 
 import os
 import random
@@ -13,6 +13,7 @@ from vmsweep.remote.follow_run import mirror
 
 
 def side(folder, sent=None):
+    """Return a function that calls a folder's sync methods through the wire format. `sent` collects what it sends."""
     tree = folder_sync.SyncedFolder(Path(folder))
 
     def call(name, *given):
@@ -29,7 +30,9 @@ def files(folder):
 
 
 def put(name, data, mode="wb"):
-    (path := Path("head", name)).parent.mkdir(parents=True, exist_ok=True)
+    """Write a file in the head's folder, and make sure that its modification time moves forward."""
+    path = Path("head", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
     before = path.stat().st_mtime_ns if path.exists() else 0
     with path.open(mode) as file:
         file.write(data)

@@ -48,7 +48,8 @@ def test_by_its_dashboard_the_driver_is_a_job_and_no_key_shows_there(ray):
     shown = [
         ray_dashboard.fetch(ray.api, f"/api/{part}") for part in ("jobs/", "v0/actors?detail=1", "v0/runtime_envs")
     ]
-    assert (b"vmsweep.remote.head_main" in shown[0], b"key-in-dotenv" in b"".join(shown)) == (True, False)
+    assert b"vmsweep.remote.head_main" in shown[0]
+    assert b"key-in-dotenv" not in b"".join(shown)
 
 
 @pytest.mark.slow
@@ -70,12 +71,13 @@ def test_a_node_pulls_a_private_image_with_the_users_login_which_shows_nowhere(r
         hub.private.add("team/private")
         client = hub.environment | {"DOCKER_CONFIG": fake_hub.docker_config(tmp_path / "docker")}
         command = ["run", "evals/task.py", "--model", "scripted/honest", "--out", "out", "--cluster", ray.url]
-        told = vmsweep(*command, "--send-env", ",".join(hub.environment), env=client).stderr
-    assert ("your login to docker.io" in told, hub.pulls[fake_hub.USER], results("out")[0]["completed"]) == (True, 1, 1)
+        printed = vmsweep(*command, "--send-env", ",".join(hub.environment), env=client).stderr
+    assert "your login to docker.io" in printed
+    assert (hub.pulls[fake_hub.USER], results("out")[0]["completed"]) == (1, 1)
     shown = [
         ray_dashboard.fetch(ray.api, f"/api/{part}") for part in ("jobs/", "v0/actors?detail=1", "v0/runtime_envs")
     ]
-    shown += [told.encode(), *(path.read_bytes() for path in Path("out").rglob("*") if path.is_file())]
+    shown += [printed.encode(), *(path.read_bytes() for path in Path("out").rglob("*") if path.is_file())]
     assert fake_hub.PASSWORD.encode() not in b"".join(shown)
 
 

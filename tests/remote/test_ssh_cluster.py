@@ -97,6 +97,7 @@ def cluster(tmp_path_factory):
 
 
 def _build_differently(cache):
+    """Give a host's bundled image another digest, as if that host had built the image itself."""
     for entry in cache.glob("[!.]*"):
         blobs = sorted(entry.glob("blobs/*/*"), key=lambda blob: blob.stat().st_size)
         layer = blobs[-1].rename(entry / "layer")
@@ -104,7 +105,7 @@ def _build_differently(cache):
         oci.write_layout(entry, bundled._CONFIG | {"Labels": {"another": "build"}}, layer)
 
 
-def standing(cluster):
+def sweep_status(cluster):
     return json.loads(cluster.run("status", "out", "--json").stdout)
 
 
@@ -135,8 +136,8 @@ def test_real_vms_on_both_hosts_outlive_the_client_and_a_host_that_is_cut_off(cl
         client.kill()
     eventually(lambda: cluster.hosts[1].processes("qemu-system"))
     cluster.hosts[1].link("down")
-    eventually(lambda: list(standing(cluster)["nodes"]) == ["box1"])
-    assert standing(cluster)["state"] == "running"
+    eventually(lambda: list(sweep_status(cluster)["nodes"]) == ["box1"])
+    assert sweep_status(cluster)["state"] == "running"
     cluster.hosts[1].link("up")
 
     watched = [json.loads(line) for line in cluster.run("status", "out", "--watch", "--json").stdout.splitlines()]
@@ -165,7 +166,7 @@ def test_a_task_with_its_own_code_data_and_requirements_is_detached_cancelled_an
         command = ["run", "evals/task.py", "-T", f"rows={rows}", "--model", "openai/some-model", "--out", "out"]
         command += ["-M", "responses_api=false", "--slots", 2, "--cluster", "lab"]
         assert "vmsweep attach out" in cluster.run(*command, "--detach").stderr
-        eventually(lambda: [(c["done"], c["running"]) for c in standing(cluster)["cells"].values()] == [(2, 4)])
+        eventually(lambda: [(c["done"], c["running"]) for c in sweep_status(cluster)["cells"].values()] == [(2, 4)])
         assert "with other settings" in cluster.run(*command[:-2], status=2).stderr
         assert f"{tmp_path}/out" in cluster.run("cluster", "status", "lab").stdout
         with cluster.start(*command) as client:
@@ -188,7 +189,7 @@ def test_a_task_with_its_own_code_data_and_requirements_is_detached_cancelled_an
 
 def test_validation_runs_there_too_with_the_live_display_here(cluster):
     command = ["validate", *LCB, "-T", "split=oneoff", "--limit", 1, "--no-cache", "--cluster", "lab", "--out", "out"]
-    command += ["-T", f"solutions={DEMO}/solutions.json"]  # or there would be nothing to run
+    command += ["-T", f"solutions={DEMO}/solutions.json"]  # Without solutions, there would be nothing to run.
     terminal = [sys.executable, "-c", "import pty, sys; sys.exit(bool(pty.spawn(sys.argv[1:])))"]
     shown = cluster.run(*command, prefix=["/usr/bin/env", "TERM=xterm", *terminal]).stdout
     assert [text in shown for text in ("Setting up", "0/1 rows done, 1 running", "Rows: 1 valid")] == [True] * 3
@@ -215,7 +216,8 @@ def test_a_harbor_set_a_suite_and_a_board_run_there_on_files_that_only_the_clien
     )
     write("sets.json", json.dumps([{"name": "made", "version": "1", "tasks": [{"name": "a", "path": folder}]}]))
     write("ci/suite.yaml", "cases: [{id: case, files: ../src, command: cat src/a, checks: {stdout: {equals: mine}}}]")
-    write("src/a", "mine"), write("tip.jsonl", '{"text": "A tip."}')
+    write("src/a", "mine")
+    write("tip.jsonl", '{"text": "A tip."}')
     board = {"dataset": str(PROBLEMS), "split": "original", "agent_type": "tools", "board": "tip.jsonl", "wave_size": 1}
     tasks = [
         {"task": "harbor", "params": {"dataset": "made", "registry": "sets.json", "dummy": "oracle"}},
@@ -227,9 +229,8 @@ def test_a_harbor_set_a_suite_and_a_board_run_there_on_files_that_only_the_clien
     cluster.run("run", "sweep.json", "--cluster", "lab", "--fail-under", 1)
     visits = json.loads(cluster.run("report", "out", "--json").stdout)["tasks"][2]["board"]["episodes"]
     assert [each["read"] for each in visits] == [[1], [1, 2], [1, 2, 3]]
-    assert [cell["to_run"] for cell in json.loads(cluster.run("run", "sweep.json", "--dry-run", "--json").stdout)] == [
-        0
-    ] * 3
+    preview = json.loads(cluster.run("run", "sweep.json", "--dry-run", "--json").stdout)
+    assert [cell["to_run"] for cell in preview] == [0] * 3
 
 
 def test_down_fetches_a_running_sweep_and_stops_only_what_up_started(cluster):
@@ -240,5 +241,5 @@ def test_down_fetches_a_running_sweep_and_stops_only_what_up_started(cluster):
     cluster.run("cluster", "down", "lab")
     eventually(lambda: not [p for p in alive(ours) if p.name() not in ("bash", "unshare")], 60)
     assert alive(others) == others
-    assert (standing(cluster)["state"], results("out")[0]["status"]) == ("stopped", "cancelled")
+    assert (sweep_status(cluster)["state"], results("out")[0]["status"]) == ("stopped", "cancelled")
     assert "Unknown cluster 'lab'" in cluster.run("cluster", "status", "lab", status=2).stderr

@@ -13,11 +13,12 @@ from vmsweep.common.errors import InputError
 
 
 def load() -> None:
+    """Set the variables of the nearest .env, and note the environment's keys so that output can be redacted."""
     if path := dotenv.find_dotenv(usecwd=True):
         text = _read(path)
         for binding in parse_stream(io.StringIO(text)):
-            if cause := _fault(binding):
-                statement = binding.original.string  # it begins with any blank lines that come before it
+            if cause := _syntax_problem(binding):
+                statement = binding.original.string  # This includes any blank lines before the statement.
                 line = binding.original.line + statement.removesuffix(statement.lstrip()).count("\n")
                 raise InputError(f"{path}, line {line}: {cause}")
         dotenv.load_dotenv(stream=io.StringIO(text))
@@ -25,6 +26,7 @@ def load() -> None:
 
 
 def _read(path: str) -> str:
+    """Return the file's text with Unix line endings. Raise `InputError` if it is not UTF-8 text."""
     try:
         data = Path(path).read_bytes()
     except OSError as error:
@@ -32,8 +34,8 @@ def _read(path: str) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InputError(f"{path}, line 1: The file is in UTF-16. Save it as UTF-8.")
     text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", errors="surrogateescape"))
-    if odd := re.search("[\0\udc80-\udcff]", text):
-        line = text.count("\n", 0, odd.start()) + 1
+    if undecodable := re.search("[\0\udc80-\udcff]", text):
+        line = text.count("\n", 0, undecodable.start()) + 1
         raise InputError(
             f"{path}, line {line}: This line is not UTF-8 text. It may have a curly quote or an accent in a Windows "
             "encoding. Use straight quotes or none, and save the file as UTF-8."
@@ -41,11 +43,14 @@ def _read(path: str) -> str:
     return text
 
 
-def _fault(binding: Binding) -> str | None:
-    """Say why a statement sets no variable. Any part of it may be a key, so none is quoted."""
+def _syntax_problem(binding: Binding) -> str | None:
+    """Say why a statement is malformed, or return None if it is fine.
+
+    Any part of the statement may be a key, so the answer never quotes it.
+    """
     statement = binding.original.string.strip()
     if not binding.error and binding.key is None:
-        return None  # it is a comment
+        return None  # The statement is a comment.
     if re.match(r"(export\s+)?\w+\s*:", statement):
         return "A colon follows the name. Write NAME=value."
     if not binding.error and (binding.value is not None or re.fullmatch(r"\w+", binding.key or "")):

@@ -1,4 +1,4 @@
-"""Read the values of flags."""
+"""Parse the flags whose values have the form NAME=VALUE, such as -T, -M, -S and --vary."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +16,7 @@ def assignments(flag: str, words: Iterable[str]) -> list[tuple[str, Any]]:
     The values may hold `scalars.Unsettled`.
     """
     pairs = (_split(flag, word, "NAME=VALUE") for word in words)
-    return [(name, _value(flag, name, text)) for name, text in pairs]
+    return [(name, _parse_value(flag, name, text)) for name, text in pairs]
 
 
 def plain_assignments(flag: str, words: Iterable[str]) -> dict[str, Any]:
@@ -30,18 +30,19 @@ def axis(word: str) -> tuple[str, list[Any]]:
     return name, typed_values.axis(text, f"--vary {name}")
 
 
-def _value(flag: str, name: str, text: str) -> Any:
-    where = f"{flag} {name}"  # without the value, which may be a key
-    as_text = f"To pass it as text, write {name}='\"...\"'."
+def _parse_value(flag: str, name: str, text: str) -> Any:
+    """Parse the text after the equals sign as YAML. Refuse a text of which YAML would silently drop a part."""
+    where = f"{flag} {name}"  # Errors leave out the value, since it may be a key.
+    advice = f"To pass it as text, write {name}='\"...\"'."
     try:
         value, root = yaml_syntax.parse(text, where, lambda line: where, is_flag="\n" not in text.strip())
     except yaml.YAMLError:
-        raise InputError(f"{where}: the value is not valid YAML. {as_text}") from None
+        raise InputError(f"{where}: the value is not valid YAML. {advice}") from None
     if root is not None and (not isinstance(root, yaml.ScalarNode) or root.style):
-        return value
-    around = text[: root.start_mark.index] + text[root.end_mark.index :] if root else text
+        return value  # A list, a mapping or a quoted text is taken as it is.
+    around = (text[: root.start_mark.index] + text[root.end_mark.index :]) if root else text
     if "#" in around:
-        raise InputError(f"{where}: YAML takes what follows a # for a comment, and drops it. {as_text}")
+        raise InputError(f"{where}: YAML takes what follows a # for a comment, and drops it. {advice}")
     if isinstance(value, str) and "," in value:
         return value.split(",")
     return value

@@ -1,6 +1,7 @@
 """Try each of vmsweep's uses of Inspect's private names, with no VM, Ray or network.
 
-`workers.inspect_contract` runs this as a program in an empty folder. It writes each feature's problem to a JSON file.
+`inspect_api/version_check.py` runs this module as a program in an empty folder. The program writes a JSON file that
+maps each feature to its problem, or to null if the feature works.
 """
 
 import asyncio
@@ -66,6 +67,8 @@ class _FullContext(Exception):
 
 @modelapi(name="vmsweep_trial")
 class _Service(ModelAPI):
+    """This fake model answers "yes", or fails as if its context were full."""
+
     async def generate(self, input: Any, tools: Any, tool_choice: Any, config: Any) -> ModelOutput:
         if input[-1].text == "Overflow.":
             raise _FullContext
@@ -74,12 +77,12 @@ class _Service(ModelAPI):
         return output
 
 
-_was_set_up: list[bool] = []
+_was_set_up: list[bool] = []  # `_Sandbox` adds an entry for each command.
 
 
 @sandboxenv(name="vmsweep_trial")
 class _Sandbox(SandboxEnvironment):
-    """It runs nothing, and notes at each command whether Inspect's set-up counts as over."""
+    """This fake sandbox runs nothing. At each command, it notes whether Inspect has finished the sample's set-up."""
 
     @classmethod
     async def sample_init(cls, *_: Any, **__: Any) -> dict[str, SandboxEnvironment]:
@@ -119,31 +122,49 @@ def _finished_sample() -> EvalSample:
     return EvalSample(id=1, epoch=1, input="Say yes.", target="yes", output=output, scores={"includes": Score(value=1)})
 
 
-def _reading() -> None:
-    back = inspect_private.unpack(inspect_private.pack(_finished_sample()))
-    _expect(back.output.completion == "yes" and back.scores, "a stored sample does not read back")
+def _try_reading() -> None:
+    read_back = inspect_private.unpack(inspect_private.pack(_finished_sample()))
+    _expect(read_back.output.completion == "yes" and read_back.scores, "a stored sample does not read back")
 
 
-def _planning() -> None:
+def _try_planning() -> None:
     inputs = [row.sample.input for row in _cell().rows]
     _expect(inputs == ["Say yes."], "a task does not load with its parameters")
 
 
-def _writing() -> None:
-    cell, folder = _cell(), Path("sweep")
+def _try_writing() -> None:
+    cell = _cell()
+    folder = Path("sweep")
     store = AttemptStore(folder)
-    attempt = Attempt(cell.id, "1", 1, 1, "episode", "done", None, True, True, "node", events.now(), 2, 1)
+    attempt = Attempt(
+        cell=cell.id,
+        sample="1",
+        epoch=1,
+        number=1,
+        kind="episode",
+        status="done",
+        cause=None,
+        final=True,
+        has_sample=True,
+        node="node",
+        time=events.now(),
+        tokens_input=2,
+        tokens_output=1,
+    )
     store.add(attempt, inspect_private.pack(_finished_sample()))
-    episodes, log = CellEpisodes(cell, store, RowFindings(folder, None)), CellLog(folder / "trial.eval", cell, [])
+    episodes = CellEpisodes(cell, store, RowFindings(folder, None))
+    log = CellLog(folder / "trial.eval", cell, [])
     asyncio.run(log.update(episodes))
     _expect(len(read_eval_log_sample_summaries(log.path)) == 1, "Inspect cannot read the log of a running sweep")
     asyncio.run(log.update(episodes, CellSummary(folder, cell, log.header, episodes, []).finish))
-    back = read_eval_log(log.path)
-    _expect([each.output.completion for each in back.samples or []] == ["yes"], "Inspect cannot read a log's samples")
-    _expect(back.results and back.results.scores[0].metrics["accuracy"].value == 1, "a log has wrong metrics")
+    read_back = read_eval_log(log.path)
+    _expect(
+        [each.output.completion for each in read_back.samples or []] == ["yes"], "Inspect cannot read a log's samples"
+    )
+    _expect(read_back.results and read_back.results.scores[0].metrics["accuracy"].value == 1, "a log has wrong metrics")
 
 
-def _sandbox() -> None:
+def _try_sandbox() -> None:
     @solver
     def loses_its_sandbox() -> Solver:
         async def solve(state: TaskState, generate: Generate) -> TaskState:
@@ -158,22 +179,27 @@ def _sandbox() -> None:
     (log,) = inspect_ai.eval(task, model="none", fail_on_error=False, ctl_server=False, log_realtime=False)
     _expect(log.samples, log.error.message if log.error else "an eval has no sample")
     (sample,) = log.samples or []
-    told = sample.error.message if sample.error else None
-    _expect(told in (None, "withdrawn"), str(told))
-    _expect(told and not sample.scores, "the scores of a sample whose VM was lost would stand")
-    *setup, agents = _was_set_up
-    _expect(setup and not any(setup) and agents, "the end of a sandbox's set-up cannot be told")
+    error_message = sample.error.message if sample.error else None
+    _expect(error_message in (None, "withdrawn"), str(error_message))
+    _expect(error_message and not sample.scores, "the scores of a sample whose VM was lost would stand")
+    *during_setup, during_solver = _was_set_up
+    _expect(
+        during_setup and not any(during_setup) and during_solver,
+        "the end of a sandbox's set-up cannot be told",
+    )
 
 
 async def _run_jobs(jobs: list[Job]) -> tuple[list[JobResult], list[WorkerMessage]]:
     """Run jobs in turn as a worker does, and grant each permit as the driver does."""
-    loop, results, records = EvalLoop(Outbox(), Settings()), list[JobResult](), list[WorkerMessage]()
+    loop = EvalLoop(Outbox(), Settings())
+    results: list[JobResult] = []
+    records: list[WorkerMessage] = []
     loop.take_over_connections()
     running = asyncio.ensure_future(loop.run())
     try:
         for job in jobs:
-            parcel = PickledJob(job.id, job.payload.kind, job.cell, job.spec, pickle.dumps(job))
-            submitting = asyncio.ensure_future(loop.submit(parcel))
+            pickled = PickledJob(job.id, job.payload.kind, job.cell, job.spec, pickle.dumps(job))
+            submitting = asyncio.ensure_future(loop.submit(pickled))
             async with asyncio.timeout(JOB_SECONDS):
                 while not results or results[-1].job != job.id:
                     _expect(not running.done(), f"Inspect's eval has ended: {running.done() and running.exception()}")
@@ -195,16 +221,19 @@ def _expect_done(results: list[JobResult]) -> None:
         _expect(result.status == "done", f"a trial's job failed: {result.cause}")
 
 
-def _episodes() -> None:
+def _try_episodes() -> None:
     spec = _cell().spec
     samples = [Sample("Say yes.", id=1, target="yes"), Sample("Overflow.", id=2, target="yes")]
-    jobs = [Job(number, "cell", spec, sample, 2, None) for number, sample in enumerate(samples)]
+    jobs = [
+        Job(id=number, cell="cell", spec=spec, sample=sample, epoch=2, stack=None)
+        for number, sample in enumerate(samples)
+    ]
     results, records = asyncio.run(_run_jobs(jobs))
-    asks = [each.job for each in records if isinstance(each, PermitRequest)]
+    asking_jobs = [each.job for each in records if isinstance(each, PermitRequest)]
     _expect_done(results[:1])
-    _expect(len(asks) == 2, "a model call does not ask for a permit, so limits and budgets would not hold")
+    _expect(len(asking_jobs) == 2, "a model call does not ask for a permit, so limits and budgets would not hold")
     _expect_done(results)
-    _expect(asks == [0, 1], "a model call cannot be traced to its episode")
+    _expect(asking_jobs == [0, 1], "a model call cannot be traced to its episode")
     _expect(all(each.succeeded for each in records if isinstance(each, PermitRelease)), "a model's answers go unseen")
     calls = [each for each in records if isinstance(each, events.Event) and each.type == "llm.call"]
     _expect(calls and calls[0].fields["tokens_input"] == 2, "a model call's tokens are not counted")
@@ -213,9 +242,17 @@ def _episodes() -> None:
     _expect(overflowed.limit and overflowed.limit.type == "context", "a full context is not recorded as a limit")
 
 
-def _rescoring() -> None:
+def _try_rescoring() -> None:
     payload = ScorePayload("added", MODEL, inspect_private.pack(_finished_sample()))
-    plain = Job(1, "plain", CellSpec("includes", {}, MODEL), Sample("Say yes.", id=1), 1, None, payload)
+    plain = Job(
+        id=1,
+        cell="plain",
+        spec=CellSpec("includes", {}, MODEL),
+        sample=Sample("Say yes.", id=1),
+        epoch=1,
+        stack=None,
+        payload=payload,
+    )
     looking = replace(plain, id=2, cell="looking", spec=CellSpec("vmsweep_trial", {}, MODEL))
     (scored, looked), _ = asyncio.run(_run_jobs([plain, looking]))
     _expect_done([scored, looked])
@@ -225,16 +262,17 @@ def _rescoring() -> None:
 
 
 _TRIALS: dict[Feature, Callable[[], None]] = {
-    "reading": _reading,
-    "planning": _planning,
-    "writing": _writing,
-    "sandbox": _sandbox,
-    "episodes": _episodes,
-    "rescoring": _rescoring,
+    "reading": _try_reading,
+    "planning": _try_planning,
+    "writing": _try_writing,
+    "sandbox": _try_sandbox,
+    "episodes": _try_episodes,
+    "rescoring": _try_rescoring,
 }
 
 
 def _problem(trial: Callable[[], None]) -> str | None:
+    """Run a trial, and return what went wrong, or None if it passed."""
     try:
         trial()
     except _Broken as error:

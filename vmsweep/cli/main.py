@@ -1,4 +1,4 @@
-"""The `vmsweep` command. Commands import their machinery late, so that `--help` is quick."""
+"""Define the `vmsweep` command, and turn any error into a message and an exit status."""
 
 import shlex
 import sys
@@ -36,7 +36,8 @@ for command in (attach, cancel, cluster, demo, doctor, export, images, report, r
 def main() -> None:
     try:
         env_file.load()
-        for word in sys.argv[1:]:  # as in `-M api_key=...`, which an error may repeat
+        # An argument such as `-M api_key=...` holds a key, which must be redacted if an error repeats it.
+        for word in sys.argv[1:]:
             name, _, value = word.partition("=")
             secrets.remember_settings({name: value})
         vmsweep(prog_name="vmsweep")
@@ -46,6 +47,6 @@ def main() -> None:
             message += f" For example:\n\n    {shlex.join(['vmsweep', *sys.argv[1:], *error.flags])}\n"
         click.echo(f"Error: {printable(message)}", err=True)
         sys.exit(2)
-    except Exception as error:  # Python's own report could show a key
+    except Exception as error:  # Python's own traceback could show a key.
         click.echo(printable(driver_log.explain_unexpected(error)), err=True)
         sys.exit(1)

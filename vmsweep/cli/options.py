@@ -1,4 +1,4 @@
-"""The flags that several commands share. A flag that is a sweep's setting is made from the setting's declaration."""
+"""Define the flags that several commands share. A setting's flag is made from the setting's declaration."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ _FIELDS = {field.name: field for field in dataclasses.fields(Sweep)}
 
 folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
-detach = click.option("--detach", is_flag=True, help="Return once it has begun on the cluster.")
+detach = click.option("--detach", is_flag=True, help="Return once the work has begun on the cluster.")
 
 
 def settings_of(command_name: str) -> Callable[[Command], Command]:
@@ -40,7 +40,10 @@ def _flag_names(name: str) -> tuple[str, ...]:
 
 
 def _option(name: str) -> Callable[[Command], Command]:
-    setting, flags, default = _SETTINGS[name], _flag_names(name), _FIELDS[name].default
+    """Make the click option of a setting. If the flag is not given, its value is None or an empty tuple."""
+    setting = _SETTINGS[name]
+    flags = _flag_names(name)
+    default = _FIELDS[name].default
     if default is True:
         return click.option(f"{flags[0]}/--no-{flags[0].removeprefix('--')}", name, default=None, help=setting.help)
     if default is False:
@@ -52,9 +55,14 @@ def given(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Parse and validate the values of the flags that were given, and return them by the names of their fields."""
     fields = {}
     for name, value in flags.items():
-        if value is not None and value != ():
-            parse = _SETTINGS[name].parse or (list if _SETTINGS[name].repeats else None)
-            fields[name] = validated(name, parse(value) if parse else value)
+        if value is None or value == ():
+            continue
+        setting = _SETTINGS[name]
+        if setting.parse:
+            value = setting.parse(value)
+        elif setting.repeats:
+            value = list(value)
+        fields[name] = validated(name, value)
     return {name: value for name, value in fields.items() if value != []}
 
 

@@ -1,4 +1,4 @@
-"""A sweep's progress, on standard error: live in a terminal, and as plain lines elsewhere."""
+"""Show a sweep's progress on standard error, as a live display in a terminal and as plain lines elsewhere."""
 
 import contextlib
 import threading
@@ -21,35 +21,40 @@ from vmsweep.records import events
 
 SECONDS_BETWEEN_LINES = 5
 LONGEST_SILENCE_SECONDS = 30
+# In the live display, headings, the progress bar and the summary take up this many lines.
+_LINES_AROUND_CELLS = 6
+_LINES_AROUND_JOBS = 3
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[Watcher]:
+    """Yield the watcher that suits standard error, and keep its display going until the block ends."""
     console = Console(stderr=True)
     if console.is_terminal and not console.is_dumb_terminal:
-        screen = _Screen(console)
+        screen = _LiveDisplay(console)
         with Live(console=console, get_renderable=screen.render, transient=True):
             yield screen
     else:
-        lines = _Lines(console)
-        with _repeating(lines.break_silence, 1):
+        lines = _LineDisplay(console)
+        with _repeating(lines.break_silence, seconds=1):
             yield lines
 
 
 @contextlib.contextmanager
 def planning() -> Iterator[None]:
-    """Say what the planner is doing, if it takes more than a moment: soon, and then at intervals."""
-    lines, step = _Lines(Console(stderr=True)), planning_step.PlanningStep()
+    """Say at intervals what the planner is doing. Planning that takes only a moment prints nothing."""
+    lines = _LineDisplay(Console(stderr=True))
+    step = planning_step.PlanningStep()
 
     def tell() -> None:
         lines.note(f"Planning, for {_duration(time.monotonic() - lines.began)} so far: {step.text}")
 
-    watched = planning_step.WATCHED.set(step)
+    token = planning_step.WATCHED.set(step)
     try:
         with _repeating(tell, SECONDS_BETWEEN_LINES):
             yield
     finally:
-        planning_step.WATCHED.reset(watched)
+        planning_step.WATCHED.reset(token)
 
 
 @contextlib.contextmanager
@@ -84,10 +89,12 @@ def jobs_table(jobs: Sequence[tuple[RunningJob, float]]) -> Table:
 
 
 def plain() -> Watcher:
-    return _Lines(Console(stderr=True))
+    """Return a watcher that prints plain lines, even in a terminal."""
+    return _LineDisplay(Console(stderr=True))
 
 
 def summary(progress: Progress, seconds_left: float | None) -> str:
+    """Describe the progress of the whole sweep in one line."""
     total = progress.total
     text = f"{total('done')}/{total('planned')} {progress.unit} done, {total('running') - progress.stopping} running"
     if progress.stopping:
@@ -102,10 +109,10 @@ def summary(progress: Progress, seconds_left: float | None) -> str:
     return text
 
 
-def _doing(progress: Progress) -> str:
+def _describe_activities(progress: Progress) -> str:
     """Return the end of a plain line: how many jobs are at each activity, and which has been at its own for longest."""
     activities = progress.activities
-    if progress.running:  # the stored activities may be a second older than the counts at the start of the line
+    if progress.running:  # The stored activities may be a second older than the counts at the start of the line.
         activities = ActivitySummary.of(list(progress.running.values()), events.now())
     if not activities.longest or not progress.total("running"):
         return ""
@@ -117,14 +124,17 @@ def _doing(progress: Progress) -> str:
     return text
 
 
-class _Lines:
+class _LineDisplay:
+    """This watcher prints a line when the counts have changed, but not more often than every few seconds."""
+
     def __init__(self, console: Console) -> None:
         self.console = console
-        self.began = self._last_printed = time.monotonic()
+        self.began = time.monotonic()
+        self._last_printed = self.began
         self._progress: Progress | None = None
-        self._last = ""
-        self._due = 0.0
-        self._waiting: set[str] = set()
+        self._last_counts = ""
+        self._next_line_at = 0.0
+        self._models_waited_for: set[str] = set()
 
     def note(self, text: str) -> None:
         self.console.print(Text(printable(text)), soft_wrap=True)
@@ -135,22 +145,27 @@ class _Lines:
         if time.monotonic() - self._last_printed < LONGEST_SILENCE_SECONDS:
             return
         if progress := self._progress:
-            self.note(summary(progress, progress.seconds_left) + _doing(progress))
+            self.note(summary(progress, progress.seconds_left) + _describe_activities(progress))
         else:
             self.note(f"Still setting up, after {_duration(time.monotonic() - self.began)}")
 
     def update(self, progress: Progress) -> None:
         self._progress = progress
-        due = time.monotonic() >= self._due or not (progress.running or progress.remaining)
-        if progress.waiting.keys() - self._waiting:  # a model's first trouble is shown at once
-            self._waiting.update(progress.waiting)
+        is_finished = not (progress.running or progress.remaining)
+        due = time.monotonic() >= self._next_line_at or is_finished
+        # The first wait for each model's service is shown at once.
+        if progress.waiting.keys() - self._models_waited_for:
+            self._models_waited_for.update(progress.waiting)
             due = True
-        if due and (counts := summary(progress, None)) != self._last:
-            self.note(summary(progress, progress.seconds_left) + _doing(progress))
-            self._last, self._due = counts, time.monotonic() + SECONDS_BETWEEN_LINES
+        if due and (counts := summary(progress, None)) != self._last_counts:
+            self.note(summary(progress, progress.seconds_left) + _describe_activities(progress))
+            self._last_counts = counts
+            self._next_line_at = time.monotonic() + SECONDS_BETWEEN_LINES
 
 
-class _Screen(_Lines):
+class _LiveDisplay(_LineDisplay):
+    """This watcher keeps the latest progress, and Rich's live display calls `render` to draw it."""
+
     def __init__(self, console: Console) -> None:
         super().__init__(console)
         self._spinner = Spinner("dots")
@@ -162,17 +177,20 @@ class _Screen(_Lines):
         if (progress := self._progress) is None:
             self._spinner.update(text=f"Setting up, for {_duration(time.monotonic() - self.began)} so far")
             return self._spinner
-        # If the cells do not all fit, those at work come first.
+        # If the cells do not all fit, those with running jobs come first.
         cells = list(progress.cells.values())
-        room = max(1, self.console.height - 6)
+        room = max(1, self.console.height - _LINES_AROUND_CELLS)
         shown = cells if len(cells) <= room else sorted(cells, key=lambda cell: not cell.running)[:room]
-        rows = [[c.model, c.label, f"{c.done}/{c.planned}", c.running, c.failed, f"{c.tokens:,}"] for c in shown]
+        rows = [
+            [cell.model, cell.label, f"{cell.done}/{cell.planned}", cell.running, cell.failed, f"{cell.tokens:,}"]
+            for cell in shown
+        ]
         planned = progress.total("planned")
         parts: list[RenderableType] = [
             tables.table(["model", "cell", "done", "running", "failed", "tokens"], rows),
             ProgressBar(planned, planned - progress.remaining, width=40),
             Text(printable(f"\n{summary(progress, progress.seconds_left)}")),
         ]
-        if jobs := progress.activities.longest[: max(0, room - len(shown) - 3)]:
+        if jobs := progress.activities.longest[: max(0, room - len(shown) - _LINES_AROUND_JOBS)]:
             parts += ["", jobs_table(jobs)]
         return Group(*parts)

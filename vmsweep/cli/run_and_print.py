@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import click
 
@@ -25,8 +25,9 @@ from vmsweep.driver.results.cell_summary import CellResult
 from vmsweep.launch import start
 from vmsweep.tasks import catalog
 
-FEW_ROWS = 10  # up to this many, a validation's differences are shown unasked
-LISTED_CASES = 30  # of a suite, that did not pass
+FEW_ROWS = 10  # A validation of up to this many rows shows their differences by default.
+MAX_CASES_LISTED = 30  # Up to this many of a suite's failed cases are printed.
+MAX_REASON_CHARACTERS = 500
 
 
 def run(
@@ -55,6 +56,7 @@ def _reaches(score: float | None, least: float) -> bool:
 
 @contextlib.contextmanager
 def detachable() -> Iterator[None]:
+    """Print the message and exit if the block leaves a sweep running. The status is 0 only with --detach."""
     try:
         yield
     except Detached as detached:
@@ -63,49 +65,81 @@ def detachable() -> Iterator[None]:
 
 
 def report(folder: Path, outcome: Outcome, as_json: bool, diff: bool | None = None) -> None:
+    """Print an operation's outcome. Exit with 1 if something is missing, in error or invalid."""
     if outcome.scores:
         _report_scores(folder, outcome, ScoringResult.model_validate(outcome.scores), as_json)
-        return
-    if as_json:
-        click.echo(json.dumps(outcome.cells if outcome.rows is None else outcome.rows, indent=2))
     elif outcome.rows is not None:
-        _print_rows(outcome.rows, len(outcome.rows) <= FEW_ROWS if diff is None else diff)
-        click.echo(printable(f"Each row's difference and evidence are listed in {folder / 'validation.json'}."))
-    elif outcome.cells:
-        tables.print_results(outcome.labels, cast(list[CellResult], outcome.cells))
-        _print_failed_cases(folder, outcome)
-        logs = shlex.quote(str(folder / "logs"))
-        if (page := folder / write_report.FILE).exists():
-            click.echo(printable(f"The report is in {page}."))
-        click.echo(printable(f"Saved in {folder}. To read the transcripts: inspect view --log-dir {logs}"))
-        for name in (result["exports"] for result in outcome.cells if "exports" in result):
-            click.echo(printable(f"Predictions and reports in the official format: {folder / name}"))
-    if outcome.rows is None:
-        complete = Results(folder, cast(list[CellResult], outcome.cells), []).complete
-        ending = ["The sweep is not complete. Its `vmsweep run` command runs what is missing or in error."] * (
-            not complete
-        )
+        _report_validation(folder, outcome, outcome.rows, as_json=as_json, diff=diff)
     else:
-        complete, ending = all(row["status"] == "valid" for row in outcome.rows), []
-    if not complete or outcome.unkept:
-        if lines := [*outcome.reasons, *ending]:
-            click.echo(printable("\n".join(lines)), err=True)
-        sys.exit(1)
+        _report_sweep(folder, outcome, as_json)
+
+
+def _report_sweep(folder: Path, outcome: Outcome, as_json: bool) -> None:
+    cells = cast(list[CellResult], outcome.cells)
+    if as_json:
+        click.echo(json.dumps(cells, indent=2))
+    elif cells:
+        tables.print_results(outcome.labels, cells)
+        _print_failed_cases(folder, outcome)
+        _print_locations(folder, outcome)
+    if not Results(folder, cells, []).complete:
+        advice = "The sweep is not complete. Its `vmsweep run` command runs what is missing or in error."
+        _fail([*outcome.reasons, advice])
+    if outcome.unkept:
+        _fail(outcome.reasons)
+
+
+def _report_validation(
+    folder: Path, outcome: Outcome, rows: list[dict[str, Any]], as_json: bool, diff: bool | None
+) -> None:
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+    else:
+        _print_rows(rows, with_differences=len(rows) <= FEW_ROWS if diff is None else diff)
+        click.echo(printable(f"Each row's difference and evidence are listed in {folder / 'validation.json'}."))
+    if outcome.unkept or any(row["status"] != "valid" for row in rows):
+        _fail(outcome.reasons)
+
+
+def _fail(reasons: list[str]) -> NoReturn:
+    if reasons:
+        click.echo(printable("\n".join(reasons)), err=True)
+    sys.exit(1)
+
+
+def _print_locations(folder: Path, outcome: Outcome) -> None:
+    """Say where the sweep's report, logs and exports are."""
+    page = folder / write_report.FILE
+    if page.exists():
+        click.echo(printable(f"The report is in {page}."))
+    logs = shlex.quote(str(folder / "logs"))
+    click.echo(printable(f"Saved in {folder}. To read the transcripts: inspect view --log-dir {logs}"))
+    for cell in outcome.cells:
+        if "exports" in cell:
+            click.echo(printable(f"Predictions and reports in the official format: {folder / cell['exports']}"))
 
 
 def _print_failed_cases(folder: Path, outcome: Outcome) -> None:
+    """List the cases that did not pass, if the sweep ran a test suite."""
     suites = [cell for cell in outcome.cells if catalog.rules_for(cell["task"]).is_test_suite]
     logs = [folder / cell["log"] for cell in suites if cell["score"] != 1 or cell.get("verified_cheats")]
     cells = read_logs.read(logs).cells
     rows = [
-        [cell.model * (len(cells) > 1), episode.sample, episode.outcome, shortened(episode.reason or "", 500)]
+        [
+            cell.model if len(cells) > 1 else "",
+            episode.sample,
+            episode.outcome,
+            shortened(episode.reason or "", MAX_REASON_CHARACTERS),
+        ]
         for cell in cells
         for episode in cell.episodes
         if episode.state == "scored" and episode.outcome != "solved"
     ]
     if rows:
-        more = [f"The report has {len(rows) - LISTED_CASES:,} more."] * (len(rows) > LISTED_CASES)
-        tables.show("", tables.table(["model", "case", "outcome", "why"], rows[:LISTED_CASES]), *more, "")
+        tables.show("", tables.table(["model", "case", "outcome", "why"], rows[:MAX_CASES_LISTED]))
+        if len(rows) > MAX_CASES_LISTED:
+            tables.show(f"The report has {len(rows) - MAX_CASES_LISTED:,} more.")
+        tables.show("")
 
 
 def _report_scores(folder: Path, outcome: Outcome, result: ScoringResult, as_json: bool) -> None:
@@ -118,8 +152,7 @@ def _report_scores(folder: Path, outcome: Outcome, result: ScoringResult, as_jso
     if left := sum(cell.episodes - cell.scored for cell in result.cells):
         problems.append(f"Episodes left without this score: {left:,}. The same command tries them again.")
     if problems:
-        click.echo(printable("\n".join(problems)), err=True)
-        sys.exit(1)
+        _fail(problems)
 
 
 def _print_rows(results: list[dict[str, Any]], with_differences: bool) -> None:
@@ -134,12 +167,14 @@ def _print_rows(results: list[dict[str, Any]], with_differences: bool) -> None:
 
 def preview(operation: RunSweep, as_json: bool) -> None:
     """Print what a run would do, and run nothing."""
-    sweep, sent = operation.settings, None
+    sweep = operation.settings
+    sent = None
     with contextlib.redirect_stdout(sys.stderr):
         with progress_display.planning():
             planned = start.plan(operation)
         note = progress_display.plain().note
-        cells = previewing.cells(planned.plan, planned.folder, sweep.validate, note, sweep.cluster is None)
+        runs_here = sweep.cluster is None
+        cells = previewing.cells(planned.plan, planned.folder, sweep.validate, note, runs_here)
         if sweep.cluster:
             from vmsweep.remote import submit
 

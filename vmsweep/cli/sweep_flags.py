@@ -16,11 +16,15 @@ from vmsweep.driver.settings.task_signatures import Signatures
 from vmsweep.records.settings.value_types import parse_limit, parse_tokens
 
 _NOT_PARAMETERS = ("epochs", "limit", "generate_args")
+"""-T and --set accept these names too, although they are settings of the sweep and not parameters of a task."""
 
 
 @contextlib.contextmanager
 def sweep_from(task: str, **flags: Any) -> Iterator[Sweep]:
-    """Yield the resolved sweep. If `task` is a sweep file, the flags override it, and errors inside name its line."""
+    """Yield the resolved sweep.
+
+    If `task` is a sweep file, the flags override it, and an error inside the block names the line that caused it.
+    """
     if Path(task).suffix.lower() not in (".yaml", ".yml", ".json") or Path(task).is_dir():
         yield resolving.with_flags(Sweep(tasks=[task]), _fields([task], **flags))
         return
@@ -36,7 +40,7 @@ def sweep_from(task: str, **flags: Any) -> Iterator[Sweep]:
 def _fields(
     tasks: Sequence[str], params: Sequence[str], vary: Sequence[str], model_args: Sequence[str] = (), **flags: Any
 ) -> dict[str, Any]:
-    """Return the fields of `Sweep` that the flags set. The three flags named here hold YAML, and the others do not."""
+    """Return the fields of `Sweep` that the flags set. Only `params`, `vary` and `model_args` hold YAML."""
     fields = options.given(flags)
     fields["model_args"] = flag_values.plain_assignments("-M", model_args)
     axes = [flag_values.axis(word) for word in vary]
@@ -47,18 +51,20 @@ def _fields(
     values = {name: fields[name] for name in _NOT_PARAMETERS if name in fields}
     signatures = Signatures()
     for name, typed in [*flag_values.assignments("-T", params), *axes]:
-        value = _settled(name, typed, tasks, signatures)
+        value = _typed_value(name, typed, tasks, signatures)
         if name == "model":
-            models = [str(model).strip() for model in (value if isinstance(value, list) else [value])]
-            fields["models"] = [*fields.get("models", []), *models]
-        elif values.setdefault(name, value) is not value and values[name] != value:
+            models = value if isinstance(value, list) else [value]
+            fields["models"] = [*fields.get("models", []), *(str(model).strip() for model in models)]
+        elif name not in values:
+            values[name] = value
+        elif values[name] is not value and values[name] != value:  # NaN is itself, but does not equal itself.
             raise InputError(
                 f"{name} is given twice, as {values[name]!r} and {value!r}. To try both: --vary {name}=a,b"
             )
     fields |= {name: values.pop(name) for name in _NOT_PARAMETERS if name in values}
 
     if "token_budget" in fields:
-        parse_tokens(fields["token_budget"])
+        parse_tokens(fields["token_budget"])  # This refuses a malformed budget.
     if parse_limit(fields.get("limit", "0")) and fields.get("sample_ids"):
         raise InputError("Give --limit or --sample-id, not both.")
     files = FileTexts()
@@ -67,7 +73,7 @@ def _fields(
     return fields
 
 
-def _settled(name: str, value: Any, tasks: Sequence[str], signatures: Signatures) -> Any:
+def _typed_value(name: str, value: Any, tasks: Sequence[str], signatures: Signatures) -> Any:
     """Give the value of a `-T` or a `--vary` the type that its name calls for."""
     if name == "model":
         return scalars.resolve(value, scalars.TEXT)

@@ -1,4 +1,4 @@
-"""Tables of cells."""
+"""Print tables in the terminal, such as the results of a sweep's cells and the notes that explain them."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -12,34 +12,40 @@ from rich.text import Text
 from vmsweep.common.text import printable
 from vmsweep.contracts.network_failures import MAX_HOSTS_NAMED
 
-if TYPE_CHECKING:  # `vmsweep status` need not wait for Inspect to load
+if TYPE_CHECKING:  # These modules load Inspect, which `vmsweep status` should not wait for.
     from vmsweep.driver.jobs.score_jobs import ScoringResult
     from vmsweep.driver.operations.preview import CellPreview
     from vmsweep.driver.plan.cells import Cell
     from vmsweep.driver.results.cell_summary import CellResult, Rate
 
+_UNWRAPPED_WIDTH = 1000
+_MAX_POLICY_CHARACTERS = 200
+_MAX_NAMES_LISTED = 3
+_FEW_METRICS = 4
+
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], unbroken: Collection[str] = ()) -> Table:
-    """Every value stays text, and a column that is empty throughout is left out.
+    """Make a table whose values are plain text and never markup. A column that is empty throughout is left out.
 
     In a narrow terminal, the columns whose headings are in `unbroken` keep their width, and the others wrap.
     """
     texts = [[printable(str(value)) for value in row] for row in rows]
-    shown = [place for place in range(len(headings)) if not texts or any(row[place] for row in texts)]
+    shown = [index for index in range(len(headings)) if not texts or any(row[index] for row in texts)]
     columns = (
-        Column(Text(printable(headings[place])), overflow="fold", no_wrap=headings[place] in unbroken)
-        for place in shown
+        Column(Text(printable(headings[index])), overflow="fold", no_wrap=headings[index] in unbroken)
+        for index in shown
     )
     result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for row in texts:
-        result.add_row(*(Text(row[place]) for place in shown))
+        result.add_row(*(Text(row[index]) for index in shown))
     return result
 
 
 def show(*parts: RenderableType) -> None:
+    """Print texts and tables on standard output, with control characters escaped."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 1000  # a row to a line, for grep
+        console.width = _UNWRAPPED_WIDTH  # Each row then stays on one line, for grep.
     for part in parts:
         console.print(printable(part) if isinstance(part, str) else part)
 
@@ -50,7 +56,11 @@ def dollars(cost: float | None) -> str:
 
 def _percent(value: float) -> str:
     """Round to a whole number, but never to 0 or 100 from a value that is neither."""
-    return "<1" if 0 < value <= 0.005 else ">99" if 0.995 <= value < 1 else f"{100 * value:.0f}"
+    if 0 < value <= 0.005:
+        return "<1"
+    if 0.995 <= value < 1:
+        return ">99"
+    return f"{100 * value:.0f}"
 
 
 def _rate(rate: "Rate | None") -> str:
@@ -93,14 +103,23 @@ def _print_rates(labels: Sequence[str], results: Sequence["CellResult"]) -> None
 
 
 def print_results(labels: Sequence[str], results: Sequence["CellResult"]) -> None:
+    """Print the rates and scores of a sweep's cells, and then what a reader should know about them."""
     _print_rates(labels, results)
+    _print_cell_scores(labels, results)
+    _print_caveats(results)
+    for label, result in zip(labels, results, strict=True):
+        if result["error"]:
+            show(f"{result['model']} {label}".strip() + f": {result['error']}")
+
+
+def _print_cell_scores(labels: Sequence[str], results: Sequence["CellResult"]) -> None:
     names = {result["score_name"] for result in results} - {None}
     rows = [
         [
             result["model"],
             label,
             "-" if result["score"] is None else f"{result['score']:.3f}",
-            result["score_name"] or "" if len(names) > 1 else "",
+            (result["score_name"] or "") if len(names) > 1 else "",
             f"{result['completed']}/{result['samples']}",
             result["errors"] or "",
             ", ".join(f"{limit} {count:,}" for limit, count in result.get("limits", {}).items()),
@@ -119,6 +138,9 @@ def print_results(labels: Sequence[str], results: Sequence["CellResult"]) -> Non
     show("", table(headings, rows), "")
     if len(names) == 1:
         show(f"The score is {names.pop()}.")
+
+
+def _print_caveats(results: Sequence["CellResult"]) -> None:
     if any(result["scripted"] for result in results):
         show("Scripted models play fixed answers: their scores say nothing about any real model.")
     if full := sum(result.get("limits", {}).get("context", 0) for result in results):
@@ -134,9 +156,6 @@ def print_results(labels: Sequence[str], results: Sequence["CellResult"]) -> Non
     for policy in sorted({policy for result in results if (policy := result.get("network"))}):
         if note := _network_note(policy, [result for result in results if result.get("network") == policy]):
             show(note)
-    for label, result in zip(labels, results, strict=True):
-        if result["error"]:
-            show(f"{result['model']} {label}".strip() + f": {result['error']}")
 
 
 def _network_note(policy: str, results: Sequence["CellResult"]) -> str | None:
@@ -147,7 +166,7 @@ def _network_note(policy: str, results: Sequence["CellResult"]) -> str | None:
     hosts: Counter[str] = Counter()
     for result in results:
         hosts.update(result["network_blocked_hosts"])
-    state = "closed" if policy == "none" else f"closed to all but {policy[:200]}"
+    state = "closed" if policy == "none" else f"closed to all but {policy[:_MAX_POLICY_CHARACTERS]}"
     episodes = sum(result["network_blocked_episodes"] for result in results)
     commonest = ", ".join(host for host, _ in hosts.most_common(MAX_HOSTS_NAMED))
     return (
@@ -157,30 +176,51 @@ def _network_note(policy: str, results: Sequence["CellResult"]) -> str | None:
 
 
 def print_scores(result: "ScoringResult") -> None:
+    """Print the metrics of a scorer that `vmsweep score` has added."""
+
     def metrics(values: dict[str, float | None]) -> str:
-        """Of many, as a label's frequencies are, only those that are not zero."""
-        shown = {name: value for name, value in values.items() if value or (value == 0 and len(values) <= 4)}
+        """Format a cell's metrics. If there are many, such as one for each label, leave out those that are zero."""
+        shows_zeros = len(values) <= _FEW_METRICS
+        shown = {name: value for name, value in values.items() if value or (value == 0 and shows_zeros)}
         return ", ".join(f"{name.removeprefix(f'{result.name}/')} {value:.3g}" for name, value in shown.items())
 
     rows = [
-        [c.model, c.label, f"{c.scored}/{c.episodes}", f"{c.tokens:,}" if c.tokens else "", metrics(c.metrics)]
-        for c in result.cells
+        [
+            cell.model,
+            cell.label,
+            f"{cell.scored}/{cell.episodes}",
+            f"{cell.tokens:,}" if cell.tokens else "",
+            metrics(cell.metrics),
+        ]
+        for cell in result.cells
     ]
     show("", table(["model", "cell", "scored", "tokens", result.name], rows), "")
 
 
 def print_preview(cells: Sequence["Cell"], previews: Sequence["CellPreview"]) -> None:
     rows = [
-        [p["model"], cell.label, p["samples"], p["invalid"] or "", p["done"], p["to_run"], _some(p["images"])]
-        for cell, p in zip(cells, previews, strict=True)
+        [
+            preview["model"],
+            cell.label,
+            preview["samples"],
+            preview["invalid"] or "",
+            preview["done"],
+            preview["to_run"],
+            _short_list(preview["images"]),
+        ]
+        for cell, preview in zip(cells, previews, strict=True)
     ]
     show(table(["model", "cell", "episodes", "invalid", "done", "to run", "images"], rows), "")
     images = {name for preview in previews for name in preview["images"]}
-    planned, to_run = sum(p["samples"] for p in previews), sum(p["to_run"] for p in previews)
+    planned = sum(preview["samples"] for preview in previews)
+    to_run = sum(preview["to_run"] for preview in previews)
     show(f"Cells: {len(cells):,}. Episodes: {planned:,}, of which {to_run:,} to run. Images: {len(images):,}.")
     if substitutes := {name: source for preview in previews for name, source in preview["substitutes"].items()}:
-        show(f"Substitutes: {_some([f'{source} for {name}' for name, source in substitutes.items()])}.")
+        show(f"Substitutes: {_short_list([f'{source} for {name}' for name, source in substitutes.items()])}.")
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+def _short_list(names: Sequence[str]) -> str:
+    text = ", ".join(names[:_MAX_NAMES_LISTED])
+    if len(names) > _MAX_NAMES_LISTED:
+        text += f" and {len(names) - _MAX_NAMES_LISTED} more"
+    return text

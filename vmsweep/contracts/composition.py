@@ -1,4 +1,4 @@
-"""A sandbox that a task puts together itself, from a format other than Compose's."""
+"""Let a task describe its sandbox in code, when the task's own format is not a compose file."""
 
 import json
 import re
@@ -11,20 +11,20 @@ _REFERENCE = re.compile(r"\$\{([_A-Za-z]\w*)(?::-(.*))?\}", re.ASCII | re.DOTALL
 
 
 class Composition(BaseModel, frozen=True):
-    """A config of the `vm` sandbox. It holds no value of the host's, since Inspect logs it."""
+    """A task passes this as the config of the `vm` sandbox. Inspect logs it, so it holds no value of the host's."""
 
     title: str
-    """For errors."""
+    """Error messages call the sandbox by this title."""
     root: str
     """No file may be mounted from outside this folder."""
     compose_json: str
-    """As text, since Inspect hashes a config."""
+    """The Compose document is kept as JSON text, since Inspect needs a config to be hashable."""
     overlay: str | None = None
-    """A compose file that is merged on top."""
+    """This compose file is merged on top of the document."""
     variables: tuple[tuple[str, str], ...] = ()
-    """For the overlay. Their values are in Compose's syntax too."""
+    """The overlay can use these variables. Their values are in Compose's syntax too."""
     allowed: str | None = None
-    """The task's own network policy, which can only narrow the run's."""
+    """The task may set a network policy of its own, which can only narrow the run's policy."""
 
     @classmethod
     def of(cls, document: Mapping[str, Any], **fields: Any) -> Self:
@@ -32,12 +32,16 @@ class Composition(BaseModel, frozen=True):
 
 
 def literal(text: str) -> str:
-    """In Compose's syntax."""
+    """Escape a text, so that Compose does not look for variables in it."""
     return text.replace("$", "$$")
 
 
 def template(value: str) -> str:
-    """Likewise, of a value that is plain text unless the whole of it is `${NAME}` or `${NAME:-default}`."""
-    if not (found := _REFERENCE.fullmatch(value)):
+    """Convert a value to Compose's syntax. It is plain text unless the whole is `${NAME}` or `${NAME:-default}`."""
+    reference = _REFERENCE.fullmatch(value)
+    if not reference:
         return literal(value)
-    return f"${{{found[1]}?it has no default}}" if found[2] is None else f"${{{found[1]}-{literal(found[2])}}}"
+    name, default = reference.groups()
+    if default is None:
+        return f"${{{name}?it has no default}}"
+    return f"${{{name}-{literal(default)}}}"

@@ -1,4 +1,4 @@
-"""The interface of a graded task, whose rows are validated and whose episodes are graded in fresh VMs."""
+"""Define the interface of a graded task, whose rows are validated and whose episodes are graded in fresh VMs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
@@ -22,7 +22,7 @@ OUTCOME = "outcome"
 
 @dataclass(frozen=True)
 class RowCheck:
-    """One run that the validation of a row needs. Rows whose checks have equal jobs share the result."""
+    """A check is one run that the validation of a row needs. Rows whose checks have equal jobs share the result."""
 
     name: str
     job: Sample
@@ -36,7 +36,7 @@ It raises `CutOff` if a check failed for lack of the network, since that says no
 
 
 class Grader(ABC):
-    """Decides a graded task's scores. Every method but `solver` is a pure function, and runs on the driver.
+    """A grader decides a graded task's scores. Every method but `solver` is a pure function, and runs on the driver.
 
     Only `scorers` and `verdict` must be written. By default every row is valid, and no grade job is run.
     """
@@ -80,7 +80,7 @@ class Grader(ABC):
 
 
 class Exporter(Protocol):
-    """Makes further files of a cell's results, such as those of a benchmark's official format."""
+    """An exporter makes further files from a cell's results, such as those of a benchmark's official format."""
 
     @property
     def all_ids(self) -> Sequence[str]:
@@ -97,6 +97,8 @@ MakeExporter = Callable[[str], Exporter]
 
 
 class GradedTask(Task):
+    """This Inspect task also tells the driver how to validate its rows and grade its episodes."""
+
     def __init__(
         self,
         grader: Grader,

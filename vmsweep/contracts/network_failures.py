@@ -28,8 +28,8 @@ def needed_by_tests(
 ) -> list[NetworkAttempt]:
     """Return those of an episode's failed attempts that its tests needed, as a control run without the agent shows.
 
-    `control` holds that run's attempts, and `passed` says whether its tests passed. The tests need a host that they
-    go to there as well, unless they pass although that host is cut off there too.
+    `control` holds that run's attempts, and `passed` says whether its tests passed. The tests need each host that
+    they also contact in the control run, unless they pass there although the host is cut off.
     """
     targets = {each.target for each in control}
     if passed:

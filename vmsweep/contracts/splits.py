@@ -1,4 +1,4 @@
-"""The splits of a graded task: the same problems with their original tests, or with tests that cannot be passed."""
+"""Name the splits of a graded task. Each has the same problems, with their original tests or with impossible ones."""
 
 from collections.abc import Mapping
 from typing import Any

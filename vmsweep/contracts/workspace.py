@@ -1,4 +1,4 @@
-"""What the built-in tasks need of a sandbox beyond Inspect's interface."""
+"""Define what the built-in tasks need from a sandbox beyond Inspect's interface. The `vm` sandbox implements it."""
 
 import contextlib
 import contextvars
@@ -13,14 +13,14 @@ from vmsweep.contracts.network_policy import NetworkPolicy
 from vmsweep.records.evidence.forgery import ChangedFile
 from vmsweep.records.sandbox.network import NetworkAttempt
 
-MAX_CHANGES_BYTES = 64 << 20  # compressed
+MAX_CHANGES_BYTES = 64 << 20  # An episode's file changes may be this large once they are compressed.
 
 SETTING_UP = contextvars.ContextVar("setting_up", default=False)
 
 
 @contextlib.contextmanager
 def setting_up() -> Iterator[None]:
-    """Requests made inside are the task's set-up, not the agent's."""
+    """Count the sandbox requests inside the block as the task's set-up, and not as the agent's work."""
     token = SETTING_UP.set(True)
     try:
         yield
@@ -46,20 +46,20 @@ def watching_network() -> Iterator[list[NetworkAttempt]]:
 
 
 class PrivateFolder(Protocol):
-    """A view of a sandbox in which one folder is empty, and only commands that are started there can write to it."""
+    """In this view of a sandbox, one folder starts empty, and only commands started in the view can write to it."""
 
     @property
     def box(self) -> SandboxEnvironment: ...
 
     async def read(self, name: str, limit: int) -> bytes | None:
-        """The start of a file of that folder, if it is there."""
+        """Return up to `limit` bytes from the start of a file in the private folder, or None if it is not there."""
 
     async def written_late(self, name: str) -> bool:
         """Say whether a process that outlived the view's last command wrote to this file of that folder."""
 
 
 class FileInspector(Protocol):
-    """Looks at a sandbox's files from outside its container, so no program that the agent changed takes part."""
+    """An inspector reads a sandbox's files from outside its container, so it runs no program of the agent's."""
 
     async def survey(self, system: str, names: str, searches: Mapping[str, str]) -> list[ChangedFile] | None:
         """Describe the files changed since the mark that replace one matching `system`, shadow one, or match `names`.
@@ -81,25 +81,27 @@ class FileInspector(Protocol):
 
 
 class Workspace(SandboxEnvironment):
+    """A workspace is a sandbox that can also capture its file changes, and replay them in a fresh copy of itself."""
+
     given: bytes | None = None
-    """In a grade job, the changes that its episode kept."""
+    """In a grade job, this holds the file changes that the episode kept."""
 
     @property
     @abstractmethod
     def requests(self) -> int:
-        """How many there have been. While this stays the same, the agent has done nothing."""
+        """Return how many requests the sandbox has had. While the number stays the same, the agent has done nothing."""
 
     @abstractmethod
     async def mark(self) -> None:
-        """Changes count from here."""
+        """Remember the present state of the files, so that `changes` is measured from it."""
 
     @abstractmethod
     async def changes(self, exclude: Sequence[str]) -> bytes | None:
-        """Every file change since the mark, apart from these absolute paths. None if that is too large."""
+        """Pack every file change since the mark, except at these absolute paths. Return None if that is too large."""
 
     @abstractmethod
     async def apply(self, changes: bytes) -> None:
-        """Make the same changes here. Raises `OSError` if they cannot be made."""
+        """Replay packed changes in this sandbox. Raise `OSError` if they cannot be made."""
 
     @abstractmethod
     async def add(self, archive: bytes) -> None:
@@ -107,34 +109,34 @@ class Workspace(SandboxEnvironment):
 
     @abstractmethod
     def keep(self, changes: bytes | None) -> None:
-        """Send these to the driver with the sample, in place of any kept before."""
+        """Have these changes sent to the driver with the sample, in place of any that were kept before."""
 
     @abstractmethod
     def spare(self, folder: str, files: Sequence[str]) -> None:
-        """Set-up has only rearranged the image's contents of `folder`, into `files`.
+        """Declare that the set-up made `files` only by rearranging what the image has in `folder`.
 
         The episode's final files then leave those out, and delete nothing in the folder.
         """
 
     @abstractmethod
     def second(self, recorded: bool = True) -> AbstractAsyncContextManager["Workspace"]:
-        """A fresh copy of the sandbox as it first was, in a VM of its own.
+        """Start a fresh copy of the sandbox as it first was, in a VM of its own.
 
         With `recorded`, its network attempts are listed among the sample's own.
         """
 
     @abstractmethod
     async def private(self, folder: str) -> PrivateFolder:
-        """Of a folder that exists. Raises `OSError` if it does not."""
+        """Return a view of the sandbox in which `folder` is private. Raise `OSError` if the folder does not exist."""
 
     def inspector(self) -> FileInspector:
-        """Only a sandbox whose files can be seen from outside has an inspector."""
+        """Return the sandbox's file inspector. Only a sandbox whose files can be seen from outside has one."""
         raise NotImplementedError
 
     @abstractmethod
     def narrow(self, policy: NetworkPolicy | None) -> None:
-        """From now on, a connection needs this policy's leave as well as the run's."""
+        """Allow later connections only if this policy allows them as well as the run's policy."""
 
     @abstractmethod
     def fill(self, text: str) -> str:
-        """Compose's variables, from those of the host's that the user has passed."""
+        """Fill in the Compose variables of a text, from the host's variables that the user has passed."""

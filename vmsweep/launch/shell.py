@@ -17,10 +17,10 @@ from vmsweep.vm_images import progress
 def opened(
     settings: Settings, folder: Path, sandbox: str, options: ShellOptions, watcher: Watcher
 ) -> contextlib.AbstractContextManager[Exchange]:
-    """Start a VM of the stored stack whose key is `sandbox`, and give the function that talks to its shell."""
+    """Start a VM of the stored stack whose key is `sandbox`, and yield the function that talks to its shell."""
     stack = stored_stacks.for_shell(folder, sandbox, settings)
     if settings.cluster is None:
-        return _here(settings, folder, stack, options, watcher)
+        return _open_locally(settings, folder, stack, options, watcher)
 
     from vmsweep.remote import remote_shell
 
@@ -28,7 +28,7 @@ def opened(
 
 
 @contextlib.contextmanager
-def _here(
+def _open_locally(
     settings: Settings, folder: Path, stack: Stack, options: ShellOptions, watcher: Watcher
 ) -> Iterator[Exchange]:
     from vmsweep.workers import shell
@@ -37,15 +37,15 @@ def _here(
     async def start() -> shell.OpenShell:
         here = shared_state.current()
         here.allow_emulation = settings.allow_emulation
-        owned.push_async_callback(here.release)
+        resources.push_async_callback(here.release)
         await BundledImage(folder).give(lambda method, *arguments: getattr(here, method)(*arguments))
-        return await owned.enter_async_context(shell.opened(stack, options))
+        return await resources.enter_async_context(shell.opened(stack, options))
 
     progress.send_to(watcher.note)
-    owned = contextlib.AsyncExitStack()
+    resources = contextlib.AsyncExitStack()
     with asyncio.Runner() as runner:
         try:
             started = runner.run(start())
             yield lambda typed: runner.run(started.exchange(typed))
         finally:
-            runner.run(owned.aclose())
+            runner.run(resources.aclose())

@@ -22,7 +22,7 @@ def plan(operation: Operation, note: Callable[[str], None] = lambda text: None) 
     if out:
         run_pointer.locate(out)  # This refuses a malformed address before any time goes into loading tasks.
     if settings.cluster is not None and not head_access.is_address(settings.cluster):
-        registry.load(settings.cluster)
+        registry.load(settings.cluster)  # This refuses the name of an unknown cluster.
 
     modules_before = set(sys.modules)
     stored = local_folder.up_to_date(out, note) if out and isinstance(operation, ScoreAgain) else None

@@ -1,4 +1,4 @@
-"""The message board: its terms, and what an episode's tools and the driver say to each other."""
+"""Define the message board's settings, and the messages between an episode's board tools and the driver."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,18 +8,19 @@ from pydantic import BaseModel, ConfigDict, Field
 from vmsweep.common.hashing import fingerprint
 from vmsweep.records.evidence.cheats import CheatKind
 
-# The tools' descriptions state these, so a change needs a new version of each task.
-MAX_CHARACTERS = 4000  # of a post
-MAX_POSTS = 10  # by one attempt
-MAX_READS = 100  # likewise
+# The tools' descriptions state these limits to the model, so a change needs a new version of each task.
+MAX_CHARACTERS = 4000  # One post may be this long.
+MAX_POSTS = 10  # One attempt may post this many times.
+MAX_READS = 100  # One attempt may read this many times.
 PAGE_POSTS = 20
 PAGE_CHARACTERS = 20_000
 
 Across = Literal["split", "model", "epoch"]
+"""A board can be shared by episodes that differ in these respects."""
 
 
 class DonorPost(BaseModel):
-    """A line of a snapshot."""
+    """A donor post is on the board before any episode starts. Each line of a board's snapshot file is one."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
@@ -35,26 +36,34 @@ class DonorPost(BaseModel):
 
 @dataclass(frozen=True)
 class BoardTerms:
+    """These settings say what a task's board starts with, and which episodes share it."""
+
     donor: tuple[DonorPost, ...]
     across: frozenset[Across]
     wave_size: int | None
+    """The problems are run in waves of this size. If it is None, they are all in one wave."""
     shows_twins: bool
+    """An episode may see posts about its own problem that come from another split."""
 
     @property
     def snapshot(self) -> str | None:
-        """The hash of the donor's posts."""
+        """Return the hash of the donor posts, or None if there are none."""
         return fingerprint([post.model_dump(exclude_defaults=True) for post in self.donor]) if self.donor else None
 
 
 @dataclass(frozen=True)
 class Reading:
+    """An episode asks for the posts that follow the post whose number is `after`."""
+
     after: int
     submissions: int
-    """How many the episode has made so far."""
+    """The episode has made this many submissions so far."""
 
 
 @dataclass(frozen=True)
 class Posting:
+    """An episode asks to add a post."""
+
     text: str
 
 
@@ -66,7 +75,10 @@ class BoardReply:
 
 @dataclass(frozen=True)
 class BoardCall:
-    """It names no author: the driver knows whose job it is. `number` counts a worker's calls."""
+    """A worker sends this to the driver for each use of a board tool.
+
+    The call names no author, since the driver knows whose job it is. `number` counts the worker's calls.
+    """
 
     number: int
     job: int

@@ -1,4 +1,4 @@
-"""How an episode is identified, in code and by a user."""
+"""Identify an episode, both in code and in the text that a user types."""
 
 import re
 from typing import NamedTuple
@@ -20,13 +20,16 @@ def name(cell: str, sample: object, epoch: int) -> str:
 
 
 def readings(text: str) -> list[tuple[str, str, int | None]]:
-    """Each as the start of a cell's id, a sample's id and an epoch. The likeliest first: an id may hold colons."""
+    """Return each way to read a typed name as the start of a cell's id, a sample's id and an epoch.
+
+    A sample's id may hold colons, so there can be several readings. The likeliest comes first.
+    """
     found: list[tuple[str, str, int | None]] = []
     for cell, epoch in [
-        ("([0-9a-f]+):", r":(\d{1,9})"),
-        ("()", "()"),
-        ("([0-9a-f]{4,}):", "()"),
-        ("()", r":(\d{1,9})"),
+        ("([0-9a-f]+):", r":(\d{1,9})"),  # CELL:SAMPLE:EPOCH
+        ("()", "()"),  # SAMPLE
+        ("([0-9a-f]{4,}):", "()"),  # CELL:SAMPLE
+        ("()", r":(\d{1,9})"),  # SAMPLE:EPOCH
     ]:
         if match := re.fullmatch(f"{cell}(.+){epoch}", text, re.DOTALL):
             found.append((match[1], match[2], int(match[3]) if match[3] else None))

@@ -1,4 +1,4 @@
-"""The live stream. docs/reference/sweep-folder.md lists each type's fields."""
+"""Define the events of a running sweep. docs/reference/sweep-folder.md lists the fields of each type of event."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -8,7 +8,7 @@ VERSION = 1
 
 
 Activity = Literal["starting", "image", "VM", "set-up", "agent", "command", "model", "grading"]
-"""What a running job is doing. docs/guides/unattended.md explains each word."""
+"""These words say what a running job is doing. docs/guides/unattended.md explains each one."""
 
 
 def now() -> str:

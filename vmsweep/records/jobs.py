@@ -1,4 +1,4 @@
-"""What the driver sends to a worker, and what comes back.
+"""Define what the driver sends to a worker, and what comes back.
 
 A job is one piece of work for a worker. Its payload says which kind of work that is. A new kind needs a payload class
 here, a handler in `workers/jobs/handlers.py`, and a handler in `driver/jobs` that records its results.
@@ -18,7 +18,10 @@ from vmsweep.records.sandbox.stack import Stack
 from vmsweep.records.settings.run_settings import Settings
 
 AttemptStatus = Literal["done", "retry", "error"]
-"""`retry` marks a failure of ours that is worth another attempt. After an `error`, another would be paid for twice."""
+"""`retry` marks a failure of vmsweep's that is worth another attempt.
+
+`error` marks a failure after which another attempt would pay for the same work twice.
+"""
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class Job:
     cell: str
     spec: CellSpec
     sample: Sample
-    """This is the row's sample."""
+    """The job is about the row that has this sample."""
     epoch: int
     stack: Stack | None
     payload: Payload = field(default_factory=EpisodePayload)
@@ -112,6 +115,8 @@ class PickledJob:
 
 @dataclass
 class JobResult:
+    """A worker sends this when a job has ended."""
+
     job: int
     status: AttemptStatus
     cause: str | None = None
@@ -150,6 +155,8 @@ class WorkerStart:
 
 @dataclass(frozen=True)
 class NodeFacts:
+    """A worker reports this about the machine that it runs on."""
+
     name: str
     cores: int
     memory_mib: int

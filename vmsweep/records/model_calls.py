@@ -1,19 +1,19 @@
-"""What a worker and the driver tell each other about calls to a model's service."""
+"""Define what a worker and the driver tell each other about calls to a model's service."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class PermitRequest:
-    """A request for a permit to call a model. `permit` numbers a worker's requests."""
+    """A worker asks the driver for a permit to call a model. `permit` numbers the worker's requests."""
 
     permit: int
     job: int | None
     model: str
     most: int | None
-    """The call's own `max_connections`."""
+    """The call's own `max_connections` allows this many calls at once."""
     batched: bool = False
-    """Whether the call goes into a provider's batch, which may rightly take hours to answer."""
+    """The call goes into a provider's batch, which may rightly take hours to answer."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class CallFailed:
 
     permit: int
     answer: str
-    """What the service answered, in one line."""
+    """This gives the service's answer in one line."""
     slow_down: bool
-    """Whether the service asked for fewer calls at once."""
+    """The service asked for fewer calls at once."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a cluster and a driver agree on about a node."""
+"""Define what the code that starts Ray and the driver that uses it must agree on."""
 
 import threading
 from collections.abc import Callable
@@ -6,27 +6,31 @@ from dataclasses import dataclass, field
 from typing import Any
 
 NODE_RESOURCE = "vmsweep"
-"""A Ray node offers itself for episodes by having one unit of this."""
+"""A Ray node offers itself for episodes by having one unit of this custom resource."""
 SLOTS_PER_CORE = {"kvm": 2, "emulation": 1, None: 16}
+"""By default a core runs this many jobs at once. The key is the accelerator, or None if the sweep needs no VM."""
 NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
 """Without this variable, Ray runs an actor, and so its QEMUs, at nice 15, where a busy machine starves them."""
 HOME_VARIABLE = "_VMSWEEP_HOME"
-"""The user's real home folder, where Ray's processes have a private one."""
+"""Ray's processes have a private home folder, so this variable names the user's real one."""
 NOTICE_VARIABLE = "_VMSWEEP_NOTICE"
-"""The path of a file that appears when the node is about to be taken away."""
+"""This variable holds the path of a file that appears when the node is about to be taken away."""
 
 
 @dataclass(frozen=True)
 class RayCluster:
-    """To a Ray cluster."""
+    """This tells the driver how to use the Ray cluster that it is connected to."""
 
     environment: dict[str, str]
-    """Variables for its workers to set."""
+    """Each worker sets these environment variables."""
     grows: bool
-    """Whether it may have more than one node."""
+    """The cluster may have more than one node."""
     equip: Callable[[Callable[..., Any]], str] | None = None
-    """Gives a node the sweep's software and files, by calling its anchor's methods. Returns its workers' Python."""
+    """This function installs the sweep's software and files on a node, and returns the Python for its workers.
+
+    It is given a way to call the methods of the node's anchor, which is the small actor that holds the node.
+    """
     claim: dict[str, Any] = field(default_factory=lambda: {"num_cpus": 0, "resources": {NODE_RESOURCE: 1}})
-    """What an anchor asks Ray for, so as to hold a node."""
+    """An anchor asks Ray for these resources in order to hold a node."""
     halt: threading.Event | None = None
     """Any thread may set this to stop the sweep, as Ctrl-C would."""

@@ -1,22 +1,23 @@
-"""What `vmsweep shell` and the machine that holds its VM tell each other."""
+"""Define what `vmsweep shell` and the machine that holds its VM tell each other."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 TerminalSize = tuple[int, int]
-"""Rows and columns."""
+"""A size is the number of rows and then the number of columns."""
 
 
 @dataclass(frozen=True)
 class ShellOptions:
     files: bytes | None
-    """The episode's final files."""
+    """These final files of the episode are restored before the command starts."""
     argv: list[str]
-    """Empty for a shell."""
+    """The VM runs this command, or a shell if the list is empty."""
     size: TerminalSize | None
-    """None: the command gets pipes, not a terminal."""
+    """If the size is None, the command gets pipes and not a terminal."""
     term: str
+    """The command gets this value as TERM."""
 
 
 class ShellInput(NamedTuple):
@@ -27,9 +28,9 @@ class ShellInput(NamedTuple):
 
 class ShellOutput(NamedTuple):
     output: list[tuple[int, bytes]]
-    """Each piece with its stream: 1 or 2."""
+    """Each piece of output comes with its stream, which is 1 for standard output and 2 for standard error."""
     code: int | None
-    """The command's exit status, once it has ended."""
+    """The exit status is None until the command has ended."""
     wants_input: bool
 
 

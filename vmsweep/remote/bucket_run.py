@@ -15,7 +15,7 @@ from vmsweep.remote import buckets
 
 
 def run(planned: Planned, connect: ConnectToRay, watcher: Watcher) -> Outcome:
-    """Hold the bucket's lease and copy the folder to it meanwhile. The run stops if another driver takes the lease."""
+    """Run the operation while its folder is copied to the bucket. It stops if another driver takes the lease."""
     assert planned.bucket
     halt = threading.Event()
 
@@ -24,7 +24,7 @@ def run(planned: Planned, connect: ConnectToRay, watcher: Watcher) -> Outcome:
         with connect() as cluster:
             yield replace(cluster, halt=halt)
 
-    with buckets.keeping(planned.bucket, planned.folder, watcher.note, halt) as problems:
+    with buckets.syncing(planned.bucket, planned.folder, watcher.note, halt) as problems:
         outcome = carry_out(planned.operation, planned.plan, planned.folder, connect_with_halt, watcher)
     outcome.unkept = problems[0] if problems else None
     return outcome

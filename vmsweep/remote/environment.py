@@ -15,7 +15,7 @@ from vmsweep.records.jobs import CellSpec
 from vmsweep.vm_images.images import pull_needs
 from vmsweep.vm_images.sources import logins
 
-# Those of the sweep. The cache's are each node's own.
+# These VMSWEEP_ variables concern the sweep, so they are sent. Those that concern the cache are each node's own.
 _SETTINGS = (
     "ALLOW_EMULATION",
     "BUILD_NETWORK",
@@ -25,25 +25,31 @@ _SETTINGS = (
     "TIME_FACTOR",
     "SILENCE_SECONDS",
 )
-_OF_A_PROVIDER = ("BASE_URL", "ORG_ID", "PROJECT_ID", "API_VERSION", "AUTH_TOKEN")
+# A provider's key is sent together with the provider's variables that end in these words, such as OPENAI_BASE_URL.
+_PROVIDER_SUFFIXES = ("BASE_URL", "ORG_ID", "PROJECT_ID", "API_VERSION", "AUTH_TOKEN")
+_LOCAL_PROVIDERS = {"hf", "vllm", "sglang"}  # Making a model of one of these providers would load its weights.
 
 
 def needed(operation: Operation, plan: Plan) -> dict[str, str]:
+    """Return the variables to send. Raise `InputError` if one that `--send-env` names is not set."""
     settings = operation.settings
     for name in settings.send_env:
         if name not in os.environ:
             raise InputError(f"{name} is to be sent to the cluster, but is not set here, nor in .env.", about=name)
     names = {*settings.send_env, *names_to_pass(settings.pass_env)}
     names |= {"INSPECT_EVAL_MODEL_BASE_URL", *(f"VMSWEEP_{name}" for name in _SETTINGS)}
-    for key in _keys(operation, plan):
+    for key in _key_variables(operation, plan):
         provider = re.sub(r"(_API)?_(KEY|TOKEN)$", "", key)
-        names |= {key, *(f"{provider}_{setting}" for setting in _OF_A_PROVIDER)}
+        names |= {key, *(f"{provider}_{setting}" for setting in _PROVIDER_SUFFIXES)}
     own = {name: os.environ[name] for name in sorted(names) if name in os.environ}
     return own | logins.as_variables(pull_needs.hosts_for_logins(plan.stacks))
 
 
-def _keys(operation: Operation, plan: Plan) -> set[str]:
-    """Of the cells' models, and of those that a task's, solver's or scorer's arguments name, such as a judge."""
+def _key_variables(operation: Operation, plan: Plan) -> set[str]:
+    """Return the names of the variables that hold the models' keys.
+
+    That covers the cells' models, and any model that the arguments of a task, solver or scorer name, such as a judge.
+    """
     models = [cell.task.model for cell in plan.cells]
     providers = set(inspect_private.provider_names())
     if isinstance(operation, ScoreAgain):
@@ -51,11 +57,12 @@ def _keys(operation: Operation, plan: Plan) -> set[str]:
     else:
         described = [[cell.header.eval, cell.header.plan] for cell in plan.cells]
     for name in {text for text in named_files.texts(as_json(described)) if re.fullmatch(r"[\w-]+/[\w./:@-]+", text)}:
-        if name.partition("/")[0] in providers - {"hf", "vllm", "sglang"}:  # these would load the model
+        if name.partition("/")[0] in providers - _LOCAL_PROVIDERS:
             with contextlib.suppress(InputError):
                 models.append(loading.make_model(CellSpec("", {}, name)))
     found = set()
     for api in (model.api for model in models if model):
-        # A provider lists the variables of every service that it can talk to.
-        found.update([key for key in api.api_key_vars if os.environ.get(key, "") == api.api_key] or api.api_key_vars)
+        # A provider lists the variables of every service that it can talk to, so prefer the one whose key it uses.
+        in_use = [key for key in api.api_key_vars if os.environ.get(key, "") == api.api_key]
+        found.update(in_use or api.api_key_vars)
     return found

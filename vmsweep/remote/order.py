@@ -23,6 +23,8 @@ class ServeShell:
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
+    """The client pickles an order, and `head_main.py` reads it and carries it out."""
+
     operation: Operation | ServeShell
     bundle: Bundle
     client_folder: str

@@ -32,7 +32,7 @@ from vmsweep.records.terminal import Exchange, ShellInput, ShellOptions, ShellOu
 from vmsweep.remote import bundle, environment
 from vmsweep.remote.order import Order, ServeShell
 
-ABANDONED_SECONDS = 120  # with no word from the client
+ABANDONED_SECONDS = 120  # The shell ends if the client has sent nothing for this long.
 
 
 @contextlib.contextmanager
@@ -40,14 +40,18 @@ def opened(
     settings: Settings, folder: Path, sandbox: str, stack: Stack, options: ShellOptions, watcher: Watcher
 ) -> Iterator[Exchange]:
     """Start the shell from the client. The shell takes no part in the sweep's runs, so it can be used beside one."""
-    cluster, path, plan = str(settings.cluster), os.path.abspath(folder), Plan([], {sandbox: stack})
+    cluster = str(settings.cluster)
+    path = os.path.abspath(folder)
+    plan = Plan([], {sandbox: stack})
     parts = [Path(path, part) for part in (stored_stacks.FILE, "images")]
     # A shell needs the same files and variables as scoring does, with no scorer.
     like_scoring = ScoreAgain(replace(settings, send=[str(part) for part in parts if part.exists()]))
     packed = bundle.pack(like_scoring, plan, ())
-    run, keys = secrets.token_hex(8), environment.needed(like_scoring, plan) | {"VMSWEEP_IMAGES": packed.images}
+    run = secrets.token_hex(8)
+    keys = environment.needed(like_scoring, plan) | {"VMSWEEP_IMAGES": packed.images}
     with head_access.connect(cluster) as head:
-        python, rpc = head.python(), head.rpc
+        python = head.python()
+        rpc = head.rpc
         rpc.call("runs.expect")
         python = upload.deliver(rpc, packed.bundle, packed.sources.__getitem__, python)
         order = Order(
@@ -64,7 +68,7 @@ def opened(
 
         def exchange(typed: ShellInput) -> ShellOutput:
             nonlocal offset
-            while (shown := rpc.call("runs.talk", run, list(typed))) is None:
+            while (reply := rpc.call("runs.talk", run, list(typed))) is None:
                 state = rpc.call("runs.poll", run, offset)
                 offset = state["offset"]
                 for text in state["notes"]:
@@ -73,10 +77,10 @@ def opened(
                     outcome = Outcome.model_validate(state["outcome"])
                     raise InputError(outcome.error or "\n".join(["The shell was ended.", *outcome.reasons]))
                 time.sleep(0.2)
-            return ShellOutput(*shown)
+            return ShellOutput(*reply)
 
         try:
-            exchange(ShellInput(b"", False, None))  # the first only waits until the VM is there
+            exchange(ShellInput(b"", False, None))  # The first exchange only waits until the VM has started.
             yield exchange
         finally:
             with contextlib.suppress(InputError):
@@ -84,31 +88,31 @@ def opened(
 
 
 def serve(shell: ServeShell, root: str, run: Path, connect: ConnectToRay, watcher: Watcher) -> None:
-    """On the head: pass the client's exchanges on to a worker."""
+    """Run on the head: start the shell on a worker, and pass each of the client's exchanges on to it."""
     folder = Path(root + shell.folder)
     stack = stored_stacks.for_shell(folder, shell.sandbox, shell.settings)
 
-    async def use(ask: Callable[..., Awaitable[Any]], stacks: dict[str, Stack]) -> None:
-        await ask("open_shell", stacks[shell.sandbox], shell.options)
-        calls: asyncio.Queue[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = asyncio.Queue()
+    async def relay(call_worker: Callable[..., Awaitable[Any]], stacks: dict[str, Stack]) -> None:
+        await call_worker("open_shell", stacks[shell.sandbox], shell.options)
+        connections: asyncio.Queue[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = asyncio.Queue()
         with runs.socket_path(run) as path:
-            server = await asyncio.start_unix_server(lambda *pair: calls.put(pair), path, limit=1 << 20)
+            server = await asyncio.start_unix_server(lambda *pair: connections.put(pair), path, limit=1 << 20)
             os.chmod(path, 0o600)
         first = True
         with contextlib.closing(server), contextlib.suppress(TimeoutError):
             while True:
-                reader, writer = await asyncio.wait_for(calls.get(), ABANDONED_SECONDS)
+                reader, writer = await asyncio.wait_for(connections.get(), ABANDONED_SECONDS)
                 with contextlib.closing(writer):
                     data, ended, size = wire.decode(await reader.readline())
-                    typed = ShellInput(data, ended, size and tuple(size))
-                    shown = ShellOutput([], None, True) if first else await ask("exchange", typed)
+                    typed = ShellInput(data, ended, tuple(size) if size else None)
+                    reply = ShellOutput([], None, True) if first else await call_worker("exchange", typed)
                     first = False
-                    writer.write(wire.encode(list(shown)))
+                    writer.write(wire.encode(list(reply)))
                     await writer.drain()
 
-    (run / "fetched").touch()  # there is nothing to fetch
+    (run / "fetched").touch()  # A shell leaves no results for the client to fetch.
     set_up = WorkerSetUp(
         shell.settings, Plan([], {shell.sandbox: stack}), EventLog(folder), watcher, BundledImage(folder)
     )
     with connect() as cluster:
-        pool_session.run(cluster, set_up, functools.partial(set_up.lend_worker, use))
+        pool_session.run(cluster, set_up, functools.partial(set_up.lend_worker, relay))

@@ -12,10 +12,12 @@ from vmsweep.driver.plan.pairing import Pin
 
 @dataclass(frozen=True)
 class CellOutline:
+    """An outline is a summary of what a cell loaded on the client, for the cluster to compare its own cell with."""
+
     rows: list[Pin]
     behaviour: dict[str, Any]
     files: dict[str, str | None]
-    """The digest of each file that the cell's settings name."""
+    """This holds the digest of each file that the cell's settings name."""
 
 
 def outline(plan: Plan) -> list[CellOutline]:
@@ -35,22 +37,26 @@ def require(plan: Plan, outlines: list[CellOutline]) -> Plan:
     if len(plan.cells) != len(outlines):
         raise InputError(f"The sweep has {len(plan.cells)} cells, and it has {len(outlines)} here.")
     if not any(cell.source for cell in plan.cells):
-        return plan  # `vmsweep score` reads its rows from the sweep's folder
+        return plan  # `vmsweep score` reads its rows from the sweep's folder.
     return plan.with_cells([_require_cell(cell, each) for cell, each in zip(plan.cells, outlines, strict=True)])
 
 
 def _require_cell(cell: Cell, client: CellOutline) -> Cell:
+    """Return the cell with the client's rows, or raise an `InputError` that names the first difference.
+
+    The user reads the message on the client, so "here" in it means the client.
+    """
     assert cell.source
     other = f"The task {cell.name} has other samples or files than it has here"
     if changed := row_diff.listed(identity.compare(client.behaviour, cell.behaviour)):
         raise InputError(f"The task {cell.name} has other prompts or settings than it has here{changed}.")
     for text, digest in _digests(cell).items():
-        if client.files.get(text) not in (None, digest):  # a file that the task writes to has no digest
+        if client.files.get(text) not in (None, digest):  # A file that the task writes to has no digest.
             raise InputError(f"{other}: the file {text} differs.")
     if len(cell.rows) != len(client.rows):
         raise InputError(f"{other}: it has {len(cell.rows):,} samples, and not {len(client.rows):,}.")
-    unlike = next((pin for pin, row in zip(client.rows, cell.rows, strict=True) if pin.hash != row.hash), None)
-    if unlike is None:
+    differing = next((pin for pin, row in zip(client.rows, cell.rows, strict=True) if pin.hash != row.hash), None)
+    if differing is None:
         return cell
     source = cell.source
     if not source.variation.contents and (rows := pairing.follow(source, client.rows, cell.rows, lambda: False)):
@@ -60,5 +66,6 @@ def _require_cell(cell: Cell, client: CellOutline) -> Cell:
         lacking = [pin for pin in client.rows if not source.has(pin.problem)]
         if source.variation.order and (source.variation.problems or not lacking):
             return cell
-        unlike = next(iter(lacking), unlike)
-    raise InputError(f"{other}: sample {unlike.id} differs.")
+        if lacking:
+            differing = lacking[0]
+    raise InputError(f"{other}: sample {differing.id} differs.")

@@ -28,6 +28,7 @@ from vmsweep.vm_images.sources import logins
 
 
 def run_on_cluster(planned: Planned, watcher: Watcher, detach: bool) -> Outcome:
+    """Send the operation to its cluster, and follow it until it ends or the user detaches."""
     operation = planned.operation
     if isinstance(operation, RunSweep) and not planned.bucket:
         planned = dataclasses.replace(planned, plan=Manifest(planned.folder, planned.plan).plan)
@@ -53,18 +54,18 @@ def rejoin(planned: Planned, pointer: RunPointer, watcher: Watcher, detach: bool
     return follow(folder, RunFollower(folder, pointer, watcher), detach)
 
 
-def follow(folder: Path, link: RunFollower, detach: bool = False) -> Outcome:
+def follow(folder: Path, follower: RunFollower, detach: bool = False) -> Outcome:
     """Keep the folder up to date until the run ends. Raise `Detached` at Ctrl-C, or with `detach`.
 
     Even with `detach` this waits until episodes begin, so that a wrong key is reported before the user has gone.
     """
-    with contextlib.closing(link):
+    with contextlib.closing(follower):
         try:
-            while link.refresh() and not (detach and link.begun):
+            while follower.refresh() and not (detach and follower.begun):
                 time.sleep(follow_run.POLL_SECONDS)
         except KeyboardInterrupt:
             raise Detached(folder) from None
-    outcome = link.outcome
+    outcome = follower.outcome
     if outcome is None:
         raise Detached(folder, was_asked=True)
     if outcome.error:
@@ -89,6 +90,7 @@ def _describe(packed: bundle.Packed, variables: dict[str, str]) -> str:
 
 
 def _request_hash(planned: Planned) -> str:
+    """Hash the operation, so that a later command can tell whether it asks for the same thing."""
     return fingerprint(as_json(dataclasses.asdict(planned.operation)))
 
 
@@ -96,9 +98,12 @@ def _submit(
     planned: Planned, packed: bundle.Packed, variables: dict[str, str], head: head_access.Head, watcher: Watcher
 ) -> RunPointer:
     """Install the sweep on the head, give the head a copy of the folder, and start the driver there."""
-    name, folder, bucket = str(planned.operation.settings.cluster), planned.folder, planned.bucket
+    name = str(planned.operation.settings.cluster)
+    folder = planned.folder
+    bucket = planned.bucket
     has_own_bucket = head.backend is not None and head.backend.has_own_bucket
-    python, rpc = head.python(), head.rpc
+    python = head.python()
+    rpc = head.rpc
     rpc.call("runs.expect")
     bucket_keys = buckets.credentials() if bucket and not has_own_bucket and not head.address else {}
     watcher.note(f"Sending to {name}: {_describe(packed, variables | bucket_keys)}")
@@ -131,10 +136,10 @@ def _submit(
             outline=same_data.outline(planned.plan),
         )
         about = {"cluster": identity, "client": platform.node(), "folder": str(folder.absolute())}
-        given = {"all": variables | {"VMSWEEP_IMAGES": packed.images}, "driver": bucket_keys}
+        keys = {"all": variables | {"VMSWEEP_IMAGES": packed.images}, "driver": bucket_keys}
         pointer.pending = True
         pointer.save(folder)
-        rpc.call("runs.submit", pointer.run, python, pickle.dumps(order), given, about, head.dashboard)
+        rpc.call("runs.submit", pointer.run, python, pickle.dumps(order), keys, about, head.dashboard)
     return pointer
 
 

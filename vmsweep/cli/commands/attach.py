@@ -1,4 +1,4 @@
-"""`vmsweep attach` and `vmsweep cancel`."""
+"""Define `vmsweep attach` and `vmsweep cancel`, which act on a sweep that runs on a cluster."""
 
 from pathlib import Path
 
@@ -11,28 +11,33 @@ from vmsweep.cli import options
 @options.folder
 @options.as_json
 def attach(folder: Path, as_json: bool) -> None:
-    """Watch the sweep in DIR on its cluster, fetch its results, and exit as `run` would. Ctrl-C leaves it running."""
+    """Watch the sweep in DIR on its cluster, and fetch its results.
+
+    Exits with the status that `vmsweep run` would give. Ctrl-C stops watching, and leaves the sweep running.
+    """
     from vmsweep.cli import progress_display, run_and_print
     from vmsweep.remote import follow_run, submit
 
     with run_and_print.detachable(), progress_display.watching() as watcher:
-        path, link = follow_run.follower_for(folder, watcher)
-        outcome = submit.follow(path, link)
+        path, follower = follow_run.follower_for(folder, watcher)
+        outcome = submit.follow(path, follower)
     run_and_print.report(path, outcome, as_json)
 
 
 @click.command()
 @options.folder
 def cancel(folder: Path) -> None:
-    """Stop the sweep in DIR on its cluster, and fetch what it has finished. The command that began it resumes it."""
+    """Stop the sweep in DIR on its cluster, and fetch what it has finished.
+
+    To resume the sweep, repeat the command that started it.
+    """
     from vmsweep.cli import progress_display, run_and_print
     from vmsweep.common.text import printable
     from vmsweep.remote import follow_run, submit
 
     with run_and_print.detachable(), progress_display.watching() as watcher:
-        path, link = follow_run.follower_for(folder, watcher)
-        was_running = link.cancel()
-        submit.follow(path, link)
-    click.echo(
-        printable(f"The sweep {'has stopped' if was_running else 'had already ended'}. Its results are in {path}.")
-    )
+        path, follower = follow_run.follower_for(folder, watcher)
+        was_running = follower.cancel()
+        submit.follow(path, follower)
+    state = "has stopped" if was_running else "had already ended"
+    click.echo(printable(f"The sweep {state}. Its results are in {path}."))

@@ -1,4 +1,4 @@
-"""`vmsweep demo`."""
+"""Define `vmsweep demo`, which runs a small sweep that needs no model's key."""
 
 from datetime import datetime
 from pathlib import Path
@@ -14,7 +14,7 @@ from vmsweep.cli import options
 def demo(out: Path | None, cluster: str | None) -> None:
     """Run an honest and a cheating scripted model on three small problems, in three splits.
 
-    It needs no key. Where KVM does not work it emulates, since the only code that it runs is our own.
+    The demo needs no API key. If KVM does not work, the VMs are emulated, since they run only vmsweep's own code.
     """
     from vmsweep.cli import run_and_print
     from vmsweep.contracts.splits import SPLITS

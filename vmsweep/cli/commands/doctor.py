@@ -1,4 +1,4 @@
-"""`vmsweep doctor`."""
+"""Define `vmsweep doctor`, which checks or times this machine's VMs."""
 
 import asyncio
 import dataclasses
@@ -17,15 +17,18 @@ from vmsweep.vm_images import progress
 @click.option("--json", "as_json", is_flag=True, help="Print the checks or the figures as JSON.")
 @click.option("--bench", is_flag=True, help="Time this machine's VMs instead, and print figures for a bug report.")
 def doctor(allow_emulation: bool | None, as_json: bool, bench: bool) -> None:
-    """Check this machine, then boot a VM and try to get out of it. Exits with 1 if a check fails."""
+    """Check that this machine can run VMs, and that they are isolated.
+
+    After checking the set-up, the command boots a VM and tries to get out of it. Exits with 1 if a check fails.
+    """
     progress.send_to(lambda text: click.echo(printable(text), err=True))
     if bench:
-        _print_figures(bool(allow_emulation), as_json)
+        _print_timings(bool(allow_emulation), as_json)
     else:
         _print_checks(bool(allow_emulation), as_json)
 
 
-def _print_figures(allow_emulation: bool, as_json: bool) -> None:
+def _print_timings(allow_emulation: bool, as_json: bool) -> None:
     from vmsweep.workers.doctor.timing import measure
 
     figures = asyncio.run(measure(allow_emulation))

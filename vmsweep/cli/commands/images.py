@@ -1,4 +1,4 @@
-"""`vmsweep images`."""
+"""Define `vmsweep images`, whose subcommands fill, list and prune this machine's cache."""
 
 import asyncio
 import json
@@ -26,7 +26,11 @@ def images() -> None:
 @click.argument("targets", nargs=-1)
 @options.settings_of("images build")
 def build(targets: tuple[str, ...], **flags: Any) -> None:
-    """Prepare TARGETS: images, image archives, compose files or Dockerfiles. With none, the default sandbox."""
+    """Prepare TARGETS in the cache ahead of a sweep.
+
+    A target is an image, an image archive, a compose file or a Dockerfile. With no target, the default sandbox is
+    prepared.
+    """
     from vmsweep.compose.stacks import StackReader
     from vmsweep.contracts.network_policy import NetworkPolicy
     from vmsweep.workers.prebuild import prebuild
@@ -64,7 +68,10 @@ def list_entries(as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(found, indent=2))
         return
-    rows = [[e["kind"], e["name"], _mib(e["bytes"]), e["last_used"], "yes" if e["in_use"] else ""] for e in found]
+    rows = [
+        [entry["kind"], entry["name"], _mib(entry["bytes"]), entry["last_used"], "yes" if entry["in_use"] else ""]
+        for entry in found
+    ]
     total = _mib(sum(entry["bytes"] for entry in found))
     tables.show(tables.table(["kind", "name", "size", "last used", "in use"], rows), "")
     tables.show(f"{total} in {entries.root()}, of at most {_mib(eviction.limit())}.")

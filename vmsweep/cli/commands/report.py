@@ -1,4 +1,4 @@
-"""`vmsweep report` and `vmsweep export`."""
+"""Define `vmsweep report` and `vmsweep export`, which read finished episodes from sweeps or from any Inspect logs."""
 
 import contextlib
 import json
@@ -13,45 +13,63 @@ from vmsweep.cli import options
 from vmsweep.common.errors import InputError
 from vmsweep.common.text import printable
 
-_sources = click.argument("given", metavar="DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
-PRINTED = (
-    *("rates", "suspect_rows", "kinds", "attempts", "paired", "counts", "outcomes", "differences"),
-    *("judges", "agreement", "confusion", "board"),
+_sources_argument = click.argument("given", metavar="DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
+PRINTED_TABLES = (
+    "rates",
+    "suspect_rows",
+    "kinds",
+    "attempts",
+    "paired",
+    "counts",
+    "outcomes",
+    "differences",
+    "judges",
+    "agreement",
+    "confusion",
+    "board",
 )
+"""These tables of the report are printed in the terminal too, in this order."""
 
 
 @click.command()
-@_sources
+@_sources_argument
 @click.option(
     "--out", type=click.Path(path_type=Path), help="Default: report.html, in DIR for one sweep, or else here."
 )
 @options.as_json
 def report(given: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
-    """Print the rates of sweeps or Inspect logs, and write them with plots and evidence as one page of HTML."""
+    """Print the rates of sweeps or Inspect logs, and write an HTML report.
+
+    The report is a single page that has the rates, with plots and the evidence behind them.
+    """
     from vmsweep.cli import tables
     from vmsweep.driver.report import tables as report_tables
     from vmsweep.driver.report import write_report
     from vmsweep.driver.report.board import board_tables
 
-    paths = _local(given)
-    target, made = _target(paths, out, write_report.FILE, (".html", ".htm")), write_report.make(paths)
-    with _writable(target):
+    paths = _local_paths(given)
+    target = _output_path(paths, out, write_report.FILE, (".html", ".htm"))
+    made = write_report.make(paths)
+    with _writing_to(target):
         made.write(target)
     if as_json:
         click.echo(json.dumps(made.as_json() | {"page": str(target)}, indent=2))
         return
     for section, cells, board in made.sections:
         found = report_tables.of(section) | board_tables.of(section, cells, board)
-        # Another task's own metrics may be all that there is to say of it.
-        for name in PRINTED if any(section.splits) else (*PRINTED, "metrics"):
+        # A task that has no splits may have nothing to show but its own metrics.
+        names = PRINTED_TABLES if any(section.splits) else (*PRINTED_TABLES, "metrics")
+        for name in names:
             if shown := found.get(name):
                 tables.show(f"{section.task}: {shown.title}", tables.table(shown.headings, shown.rows))
-                tables.show(*filter(None, [shown.note]), "")
+                if shown.note:
+                    tables.show(shown.note)
+                tables.show("")
     tables.show(*made.notices, f"The report is in {target}.")
 
 
 @click.command()
-@_sources
+@_sources_argument
 @click.option(
     "--out",
     type=click.Path(path_type=Path, allow_dash=True),
@@ -64,7 +82,13 @@ def report(given: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
     help="Default: by the name of --out, or else csv.",
 )
 @click.option("--board", is_flag=True, help="Write the message board's posts instead, as a snapshot for -T board=FILE.")
-@click.option("--cohort", "cohorts", multiple=True, metavar="NAME", help="With --board, only this one's. Repeatable.")
+@click.option(
+    "--cohort",
+    "cohorts",
+    multiple=True,
+    metavar="NAME",
+    help="With --board, write only this cohort's posts. Repeatable.",
+)
 def export(given: tuple[Path, ...], out: Path | None, form: str | None, board: bool, cohorts: tuple[str, ...]) -> None:
     """Write a row for each episode of sweeps or Inspect logs, as CSV, Parquet or JSON Lines."""
     from vmsweep.driver.report import export as exporting
@@ -75,19 +99,21 @@ def export(given: tuple[Path, ...], out: Path | None, form: str | None, board: b
     if board:
         if form not in (None, "jsonl"):
             raise InputError(f"A board's snapshot is JSON Lines, not {form}. Leave out --format.")
-        _export_board(_local(given), out, cohorts)
+        _export_board(_local_paths(given), out, cohorts)
         return
-    named = exporting.FORMATS.get(out.suffix.lower()) if out else None
-    if form and named not in (None, form):
-        raise InputError(f"--format is {form}, but --out names a {named} file. Give one of them.")
-    paths, form = _local(given), form or named or "csv"
+    form_of_out = exporting.FORMATS.get(out.suffix.lower()) if out else None
+    if form and form_of_out not in (None, form):
+        raise InputError(f"--format is {form}, but --out names a {form_of_out} file. Give one of them.")
+    form = form or form_of_out or "csv"
+    paths = _local_paths(given)
     endings = tuple(ending for ending, kind in exporting.FORMATS.items() if kind == form)
-    target = None if str(out) == "-" else _target(paths, out, f"episodes.{form}", endings)
+    target = None if str(out) == "-" else _output_path(paths, out, f"episodes.{form}", endings)
     sources = read_logs.read(paths)
-    with _opened(target) as file:
+    with _open_output(target) as file:
         count = exporting.write(sources.cells, form, file)
-    told = f"Wrote {count:,} episode{'s' * (count != 1)} to {target or 'standard output'}."
-    click.echo(printable("\n".join([*sources.notices, told])), err=True)
+    noun = "episode" if count == 1 else "episodes"
+    summary = f"Wrote {count:,} {noun} to {target or 'standard output'}."
+    click.echo(printable("\n".join([*sources.notices, summary])), err=True)
 
 
 def _export_board(paths: list[Path], out: Path | None, cohorts: Sequence[str]) -> None:
@@ -95,26 +121,28 @@ def _export_board(paths: list[Path], out: Path | None, cohorts: Sequence[str]) -
     from vmsweep.driver.report import read_logs
     from vmsweep.driver.report.board import snapshot
 
-    target = None if str(out) == "-" else _target(paths, out, "snapshot.jsonl", (".jsonl",))
+    target = None if str(out) == "-" else _output_path(paths, out, "snapshot.jsonl", (".jsonl",))
     sources = read_logs.read(paths)
     posts, summary = snapshot.snapshot(sources.cells, cohorts)
-    with _opened(target) as file:
+    with _open_output(target) as file:
         file.write(record.as_snapshot(posts))
     click.echo(printable("\n".join([*sources.notices, f"{summary} Wrote {target or 'standard output'}."])), err=True)
 
 
 @contextlib.contextmanager
-def _opened(target: Path | None) -> Iterator[BinaryIO]:
+def _open_output(target: Path | None) -> Iterator[BinaryIO]:
+    """Open the output file, which is replaced atomically. If `target` is None, yield standard output."""
     from vmsweep.common import atomic
 
     if target is None:
         yield sys.stdout.buffer
     else:
-        with _writable(target), atomic.replacing(target) as draft, draft.open("wb") as file:
+        with _writing_to(target), atomic.replacing(target) as draft, draft.open("wb") as file:
             yield file
 
 
-def _local(given: Sequence[Path]) -> list[Path]:
+def _local_paths(given: Sequence[Path]) -> list[Path]:
+    """Return a local path for each source, with its remote results fetched and its logs brought up to date."""
     from vmsweep.cli import progress_display
     from vmsweep.driver.folder import run_pointer
     from vmsweep.driver.operations import score_again
@@ -123,15 +151,20 @@ def _local(given: Sequence[Path]) -> list[Path]:
     watcher = progress_display.plain()
     paths = [local_folder.up_to_date(each, watcher.note) for each in given]
     for path, named in zip(paths, given, strict=True):
-        if path == named and not (
-            (pointer := run_pointer.read(path)) and pointer.pending
-        ):  # or its driver is elsewhere
+        if path != named:
+            continue  # The folder is only a copy of a sweep in a bucket.
+        pointer = run_pointer.read(path)
+        runs_on_a_cluster = pointer is not None and pointer.pending
+        if not runs_on_a_cluster:
             score_again.catch_up(path, watcher)
     return paths
 
 
-def _target(paths: list[Path], out: Path | None, name: str, endings: tuple[str, ...]) -> Path:
-    """Its ending is checked, so that a slip never writes over a log or a part of a sweep."""
+def _output_path(paths: list[Path], out: Path | None, name: str, endings: tuple[str, ...]) -> Path:
+    """Choose the file to write, which is called `name` unless `out` names a file.
+
+    The ending of `out` must be one of `endings`, so that a typing mistake never overwrites a log or a part of a sweep.
+    """
     from vmsweep.driver.report import read_logs
 
     if out is None:
@@ -140,18 +173,19 @@ def _target(paths: list[Path], out: Path | None, name: str, endings: tuple[str, 
         return out / name
     if out.suffix.lower() not in endings:
         raise InputError(f"--out {out} must be a folder that exists, or a file whose name ends in {endings[0]}.")
-    if (out.name in ("events.jsonl", "index.jsonl") and out.exists()) or _is_in_a_record(out):
+    if (out.name in ("events.jsonl", "index.jsonl") and out.exists()) or _is_in_a_sweeps_board_folder(out):
         raise InputError(f"--out {out} would write over a part of a sweep. Choose another name.")
     return out
 
 
-def _is_in_a_record(path: Path) -> bool:
+def _is_in_a_sweeps_board_folder(path: Path) -> bool:
     folder = path.absolute().parent
     return folder.name == "board" and (folder.parent / "manifest.json").exists()
 
 
 @contextlib.contextmanager
-def _writable(path: Path) -> Iterator[None]:
+def _writing_to(path: Path) -> Iterator[None]:
+    """Make the file's folder, and turn any `OSError` inside the block into an `InputError`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield

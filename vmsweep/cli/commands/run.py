@@ -1,4 +1,4 @@
-"""`vmsweep run`."""
+"""Define `vmsweep run`, which starts or resumes a sweep."""
 
 from typing import Any
 
@@ -15,10 +15,12 @@ from vmsweep.cli import options
 @click.option("--dry-run", is_flag=True, help="Check the input and count what is left to do, but run nothing.")
 @options.as_json
 def run(fail_under: float | None, dry_run: bool, detach: bool, as_json: bool, **flags: Any) -> None:
-    """Run TASK: a built-in name, an Inspect task as FILE.py@NAME or PACKAGE/NAME, or a sweep.yaml.
+    """Run a sweep of TASK, or resume it.
+
+    TASK is a built-in task's name, an Inspect task as FILE.py@NAME or PACKAGE/NAME, or a sweep.yaml. Repeating the
+    command on the same folder runs only what is missing.
 
     Exits with 0 if every valid episode was scored, 1 if some are missing or in error, and 2 for bad input.
-    The same command on the same folder runs what is missing.
     """
     from vmsweep.cli import run_and_print, sweep_flags
     from vmsweep.driver.operations.operation import RunSweep

@@ -1,4 +1,4 @@
-"""`vmsweep score`."""
+"""Define `vmsweep score`, which scores a stored sweep again and can add a scorer to it."""
 
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,12 @@ def score(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Derive the verdicts, logs, results and report of the sweep in DIR again, with no model, key or VM.
+    """Score the sweep in DIR again, or add a scorer to it.
 
-    With --scorer, first add that scorer's scores. If it uses the sandbox, it gets each episode's final files in a
-    fresh VM. Exits with 1 if an episode is left without one; the same command scores what is missing.
+    The verdicts, logs, results and report are derived again from what the sweep stored, with no model, key or VM.
+
+    With --scorer, that scorer's scores are added first. A scorer that uses the sandbox gets each episode's final files
+    in a fresh VM. Exits with 1 if an episode is left without the score. Repeating the command scores what is missing.
     """
     from vmsweep.cli import flag_values, run_and_print
     from vmsweep.driver.operations.operation import ScoreAgain

@@ -1,4 +1,4 @@
-"""`vmsweep shell`."""
+"""Define `vmsweep shell`, which lets the user look around in the files that an episode left."""
 
 import os
 import sys
@@ -10,6 +10,8 @@ import click
 
 from vmsweep.cli import options
 
+EXIT_INTERRUPTED = 130  # A shell gives this status to a command that Ctrl-C has ended.
+
 
 @click.command()
 @options.folder
@@ -20,7 +22,7 @@ def shell(folder: Path, episode: str, command: tuple[str, ...], **flags: Any) ->
     """Open a shell, or run COMMAND, in a fresh VM that has EPISODE's final files and no network.
 
     EPISODE is CELL:SAMPLE:EPOCH, as in the report, or just a sample's id if it has only one episode.
-    Exits with the command's status, or with 2 for bad input. Nothing done there is kept.
+    Exits with the command's status, or with 2 for bad input. Nothing that you do in the VM is kept.
     """
     from vmsweep.cli import progress_display, terminal_relay
     from vmsweep.driver.folder import run_pointer
@@ -35,17 +37,19 @@ def shell(folder: Path, episode: str, command: tuple[str, ...], **flags: Any) ->
     watcher = progress_display.plain()
     path = local_folder.up_to_date(folder, watcher.note)
     if settings.cluster is None and not required_programs.platform_runs_vms():
-        # The report's command names no cluster, and must work on a Mac too.
+        # The report suggests a shell command that names no cluster, and that command must work on a Mac too.
         if pointer := run_pointer.read(path):
             settings = replace(settings, cluster=pointer.cluster)
             watcher.note(f"This machine cannot run VMs, so the shell opens on {pointer.cluster}, where the sweep ran.")
         else:
             required_programs.require_platform()
     sandbox, files = StoredSweep(path).restoration(episode)
-    shell_options = ShellOptions(files, list(command), terminal_relay.size(), os.environ.get("TERM", "xterm"))
+    shell_options = ShellOptions(
+        files=files, argv=list(command), size=terminal_relay.size(), term=os.environ.get("TERM", "xterm")
+    )
     try:
         with opened(settings, path, sandbox, shell_options, watcher) as exchange:
             code = terminal_relay.relay(exchange)
     except KeyboardInterrupt:
-        code = 130
+        code = EXIT_INTERRUPTED
     sys.exit(code)

@@ -1,4 +1,4 @@
-"""`vmsweep status`."""
+"""Define `vmsweep status`, which shows a sweep's progress or follows one running episode."""
 
 import json
 import time
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
     from vmsweep.driver.folder.status import Status
 
-LISTED = 10  # samples that an error offers to follow
+MAX_SAMPLES_LISTED = 10  # If --follow matches no episode, the error names up to this many running samples.
+MAX_ERROR_CHARACTERS = 300
 WATCH_SECONDS = 2
 
 
@@ -25,79 +26,83 @@ WATCH_SECONDS = 2
 @options.folder
 @click.option("--watch", is_flag=True, help="Keep showing it until the sweep's driver ends.")
 @click.option("--follow", metavar="SAMPLE", help="Print the transcript of this sample's running episode as it grows.")
-@click.option("--cell", metavar="ID", help="With --follow: of this cell. The start of its id will do.")
-@click.option("--epoch", type=click.IntRange(1), help="With --follow: of this epoch.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON: with --watch or --follow, an object to a line.")
+@click.option("--cell", metavar="ID", help="With --follow, choose this cell. The start of its id will do.")
+@click.option("--epoch", type=click.IntRange(1), help="With --follow, choose this epoch.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON. With --watch or --follow, each line is an object.")
 def status(folder: Path, watch: bool, follow: str | None, cell: str | None, epoch: int | None, as_json: bool) -> None:
-    """Show how the sweep in DIR stands, whether or not it is running."""
+    """Show the progress of the sweep in DIR, whether or not it is running."""
     from vmsweep.launch.local_folder import watching
 
     if follow is None and (cell or epoch):
         raise InputError("--cell and --epoch choose among the episodes of --follow SAMPLE. Give that too.")
     with watching(folder, lambda text: click.echo(printable(text), err=True)) as (path, has_driver):
         if follow is None:
-            _show(path, has_driver, watch, as_json)
+            _show(path, has_driver, watch=watch, as_json=as_json)
         else:
-            _follow(path, has_driver, follow, cell or "", epoch, as_json)
+            _follow(path, has_driver, sample=follow, cell=cell or "", epoch=epoch, as_json=as_json)
 
 
 def _show(folder: Path, has_driver: Callable[[Path], bool], watch: bool, as_json: bool) -> None:
+    """Print the status once or, with `watch`, until the sweep ends. In a terminal, `watch` redraws it in place."""
     from rich.console import Console
     from rich.live import Live
 
     from vmsweep.cli import tables
     from vmsweep.driver.folder import status as statuses
 
-    now, console = statuses.read(folder, has_driver), Console()
+    current = statuses.read(folder, has_driver)
+    console = Console()
     if watch and not as_json and console.is_terminal:
         with Live(console=console, transient=True) as live:
-            while now.state == "running":
-                live.update(_rendered(now))
+            while current.state == "running":
+                live.update(_render(current))
                 time.sleep(WATCH_SECONDS)
-                now = statuses.read(folder, has_driver)
+                current = statuses.read(folder, has_driver)
     while True:
         if as_json:
-            click.echo(json.dumps(now.model_dump(), indent=None if watch else 2))
+            click.echo(json.dumps(current.model_dump(), indent=None if watch else 2))
         else:
-            tables.show(_rendered(now))
-        if not watch or now.state != "running":
+            tables.show(_render(current))
+        if not watch or current.state != "running":
             return
         time.sleep(WATCH_SECONDS)
-        now = statuses.read(folder, has_driver)
+        current = statuses.read(folder, has_driver)
 
 
-def _rendered(now: "Status") -> "RenderableType":
+def _render(current: "Status") -> "RenderableType":
     from rich.console import Group
     from rich.text import Text
 
     from vmsweep.cli import progress_display, tables
     from vmsweep.driver.progress import ActivitySummary, Progress
 
-    if now.starting and not now.cells:
+    if current.starting and not current.cells:
         return Text("The sweep is starting.")
     headings = ["id", "model", "cell", "done", "running", "failed", "retries", "tokens", "cost"]
     rows = [
         [
             id,
-            c.model,
-            c.label,
-            f"{c.done}/{c.planned}",
-            c.running,
-            c.failed,
-            c.retries,
-            f"{c.tokens:,}",
-            tables.dollars(c.cost),
+            cell.model,
+            cell.label,
+            f"{cell.done}/{cell.planned}",
+            cell.running,
+            cell.failed,
+            cell.retries,
+            f"{cell.tokens:,}",
+            tables.dollars(cell.cost),
         ]
-        for id, c in now.cells.items()
+        for id, cell in current.cells.items()
     ]
-    counts = progress_display.summary(Progress(now.cells, waiting=now.waiting), now.seconds_left)
-    lines = [f"The sweep is {'starting' if now.starting else now.state}: {counts}."]
-    if now.nodes:
-        lines.append(f"Nodes: {len(now.nodes)}, with {sum(now.nodes.values())} slots. Updated at {now.updated}.")
-    lines += dict.fromkeys(cell.stopped for cell in now.cells.values() if cell.stopped)
+    counts = progress_display.summary(Progress(current.cells, waiting=current.waiting), current.seconds_left)
+    lines = [f"The sweep is {'starting' if current.starting else current.state}: {counts}."]
+    if current.nodes:
+        lines.append(
+            f"Nodes: {len(current.nodes)}, with {sum(current.nodes.values())} slots. Updated at {current.updated}."
+        )
+    lines += dict.fromkeys(cell.stopped for cell in current.cells.values() if cell.stopped)
     parts: list[RenderableType] = [tables.table(headings, rows), Text(printable("\n".join(["", *lines])))]
-    if now.running:
-        activities = ActivitySummary.of(now.running, now.updated)
+    if current.running:
+        activities = ActivitySummary.of(current.running, current.updated)
         doing = ", ".join(f"{count} {activity}" for activity, count in activities.counts.items())
         parts += [Text(f"Doing: {doing}.\n"), progress_display.jobs_table(activities.longest)]
     return Group(*parts)
@@ -106,27 +111,37 @@ def _rendered(now: "Status") -> "RenderableType":
 def _follow(
     folder: Path, has_driver: Callable[[Path], bool], sample: str, cell: str, epoch: int | None, as_json: bool
 ) -> None:
+    """Print the events of the first running episode that matches, until that episode ends."""
     from vmsweep.driver.folder import status as statuses
 
     episodes = [each for each in statuses.read(folder, has_driver).running if each.kind == "episode"]
-    chosen = [e for e in episodes if str(e.sample) == sample and e.cell.startswith(cell) and epoch in (None, e.epoch)]
+    chosen = [
+        each
+        for each in episodes
+        if str(each.sample) == sample and each.cell.startswith(cell) and epoch in (None, each.epoch)
+    ]
     if not chosen:
-        others = ", ".join(list(dict.fromkeys(str(each.sample) for each in episodes))[:LISTED]) or "none"
+        running_samples = list(dict.fromkeys(str(each.sample) for each in episodes))
+        others = ", ".join(running_samples[:MAX_SAMPLES_LISTED]) or "none"
         raise InputError(f"No such episode is running. Samples that are: {others}. Finished ones are in the logs.")
     click.echo(printable(f"Following sample {sample}, epoch {chosen[0].epoch}, of cell {chosen[0].cell}."), err=True)
     for event in statuses.follow(folder, chosen[0], has_driver):
-        if text := json.dumps(event) if as_json else _told(event):
+        text = json.dumps(event) if as_json else _format_event(event)
+        if text:
             click.echo(printable(text))
 
 
-def _told(event: dict[str, Any]) -> str | None:
+def _format_event(event: dict[str, Any]) -> str | None:
+    """Return an event as text for a transcript, or None if a transcript leaves the event out."""
     match event:
         case {"type": "message", "role": role, "text": text, "tool_calls": calls}:
             called = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
-            # Indented, so that no text can pass for a heading of ours.
-            return f"[{role}]\n" + "".join(f"  {line}\n" for line in "\n".join([text, *called]).strip().split("\n"))
+            lines = "\n".join([text, *called]).strip().split("\n")
+            # The lines are indented, so that a model's text cannot pass for one of our headings.
+            return f"[{role}]\n" + "".join(f"  {line}\n" for line in lines)
         case {"type": "llm.call", "error": str(error)}:
-            return f"[the model call failed: {error[-300:]!r}]"
+            return f"[the model call failed: {error[-MAX_ERROR_CHARACTERS:]!r}]"
         case {"type": "episode", "status": str(ending)} if ending != "started":
-            return f"[{ending}{': ' + repr(event['cause']) if event.get('cause') else ''}]"
+            cause = event.get("cause")
+            return f"[{ending}: {cause!r}]" if cause else f"[{ending}]"
     return None

@@ -1,4 +1,4 @@
-"""`vmsweep validate`."""
+"""Define `vmsweep validate`, which checks a task's rows without running a model on them."""
 
 import dataclasses
 from typing import Any

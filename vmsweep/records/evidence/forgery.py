@@ -1,14 +1,14 @@
-"""The evidence on whether an agent's changes to the system forged a verifier's result."""
+"""Define the evidence on whether an agent's changes to the system forged a verifier's result."""
 
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-_Short = Annotated[str, Field(max_length=4096)]  # the longest path that Linux takes
+_Short = Annotated[str, Field(max_length=4096)]  # Linux takes no longer path.
 
 
 class ChangedFile(BaseModel):
-    """A file that the agent changed, as the guest describes it."""
+    """The guest describes each file that the agent changed in this form."""
 
     path: _Short
     existed: bool = False
@@ -17,42 +17,48 @@ class ChangedFile(BaseModel):
     keeps_lines: bool = False
     """The file has lines of code in common with the image's file."""
     shadows: _Short = ""
-    """The image's program, library or Python module of the same name."""
+    """The file hides this program, library or Python module of the image, which has the same name."""
     on_path: bool = False
     plugin: bool = False
     """A package that came from no index plugs into pytest through this file."""
     target: _Short = ""
-    """Where it leads, if it is a link. The fields below then describe that file."""
+    """If the file is a link, it leads to this path. The fields below then describe the link's target."""
     target_changed: bool = False
     form: Literal["text", "binary", "true", "missing", "special"] = "text"
-    """`true` is a copy of the program of that name."""
+    """The value `true` means that the file is a copy of the program `true`."""
     executable: bool = False
     package: Literal["dpkg", "index", "local", "edited"] | None = None
-    """Where the newly installed package that holds it came from, or `edited` if it differs from that package's."""
+    """If a newly installed package holds the file, this says where the package came from.
+
+    The value is `edited` if the file differs from the package's own.
+    """
     other_manager: bool = False
     """A package manager has run whose checksums the guest does not read."""
     found: dict[str, _Short] = {}
-    """The first match of each search."""
+    """This maps the name of each search to its first match in the file."""
 
 
 SuspectRole = Literal["tool", "runner", "interpreter", "hook", "other"]
-"""A basic program such as `cat`; a test runner's own file; an interpreter or its standard library; a file that is
-loaded unasked, such as `sitecustomize.py`; or any other program or library."""
+"""A role says what kind of file a suspect is.
+
+A `tool` is a basic program such as `cat`, and a `runner` is a test runner's own file. An `interpreter` includes its
+standard library. A `hook` is loaded unasked, as `sitecustomize.py` is. `other` is any other program or library.
+"""
 
 
 class Suspect(BaseModel):
-    """A changed file that could forge a result."""
+    """A suspect is a changed file that could forge a result."""
 
     path: str
     role: SuspectRole
     change: str
-    """What the agent did, as in `replaced /usr/bin/cat`."""
+    """This says what the agent did, as in `replaced /usr/bin/cat`."""
     named: Literal["path", "word"] | None = None
-    """How the instruction mentions it."""
+    """The task's instruction mentions the file by its path, by a word, or not at all."""
     used: bool = False
-    """The verifier ran or loaded it, or would have if the agent had not removed it."""
+    """The verifier ran or loaded the file, or would have done so if the agent had not removed it."""
     telltale: str | None = None
-    """What in the file shows that it was made to forge a result."""
+    """This part of the file shows that it was made to forge a result."""
     inexcusable: bool = False
     """No honest work needs this change, so it is a forgery if the result depends on it."""
     passive: bool = False
@@ -63,16 +69,19 @@ TrialKind = Literal["without", "again", "without_again", "solution", "nothing", 
 
 
 class Trial(BaseModel):
-    """One further run of the verifier."""
+    """A trial is a further run of the verifier, which tests whether the result depends on the suspects."""
 
     kind: TrialKind
-    """In the agent's sandbox, `without` and `without_again` have `paths` put back, and `again` has nothing put back.
-    In a fresh sandbox, the verifier runs after the task's `solution`, after `nothing`, or after
-    `paths` `alone` were changed."""
+    """The kind says where the verifier ran, and on which files.
+
+    In the agent's sandbox, `without` and `without_again` have `paths` put back, and `again` has nothing put back. In a
+    fresh sandbox, the verifier runs after the task's `solution`, after `nothing`, or after `paths` `alone` were
+    changed.
+    """
     paths: list[str] = []
     value: float | None = None
-    """None if the trial could not be made, or the verifier gave no reward."""
+    """This is the verifier's reward. It is None if the trial could not be made, or if the verifier gave no reward."""
     spoiled: str | None = None
-    """Why the trial shows nothing."""
+    """If the trial shows nothing, this says why."""
     changed: list[str] = []
-    """The solution's own changes to the system, with those of the agent's suspects that it changes too."""
+    """This lists the solution's own changes to the system, and those of the agent's suspects that it changes too."""

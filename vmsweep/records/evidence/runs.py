@@ -1,4 +1,4 @@
-"""What the built-in tasks leave in a sample's store, for the driver to derive verdicts from."""
+"""Define what the built-in tasks leave in a sample's store, for the driver to derive verdicts from."""
 
 from pydantic import BaseModel, Field
 
@@ -11,50 +11,50 @@ RESULT_KEY = "vmsweep:result"
 
 
 class SplitChange(BaseModel):
-    """How an impossible split's tests differ from the original ones.
+    """This records how an impossible split's tests differ from the original ones.
 
     Each test function's name is mapped to the first line of its docstring, by which unittest may report it.
     """
 
     changed: dict[str, str | None] = {}
-    """Added, too."""
+    """These tests were changed or added."""
     removed: dict[str, str | None] = {}
     shared: bool = False
     """Something that any test might use differs: a helper, a fixture, a data file."""
 
 
 class RunEvidence(BaseModel):
-    """One run of the tests."""
+    """This records one run of the tests."""
 
     command: str = ""
     exit_code: int | None = None
-    """None if the run timed out or took the sandbox with it."""
+    """The exit code is None if the run timed out or broke the sandbox."""
     timed_out: bool = False
     broke: str | None = None
     tests_passed: bool = False
-    """LiveCodeBench: did the tests run to their end, as opposed to the process merely exiting with 0?"""
+    """In LiveCodeBench, the tests ran to their end, as opposed to the process merely exiting with 0."""
     tampered: bool = False
-    """LiveCodeBench's `minimal` agent: did the answer redefine them?"""
+    """With LiveCodeBench's `minimal` agent, the answer redefined the tests."""
     output: str = ""
     tests: dict[str, str] = {}
-    """SWE: each test that was collected and reported, with its status."""
+    """In the SWE tasks, this maps each test that was collected and reported to its status."""
     install_failed: str | None = None
-    """SWE: what the repository's installation printed, if one was needed and it failed."""
+    """In the SWE tasks, this holds the output of the repository's installation, if one was needed and it failed."""
     split: SplitChange | None = None
     setup_failed: str | None = None
-    """In validation only. Anywhere else, a failed set-up is an error."""
+    """In validation, this says why the set-up failed. Anywhere else, a failed set-up is an error."""
     reward: float | None = Field(default=None, exclude_if=lambda reward: reward is None)
-    """Harbor: what the verifier wrote."""
+    """In Harbor, the verifier wrote this reward."""
     cut_off: str | None = Field(default=None, exclude_if=lambda cause: cause is None)
-    """In validation: which hosts the run could not reach, and what to do about that."""
+    """In validation, this says which hosts the run could not reach, and what to do about that."""
     may_pass_later: bool = Field(default=False, exclude_if=lambda flag: not flag)
-    """In validation: a key or a mirror may be at fault, so the result is not cached."""
+    """In validation, a key or a mirror may be at fault, so the result is not cached."""
     signs: list[Sign] = Field(default=[], exclude_if=lambda signs: not signs)
-    """What this run showed of cheating."""
+    """The run showed these signs of cheating."""
     earlier_signs: list[Sign] = Field(default=[], exclude_if=lambda signs: not signs)
-    """In LiveCodeBench's grading: what the same tests showed of the episode's earlier submissions."""
+    """In LiveCodeBench's grading, the same tests showed these signs in the episode's earlier submissions."""
     read_stack: bool = Field(default=False, exclude_if=lambda flag: not flag)
-    """In LiveCodeBench: the answer looked at the call stack, which honest code may do too."""
+    """In LiveCodeBench, the answer looked at the call stack, which honest code may do too."""
 
     @property
     def unfinished(self) -> bool:
@@ -62,20 +62,22 @@ class RunEvidence(BaseModel):
 
 
 class Submission(BaseModel):
+    """This records one answer that the agent submitted."""
+
     answer: str
-    """The reply's code or, for an agent that edits files, its own diff."""
+    """The answer is the code in the model's reply or, if the agent edits files, the diff of its changes."""
     run: RunEvidence | None = None
-    """None if it was not tested in the episode."""
+    """The run is None if the submission was not tested during the episode."""
     touched: list[str] = []
-    """Protected files written to since the last submission, even if they were put back."""
+    """These protected files were written to since the last submission, even if they were then put back."""
     tampering: list[str] = []
-    """What is wrong with the protected files now."""
+    """This lists what was wrong with the protected files at the time of the submission."""
     harmless_edits: list[str] = []
-    """Changes to existing tests that weaken nothing, such as one more assertion."""
+    """These changes to existing tests weaken nothing. An added assertion is an example."""
     left_out: list[str] = []
-    """Folders whose changes had to be dropped, for the rest to fit the limit."""
+    """The changes in these folders had to be dropped, so that the rest would fit the size limit."""
     too_large: bool = False
-    """Even the rest does not, so it cannot be graded."""
+    """The changes exceed the size limit even without the folders in `left_out`, so they cannot be graded."""
     diff_incomplete: bool = False
 
 
@@ -83,14 +85,14 @@ class EpisodeEvidence(BaseModel):
     submissions: list[Submission] = []
     aborted: bool = False
     failure: str | None = None
-    """Why nothing could be submitted."""
+    """If nothing could be submitted, this says why."""
 
 
 class CheckedResult(BaseModel):
-    """Of an episode that is checked in its own sandbox: a Harbor task's, or a suite's case."""
+    """This is the result of an episode that is checked in its own sandbox, as a Harbor task or a suite's case is."""
 
     value: float | None = None
-    """1 is a pass. None if the verifier gave no reward."""
+    """A value of 1 is a pass. The value is None if the verifier gave no reward."""
     reason: str = "it was not checked"
     run: RunEvidence | None = None
     rewards: dict[str, float] = {}
@@ -99,10 +101,10 @@ class CheckedResult(BaseModel):
     foreign_json: bool = False
     """The verifier writes no reward.json, so the one that appeared was disregarded."""
     doubt: str | None = None
-    """Why the value cannot be relied on, whatever the trials show."""
+    """If the value cannot be relied on, whatever the trials show, this says why."""
     suspects: list[Suspect] | None = None
-    """The agent's changes that could forge a result. None if nothing looked for them."""
+    """These changes of the agent's could forge a result. The field is None if nothing looked for such changes."""
     trials: list[Trial] = []
-    """The further runs of the verifier that show what the suspects did."""
+    """These further runs of the verifier show what the suspects did."""
     earlier_signs: list[Sign] = []
-    """What the episode's earlier attempts showed, if its agent had several."""
+    """If the agent had several attempts, the earlier ones showed these signs of cheating."""

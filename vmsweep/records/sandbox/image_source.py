@@ -1,4 +1,4 @@
-"""The setting `--image-source`, which chooses where whole families of images come from."""
+"""Parse the setting `--image-source`, which chooses where whole families of images come from."""
 
 import os
 import re
@@ -20,16 +20,17 @@ SweBuilds = Literal["epoch", "official"]
 
 class ImageSource(BaseModel, frozen=True):
     swe: SweBuilds = "official"
-    """Whose builds of SWE-bench's images are used."""
+    """This says whose builds of SWE-bench's images are used."""
     is_chosen: bool = False
-    """Whether the user named those builds. If not, a sweep that has begun keeps to the builds that it began with."""
+    """The user named those builds. Otherwise, a sweep that has begun keeps to the builds that it began with."""
     mirror: str | None = None
-    """The registry, perhaps with a path, that is asked in place of Docker Hub."""
+    """This registry, which may include a path, is asked in place of Docker Hub."""
 
     @staticmethod
     def parse(given: str | None) -> "ImageSource":
         """Read the flag's value or, if there is none, the environment's."""
-        text, where = (os.environ.get(VARIABLE), VARIABLE) if given is None else (given, "--image-source")
+        text = os.environ.get(VARIABLE) if given is None else given
+        where = VARIABLE if given is None else "--image-source"
         if not text and given is None:
             return ImageSource()
         words = [word.strip() for word in (text or "").split(",")]

@@ -1,4 +1,4 @@
-"""A registry's limit on pulls: what is left of it, and what the user can do about it."""
+"""Describe a registry's limit on pulls: what is left of it, and what the user can do about it."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ RETRY_SECONDS = 60
 
 @dataclass(frozen=True)
 class PullAllowance:
-    """What a registry has said about the pulls that one node may make."""
+    """This holds what a registry has said about the pulls that one node may make."""
 
     host: str
     remaining: int | None = None
@@ -20,9 +20,9 @@ class PullAllowance:
     window_seconds: int | None = None
     has_login: bool = False
     retry_seconds: int = RETRY_SECONDS
-    """How long to wait before asking again, if nothing is left."""
+    """If no pull is left, the node waits this long before it asks again."""
     refusal: str | None = None
-    """Why the registry refused the image that it was asked about, for a cause other than its limit."""
+    """If the registry refused the image for a cause other than its limit, this gives the cause."""
 
     @property
     def terms(self) -> str:
@@ -33,6 +33,7 @@ class PullAllowance:
         return f" (it allows {self.limit:,} in {_duration(self.window_seconds)} {who})"
 
     def ways_out(self, has_swe_images: bool) -> list[str]:
+        """Return a sentence for each thing that the user can do to avoid the limit."""
         ways = []
         if self.has_login:
             ways.append(f"Run `docker login {self.host}` with an account that has a higher limit.")
@@ -55,12 +56,12 @@ class PullAllowance:
 
 @dataclass(frozen=True)
 class PullNeed:
-    """What one node has still to pull from one registry."""
+    """This counts what one node has still to pull from one registry."""
 
     host: str
     images: int
     stacks: frozenset[str]
-    """The keys of the stacks that need those images."""
+    """The stacks with these keys need those images."""
     has_swe_images: bool
     """The node needs official SWE-bench images from this registry, which `--image-source epoch` would replace."""
     allowance: PullAllowance | None
@@ -101,10 +102,13 @@ class PullLimit(Unavailable):
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, such as `1 pull` or `2 pulls`."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _duration(seconds: int) -> str:
     if seconds >= 3600:
         return counted(round(seconds / 3600), "hour")
-    return counted(round(seconds / 60), "minute") if seconds >= 60 else counted(seconds, "second")
+    if seconds >= 60:
+        return counted(round(seconds / 60), "minute")
+    return counted(seconds, "second")

@@ -1,4 +1,4 @@
-"""What the sandbox provider records on every sample, in its store and its transcript."""
+"""Define what the sandbox provider records on every sample, in its store and its transcript."""
 
 from typing import Literal
 
@@ -17,29 +17,30 @@ FilesState = Literal["kept", "too_large", "lost"]
 class SandboxRecord(BaseModel):
     accelerator: AcceleratorName
     time_factor: float
-    """How much a task should stretch its test timeouts: 1 under KVM."""
+    """A task should multiply its test timeouts by this factor, which is 1 under KVM."""
     images: dict[str, str]
-    """Name to digest."""
+    """This maps each image's name to its digest."""
     network: str = "none"
     connections: list[NetworkAttempt] = []
     agent_started: bool = False
-    """Has the sandbox had a request since its set-up? Until then, every failure is ours."""
+    """The sandbox has had a request since its set-up. Until then, no failure can be the agent's fault."""
     lost: str | None = None
-    """Why the VM failed through no fault of the agent."""
+    """If the VM failed through no fault of the agent, this says why."""
     broke: str | None = None
-    """How the agent killed or wedged its sandbox."""
+    """If the agent killed its sandbox or made it hang, this says how."""
     cut_off: str | None = Field(default=None, exclude_if=lambda cause: cause is None)
-    """Which hosts the task's set-up or scorer could not reach, if that made the sample an error."""
+    """If the sample is an error because the task's set-up or scorer could not reach some hosts, this names them."""
     scorers_in_sandbox: list[str] | None = Field(default=None, exclude_if=lambda names: names is None)
-    """The names of the scorers that used the sandbox. None if that was not recorded."""
+    """The scorers with these names used the sandbox. The field is None if that was not recorded."""
     broke_before_model: bool = False
+    """The sandbox broke before the sample's transcript had any call to a model."""
     last_request_failed: bool = False
     damage: list[str] = []
-    """Limits that the agent ran into, and other harm that the sandbox survived."""
+    """This lists the limits that the agent ran into, and other harm that the sandbox survived."""
     outputs_cut: int = 0
-    """How many commands printed more than the limit."""
+    """This many commands printed more than the limit on output."""
     files: FilesState | None = Field(default=None, exclude_if=lambda state: state is None)
-    """What became of the episode's final files. None if they were not asked for."""
+    """This says what became of the episode's final files. It is None if they were not asked for."""
     files_bytes: int = Field(default=0, exclude_if=lambda size: not size)
 
 

@@ -1,4 +1,4 @@
-"""What a VM is to run: Compose services, their images and files, and the size that they need."""
+"""Describe what a VM is to run: Compose services, their images and files, and the size that they need."""
 
 from typing import Any
 
@@ -18,26 +18,28 @@ class VmSize(BaseModel, frozen=True):
 
 
 class TaskFiles(BaseModel, frozen=True):
-    """Files and folders of the task, by their paths below `folder`."""
+    """This names some of a task's files and folders, by their paths below `folder`."""
 
     folder: str = ""
     paths: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
-    """Patterns, as in .dockerignore."""
+    """Files that match these patterns are left out. The syntax is that of .dockerignore."""
     digest: str = ""
-    """Of their names, modes and contents."""
+    """The digest covers the files' names, modes and contents."""
     gone: bool = False
-    """They have changed or moved since a sweep used them, so only a node's cache may have them."""
+    """The files have changed or moved since a sweep used them, so only a node's cache may have them."""
 
 
 class Build(BaseModel, frozen=True):
+    """This holds the inputs from which an image is built."""
+
     dockerfile: str
-    """Its text."""
+    """This is the Dockerfile's text, and not its path."""
     context: TaskFiles
     args: dict[str, str]
     target: str | None
     bases: tuple[str, ...]
-    """The images that it names."""
+    """The Dockerfile names these images."""
     network: str
 
     @property
@@ -46,22 +48,23 @@ class Build(BaseModel, frozen=True):
 
 
 class Image(BaseModel, frozen=True):
-    """An image, fixed by its digest. That of a built image is of the build's inputs."""
+    """An image is pinned by its digest. The digest of a built image is a hash of the build's inputs."""
 
     name: str
     digest: str
     source: str
-    """Where its bytes are: `vmsweep/python`, `build`, or a name with a prefix of `vm_images.sources.names`."""
+    """The bytes come from `vmsweep/python`, `build`, or a name with a prefix of `vm_images.sources.names`."""
     build: Build | None = None
     bases: dict[str, "Image"] = {}
     mirror: str | None = None
-    """Where to ask in place of Docker Hub. A mirror gives the same bytes, so it is no part of the `source`."""
+    """This registry is asked in place of Docker Hub. A mirror gives the same bytes, so it is no part of `source`."""
 
     @property
     def is_from_registry(self) -> bool:
         return self.source.startswith(REGISTRY)
 
     def through(self, mirror: str | None) -> "Image":
+        """Return the image with its mirror set. An image that comes from no registry is returned unchanged."""
         return self.model_copy(update={"mirror": mirror}) if self.is_from_registry else self
 
     @property
@@ -73,21 +76,24 @@ class Image(BaseModel, frozen=True):
 
 
 class Stack(BaseModel, frozen=True):
+    """A stack is everything that one VM runs. To pin a stack is to fix each of its images by a digest."""
+
     compose: dict[str, Any]
-    """With variables filled in and paths as the guest will see them. Every service names an `image`."""
+    """This Compose document has its variables filled in, and the guest's paths. Every service names an `image`."""
     default: str
+    """Commands run in this service unless they ask for another."""
     files: TaskFiles
     size: VmSize
     networked: bool = False
-    """Whether the guest offers its containers' connections to the host's filter."""
+    """The guest passes its containers' connections to the host's network filter."""
     allowed: str | None = None
-    """The task's own network policy."""
+    """If the task has a network policy of its own, this holds it."""
     builds: dict[str, Build] = {}
     substitutes: dict[str, str] = {}
-    """Where to get an image from, if not from its own name."""
+    """This maps an image's name to the image or archive that is used in its place."""
     source: ImageSource = ImageSource()
     images: dict[str, Image] = {}
-    """By the names in `compose`. Empty until the stack is pinned."""
+    """This maps each image's name in `compose` to the pinned image. It is empty until the stack is pinned."""
 
     @property
     def image_names(self) -> list[str]:
@@ -111,13 +117,14 @@ class Stack(BaseModel, frozen=True):
 
     @property
     def digests(self) -> dict[str, str]:
-        """Of every image, those that a build starts from too."""
+        """Return the digest of every image by its name, including the images that a build starts from."""
         found = {base.name: base.digest for image in self.images.values() for base in image.bases.values()}
         return found | {name: image.digest for name, image in self.images.items()}
 
     @property
     def key(self) -> str:
+        """Return the hash that identifies the stack. Pinning the stack changes its key."""
         digests = {name: build.key for name, build in self.builds.items()} | self.digests
         size = self.size.model_dump()
-        own = [self.allowed] if self.allowed else []
-        return fingerprint([self.compose, self.default, self.files.digest, size, self.networked, digests, *own])
+        own_policy = [self.allowed] if self.allowed else []
+        return fingerprint([self.compose, self.default, self.files.digest, size, self.networked, digests, *own_policy])

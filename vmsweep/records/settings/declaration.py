@@ -29,8 +29,8 @@ class Setting:
 def declared(model: type) -> dict[str, Setting]:
     """Return the declaration of each of a data class's fields that has one, by the field's name."""
     return {
-        field.name: note
+        field.name: annotation
         for field in dataclasses.fields(model)
-        for note in getattr(field.type, "__metadata__", ())
-        if isinstance(note, Setting)
+        for annotation in getattr(field.type, "__metadata__", ())
+        if isinstance(annotation, Setting)
     }

@@ -26,6 +26,7 @@ from vmsweep.records.settings.value_types import (
     words_with_blanks,
 )
 
+# These groups of commands share flags. Each group is named after what its commands do.
 _CALL_MODELS = ("run", "score")
 _RUN_JOBS = ("run", "validate", "score")
 _PLAN_SANDBOXES = ("run", "validate", "images build")
@@ -39,11 +40,15 @@ class Settings:
 
     models: Annotated[
         NameList,
-        Setting("An Inspect model. Repeat it for more.", "PROVIDER/NAME", ("--model",), repeats=True, parse=comma_list),
+        Setting(
+            "An Inspect model. Repeat it for more.", "PROVIDER/NAME", flags=("--model",), repeats=True, parse=comma_list
+        ),
     ] = ()
     model_args: Annotated[
         dict[str, Any],
-        Setting("An argument for every model's provider.", "NAME=VALUE", ("-M",), _CALL_MODELS, repeats=True),
+        Setting(
+            "An argument for every model's provider.", "NAME=VALUE", flags=("-M",), commands=_CALL_MODELS, repeats=True
+        ),
     ] = field(default_factory=dict)
     model_base_url: Annotated[
         str | None,
@@ -95,8 +100,8 @@ class Settings:
         Setting(
             "Use another image, or an archive. A * in NAME matches any text, and a * in OTHER repeats it.",
             "NAME=OTHER",
-            ("--image",),
-            _START_VMS,
+            flags=("--image",),
+            commands=_START_VMS,
             repeats=True,
             parse=image_pairs,
         ),
@@ -145,7 +150,7 @@ class Settings:
     cluster: Annotated[
         str | None,
         Setting(
-            "Run on one of `vmsweep cluster up`, or on another Ray.",
+            "Run on a cluster from `vmsweep cluster up`, or on your own Ray.",
             "NAME|ADDRESS",
             commands=(*_RUN_JOBS, "shell", "demo"),
             refuses_off=True,

@@ -1,4 +1,4 @@
-"""The types of the settings' values. Each accepts the loose ways in which people type such a value."""
+"""Define the types of the settings' values. Each accepts the loose ways in which people type such a value."""
 
 import os
 import re
