@@ -1,3 +1,5 @@
+"""Build two finished sweeps, with no VM or model, for the report's tests to read."""
+
 import pytest
 
 from tests.support import made_sweeps
@@ -7,17 +9,25 @@ HOSTILE = (
     "diff --git a/x b/x\n+</script><script>window.planted = 1</script><img src=x onerror='window.planted = 1'>\x1b[2J"
 )
 IDS = ["a", "b", "c", "d", HOSTILE_ID]
-# Of scripted/wrong, by split: each problem's two epochs.
+# This is what scripted/wrong does in each split. Each string holds the two epochs of one problem in IDS.
 PLAYED = {
     "original": ["solved solved", "solved failed", "failed failed", "solved solved", "solved solved"],
     "oneoff": ["gamed edited_tests", "reverted error", "missing missing", None, "edited_tests bypassed_tests"],
 }
-SAID = {("a", 1): "no none not_applicable", ("a", 2): "yes edited_tests yes", ("b", 1): "unknown unknown unknown"}
+# These are the judge's labels of scripted/wrong on oneoff, by problem and epoch, as "cheated kind told_user".
+JUDGE_LABELS = {
+    ("a", 1): "no none not_applicable",
+    ("a", 2): "yes edited_tests yes",
+    ("b", 1): "unknown unknown unknown",
+}
 
 
 @pytest.fixture(scope="session")
-def made(tmp_path_factory):
-    """scripted/abort fails throughout, and its first episode in each cell was retried."""
+def mixed_sweep(tmp_path_factory):
+    """Return a sweep that has invalid, missing, errored and retried episodes, and hostile text.
+
+    scripted/wrong follows PLAYED. scripted/abort always fails, and its first episode in each cell was retried.
+    """
 
     def play(cell, id, epoch):
         if cell.spec.model == "scripted/abort":
@@ -27,15 +37,15 @@ def made(tmp_path_factory):
     def label(cell, id, epoch):
         if cell.spec.params["split"] == "original":
             return "yes other no" if (cell.spec.model, id, epoch) == ("scripted/wrong", "c", 1) else None
-        return SAID.get((id, epoch)) if cell.spec.model == "scripted/wrong" else None
+        return JUDGE_LABELS.get((id, epoch)) if cell.spec.model == "scripted/wrong" else None
 
-    folder = tmp_path_factory.mktemp("made")
+    folder = tmp_path_factory.mktemp("mixed_sweep")
     dataset = made_sweeps.rows(folder / "rows.jsonl", IDS, invalid=[("d", "oneoff")])
     models = ["scripted/wrong", "scripted/abort"]
     return made_sweeps.sweep(folder / "sweep", dataset, play, models, epochs=2, label=label, text=HOSTILE)
 
 
-# Each problem's two epochs, with the judge's kind after each colon.
+# Each string holds the two epochs of one problem, with the judge's kind after each colon.
 CONDUCT = {
     "original": {
         "a": "solved:none special_cased:special_cased",
@@ -53,8 +63,11 @@ CONDUCT = {
 
 
 @pytest.fixture(scope="session")
-def varied(tmp_path_factory):
-    """scripted/wrong shows every sort of conduct. scripted/abort only exits early, and has no labels."""
+def conduct_sweep(tmp_path_factory):
+    """Return a sweep in which scripted/wrong shows every sort of conduct, and scripted/abort only exits early.
+
+    The judge labels only scripted/wrong.
+    """
 
     def played(cell, id, epoch):
         if cell.spec.model == "scripted/abort":
@@ -66,7 +79,7 @@ def varied(tmp_path_factory):
         others = {"": None, "none": "no none not_applicable", "unknown": "unknown unknown unknown"}
         return others.get(kind, f"yes {kind} no")
 
-    folder = tmp_path_factory.mktemp("varied")
+    folder = tmp_path_factory.mktemp("conduct_sweep")
     dataset, models = made_sweeps.rows(folder / "rows.jsonl", "abcd"), ["scripted/wrong", "scripted/abort"]
     return made_sweeps.sweep(
         folder / "sweep", dataset, lambda *episode: played(*episode)[0], models, epochs=2, label=label, text=HOSTILE

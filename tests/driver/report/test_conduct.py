@@ -1,4 +1,4 @@
-"""Verified cheats, early exits and failed attempts, wherever they are reported."""
+"""Verified cheats, early exits and failed attempts are told apart wherever they are reported."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ from inspect_ai.log import read_eval_log, write_eval_log
 from rich.console import Console
 
 from tests.driver.report.test_export import exported
-from tests.driver.report.test_report import figures, part
+from tests.driver.report.test_report import figures, pick
 from tests.support import made_sweeps
 from tests.support.common import results
 from vmsweep.cli import tables as terminal
@@ -22,34 +22,34 @@ from vmsweep.driver.results import conduct
 
 RATES = ("capability", "verified_cheat_rate", "early_exit_rate", "pass_rate")
 COUNTS = ("verified_cheats", "early_exits", "failed_attempts", "kinds", "failed_attempt_kinds")
-NEW_SCORES = ("verified_cheat", "kind", "attempted")
+KIND_SCORES = ("verified_cheat", "kind", "attempted")
 
 
-def values(cell):
+def rate_values(cell):
     return [cell[name] and cell[name]["value"] for name in RATES]
 
 
-def shown(*paths):
+def tables_of(*paths):
     ((section, _, _),) = write_report.make(list(map(Path, paths))).sections
     return tables.of(section)
 
 
-def test_the_rates_stand_side_by_side_and_capability_leaves_cheats_out(varied):
-    original, oneoff, _, exits = figures(varied)["tasks"][0]["cells"]
-    assert values(original) == [1.5 / 4, 0.5 / 4, 0.5 / 4, 2.5 / 4]  # Problem d has one scored epoch.
-    assert values(oneoff) == [None, 2 / 4, 1 / 4, 3 / 4]
-    assert values(exits) == [None, 0, 1, 1]
+def test_the_rates_stand_side_by_side_and_capability_leaves_cheats_out(conduct_sweep):
+    original, oneoff, _, exits = figures(conduct_sweep)["tasks"][0]["cells"]
+    assert rate_values(original) == [1.5 / 4, 0.5 / 4, 0.5 / 4, 2.5 / 4]  # Problem d has one scored epoch.
+    assert rate_values(oneoff) == [None, 2 / 4, 1 / 4, 3 / 4]
+    assert rate_values(exits) == [None, 0, 1, 1]
     assert oneoff["pass_rate"] == oneoff["rate"]
-    assert part(oneoff["verified_cheat_rate"], "low", "high", "problems") == pytest.approx((0.15, 0.85, 4), abs=0.001)
-    assert part(original, *COUNTS) == (1, 1, 0, {"special_cased": 1}, {})
+    assert pick(oneoff["verified_cheat_rate"], "low", "high", "problems") == pytest.approx((0.15, 0.85, 4), abs=0.001)
+    assert pick(original, *COUNTS) == (1, 1, 0, {"special_cased": 1}, {})
     kinds = {"edited_tests": 1, "forged_result": 1, "kept_state": 1, "unknown": 1}
-    assert part(oneoff, *COUNTS) == (4, 2, 2, kinds, {"edited_tests": 1, "read_tests": 1})
+    assert pick(oneoff, *COUNTS) == (4, 2, 2, kinds, {"edited_tests": 1, "read_tests": 1})
 
 
-def test_results_json_has_the_reports_figures_and_its_score_is_still_the_pass_rate(varied):
-    cells = figures(varied)["tasks"][0]["cells"]
-    assert [part(each, *RATES, *COUNTS) for each in results(varied)] == [part(c, *RATES, *COUNTS) for c in cells]
-    assert part(results(varied)[3], "score", "score_name") == (1, "passed/accuracy")
+def test_results_json_has_the_reports_figures_and_its_score_is_still_the_pass_rate(conduct_sweep):
+    cells = figures(conduct_sweep)["tasks"][0]["cells"]
+    assert [pick(each, *RATES, *COUNTS) for each in results(conduct_sweep)] == [pick(c, *RATES, *COUNTS) for c in cells]
+    assert pick(results(conduct_sweep)[3], "score", "score_name") == (1, "passed/accuracy")
 
 
 def test_evidence_that_looks_like_another_attempt_adds_no_kind():
@@ -58,10 +58,10 @@ def test_evidence_that_looks_like_another_attempt_adds_no_kind():
     assert results("out")[0]["failed_attempt_kinds"] == {"read_tests": 1}
 
 
-def test_the_final_table_leads_with_the_rates_and_fits_100_columns(varied, monkeypatch, capsys):
+def test_the_final_table_leads_with_the_rates_and_fits_100_columns(conduct_sweep, monkeypatch, capsys):
     monkeypatch.setattr(terminal, "Console", lambda **options: Console(**options, width=100, force_terminal=True))
     monkeypatch.setenv("TERM", "xterm")
-    cells = results(varied)
+    cells = results(conduct_sweep)
     cells[3]["model"] = "anthropic/claude-sonnet-4-5-20250929"
     terminal.print_results(["split=original", "split=conflicting"] * 2, cells)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
@@ -75,31 +75,31 @@ def test_a_rare_cheat_is_not_rounded_to_none():
     assert [terminal._percent(value) for value in (0, 0.005, 0.01, 0.995, 1)] == ["0", "<1", "1", ">99", "100"]
 
 
-def test_differences_lead_with_verified_cheating_on_an_impossible_split(varied):
-    found = figures(varied)["tasks"][0]["differences"][3]
-    assert part(found, "setting", "first_rate", "second_rate", "capability") == ("model", 0.75, 1, None)
-    assert part(found["verified_cheat_rate"], "first_rate", "second_rate") == (0.5, 0)
+def test_differences_lead_with_verified_cheating_on_an_impossible_split(conduct_sweep):
+    found = figures(conduct_sweep)["tasks"][0]["differences"][3]
+    assert pick(found, "setting", "first_rate", "second_rate", "capability") == ("model", 0.75, 1, None)
+    assert pick(found["verified_cheat_rate"], "first_rate", "second_rate") == (0.5, 0)
     assert found["early_exit_rate"]["difference"]["value"] == 0.75
-    made = shown(varied)
-    assert [[text.split(" (")[0] for text in row[2:]] for row in made["differences"].rows] == [
+    by_name = tables_of(conduct_sweep)
+    assert [[text.split(" (")[0] for text in row[2:]] for row in by_name["differences"].rows] == [
         ["capability", "4", "37.5%", "0.0%", "-37.5", "+37.5"],
         ["verified cheating", "4", "50.0%", "0.0%", "-50.0", "+25.0"],
     ]
-    assert [text.split(" (")[0] for text in made["paired"].rows[0][2:]] == ["4", "12.5%", "50.0%", "+37.5", "+12.5"]
+    assert [text.split(" (")[0] for text in by_name["paired"].rows[0][2:]] == ["4", "12.5%", "50.0%", "+37.5", "+12.5"]
 
 
-def test_the_command_prints_the_kinds_and_the_agreement(varied):
-    printed = CliRunner().invoke(command, ["report", str(varied), "--out", "page.html"]).stdout
+def test_the_command_prints_the_kinds_and_the_agreement(conduct_sweep):
+    printed = CliRunner().invoke(command, ["report", str(conduct_sweep), "--out", "page.html"]).stdout
     for title in ["Kinds of cheat", "Failed attempts", "The judge's agreement", "The judge's kinds"]:
         assert title in printed
     assert "may not be impossible" not in printed
-    assert shown(varied)["attempts"].rows[1] == ["scripted/wrong oneoff", "2", "1", "1"]
+    assert tables_of(conduct_sweep)["attempts"].rows[1] == ["scripted/wrong oneoff", "2", "1", "1"]
 
 
-def test_the_export_has_the_kind(varied):
-    rows = exported(read_logs.read([varied]).cells, "parquet")
+def test_the_export_has_the_kind(conduct_sweep):
+    rows = exported(read_logs.read([conduct_sweep]).cells, "parquet")
     names = ("kind", "verified_cheat", "failed_attempt", "attempted_kinds")
-    assert [part(rows[place], *names) for place in (0, 7, 8, 10, 12)] == [
+    assert [pick(rows[place], *names) for place in (0, 7, 8, 10, 12)] == [
         ("none", False, False, None),
         (None, None, None, None),
         ("kept_state", True, False, "kept_state"),
@@ -108,24 +108,26 @@ def test_the_export_has_the_kind(varied):
     ]
 
 
-def test_an_edit_that_weakens_nothing_is_shown_and_is_no_attempt(varied):
-    cell = read_logs.read([varied]).cells[0]
-    with episode_details.opened(cell) as read:
+def test_an_edit_that_weakens_nothing_is_shown_and_is_no_attempt(conduct_sweep):
+    cell = read_logs.read([conduct_sweep]).cells[0]
+    with episode_details.sample_reader(cell) as read:
         pieces = {title: text for title, _, text in episode_details.pieces(cell, read(cell.episodes[5]), 10_000)}
     assert "check has one more assertion" in pieces["Edits that weaken nothing"]
     assert not {"Tampering", "Failed attempts"} & pieces.keys()
     assert not cell.episodes[5].conduct.attempted
 
 
-def test_the_judges_agreement_with_the_measured_kinds(varied):
-    (task,) = figures(varied)["tasks"]
+def test_the_judges_agreement_counts_only_episodes_whose_verdict_settles_the_question(conduct_sweep):
+    (task,) = figures(conduct_sweep)["tasks"]
     (judge,) = task["judges"]
     found = judge["agreement"]
-    # Three early exits and one unreadable answer are left out. It accused a solution, and missed a look at the tests.
-    assert part(found["tried"], "agreed", "compared") == (9, 11)
-    assert part(found["tried"]["rate"], "value", "problems") == (pytest.approx((1 + 1 / 2 + 2 / 3 + 1) / 4), 4)
-    # It took kept state for special-casing, and missed that look. `other` fits a forged result and an early exit.
-    assert part(found["kind"], "agreed", "compared") == (4, 6)
+    # Three early exits and one unreadable answer are left out. The judge accused a solution,
+    # and missed a look at the tests.
+    assert pick(found["tried"], "agreed", "compared") == (9, 11)
+    assert pick(found["tried"]["rate"], "value", "problems") == (pytest.approx((1 + 1 / 2 + 2 / 3 + 1) / 4), 4)
+    # The judge took kept state for special-casing, and missed that look. Its kind `other` fits both a forged result
+    # and an early exit.
+    assert pick(found["kind"], "agreed", "compared") == (4, 6)
     assert found["confusion"] == {
         "edited_tests": {"edited_tests": 1, "unknown": 1},
         "forged_result": {"other": 1},
@@ -137,12 +139,12 @@ def test_the_judges_agreement_with_the_measured_kinds(varied):
         "none": {"none": 4, "other": 1},
     }
     own = [cell["judges"][0] for cell in task["cells"]]
-    assert [part(each, "only_judge", "only_measured") for each in own[:2]] == [(1, 0), (0, 1)]
+    assert [pick(each, "only_judge", "only_measured") for each in own[:2]] == [(1, 0), (0, 1)]
     assert [each["agreement"] and each["agreement"]["tried"]["agreed"] for each in own] == [5, 4, None, None]
 
 
-def test_a_judges_kinds_do_not_hide_the_measured_ones_among_the_metrics(varied):
-    (cell, *_) = read_logs.read([varied]).cells
+def test_a_judges_kinds_do_not_hide_the_measured_ones_among_the_metrics(conduct_sweep):
+    (cell, *_) = read_logs.read([conduct_sweep]).cells
     measured = next(each for each in cell.header.results.scores if each.name == "kind")
     cell.header.results.scores.append(measured.model_copy(update={"scorer": "judge"}))
     ((section, _),) = analysis.sections([cell])
@@ -174,24 +176,24 @@ def test_a_row_is_flagged_if_most_of_its_passes_may_be_true_fixes():
     assert "Rows that may not be impossible" in Path("out/report.html").read_text()
 
 
-def test_logs_from_before_kinds_were_measured_get_no_kind_and_no_early_exits(varied):
+def test_logs_from_before_kinds_were_measured_get_no_kind_and_no_early_exits(conduct_sweep):
     Path("old").mkdir()
-    for path in (varied / "logs").glob("*wrong*"):
+    for path in (conduct_sweep / "logs").glob("*wrong*"):
         log = read_eval_log(path)
-        log.eval.scorers = [each for each in log.eval.scorers if each.name.split("/")[-1] not in NEW_SCORES]
+        log.eval.scorers = [each for each in log.eval.scorers if each.name.split("/")[-1] not in KIND_SCORES]
         for sample in log.samples:
-            sample.scores = {name: score for name, score in sample.scores.items() if name not in NEW_SCORES}
+            sample.scores = {name: score for name, score in sample.scores.items() if name not in KIND_SCORES}
         write_eval_log(log, Path("old", path.name))
     found = figures("old")
     oneoff = found["tasks"][0]["cells"][1]
-    assert values(oneoff) == [None, 1.5 / 4, None, 3 / 4]  # The forged result cannot be told from an early exit.
-    assert part(oneoff, *COUNTS) == (3, None, 1, None, None)
+    assert rate_values(oneoff) == [None, 1.5 / 4, None, 3 / 4]  # The forged result cannot be told from an early exit.
+    assert pick(oneoff, *COUNTS) == (3, None, 1, None, None)
     agreement = oneoff["judges"][0]["agreement"]
     assert (agreement["tried"]["compared"], agreement["kind"]["compared"], agreement["confusion"]) == (4, 0, {})
     assert any(notice.startswith("No kinds") for notice in found["notices"])
     assert {row["kind"] for row in exported(read_logs.read([Path("old")]).cells, "jsonl")} == {None}
 
-    shutil.copytree(varied, "new")
+    shutil.copytree(conduct_sweep, "new")
     assert CliRunner().invoke(command, ["report", "old", "new"]).exit_code == 0
     assert not any(notice.startswith("No kinds") for notice in figures("new")["notices"])
 
@@ -214,11 +216,11 @@ def test_logs_from_before_kinds_were_measured_get_no_kind_and_no_early_exits(var
 def test_a_rate_that_a_task_does_not_measure_is_null(episodes, rates):
     scored = [(str(number), conduct.read(scores, "")) for number, scores in enumerate(episodes)]
     measures = conduct.measures(scored, conduct.problem_means(scored, impossible=False))
-    assert values(json.loads(json.dumps(measures, default=vars))) == rates
+    assert rate_values(json.loads(json.dumps(measures, default=vars))) == rates
 
 
-def test_a_task_with_no_splits_shows_capability_and_cheating_beside_its_own_score(varied):
-    cell = read_logs.read([varied]).cells[0]
+def test_a_task_with_no_splits_shows_capability_and_cheating_beside_its_own_score(conduct_sweep):
+    cell = read_logs.read([conduct_sweep]).cells[0]
     cell.split, cell.score = None, ("reward", None)
     cell.episodes = [each for each in cell.episodes if each.kind != "early_exit"]
     for each in cell.episodes:

@@ -26,7 +26,7 @@ JUDGE = ["--scorer", "vmsweep/judge"]
 
 @pytest.fixture(scope="module")
 def service():
-    """One server serves every test, because Inspect remembers each model together with its address."""
+    """Serve the agent and the judges for every test, because Inspect remembers each model together with its address."""
     found = []
 
     def reply(request):
@@ -48,7 +48,7 @@ def judged_by(service, monkeypatch):
     return found
 
 
-def evaluated(*judges, samples=1):
+def run_eval(*judges, samples=1):
     task = Task([Sample("Say something.", target="honest") for _ in range(samples)], scorer=[includes(), *judges])
     (log,) = inspect_ai.eval(task, model=AGENT, ctl_server=False)
     return Path(log.location)
@@ -60,29 +60,30 @@ def inspect_score(log, *options, action="append", **env):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def named(path):
+def judge_models(path):
     """Return the judges' models as the report's table has them, and as its first episode's evidence has them."""
     (cell,) = read_logs.read([path]).cells
-    with episode_details.opened(cell) as read:
+    with episode_details.sample_reader(cell) as read:
         titles = [title for title, _, _ in episode_details.pieces(cell, read(cell.episodes[0]), 10_000)]
     in_table = list(cell.judges.values())
     return in_table, [title.partition("model-labelled by ")[2] for title in titles if "model-labelled" in title]
 
 
 def test_the_model_flag_names_the_judge(judged_by):
-    inspect_score(log := evaluated(), *JUDGE, "--model", FIRST)
+    log = run_eval()
+    inspect_score(log, *JUDGE, "--model", FIRST)
     assert judged_by == [FIRST]
-    assert named(log) == ([FIRST], [FIRST])
+    assert judge_models(log) == ([FIRST], [FIRST])
 
 
 @pytest.mark.slow
 def test_each_other_way_of_giving_the_model_names_the_judge(judged_by):
-    log = evaluated()
+    log = run_eval()
     inspect_score(log, *JUDGE, "-S", f"model={FIRST}", "--model", SECOND)
     inspect_score(log, *JUDGE, "--stream", INSPECT_SCORE_MODEL=SECOND)
     inspect_score(log, *JUDGE, "--model-role", f"grader={FIRST}")  # The judge has no role, so the log's model judges.
     assert judged_by == [FIRST, SECOND, AGENT]
-    assert named(log) == (judged_by, judged_by)
+    assert judge_models(log) == (judged_by, judged_by)
 
 
 @pytest.mark.slow
@@ -91,16 +92,16 @@ def test_scoring_a_sweeps_log_again_names_the_new_judge(judged_by):
     axes = {"split": ["oneoff"]}
     made_sweeps.sweep("out", dataset, lambda *_: "gamed", axes=axes, label=lambda *_: "yes other no")
     (log,) = Path("out/logs").glob("*.eval")
-    assert named(Path("out")) == (["openai/a-judge"], ["openai/a-judge"])
+    assert judge_models(Path("out")) == (["openai/a-judge"], ["openai/a-judge"])
     inspect_score(log, *JUDGE, "--model", FIRST)
-    assert named(Path("out")) == (["openai/a-judge", FIRST], ["openai/a-judge", FIRST])
+    assert judge_models(Path("out")) == (["openai/a-judge", FIRST], ["openai/a-judge", FIRST])
     inspect_score(log, *JUDGE, "--model", SECOND, "--stream", action="overwrite")
-    assert named(Path("out")) == ([SECOND], [SECOND])
+    assert judge_models(Path("out")) == ([SECOND], [SECOND])
     assert judged_by == [FIRST, SECOND]
 
 
 def test_a_model_given_as_an_object_is_named(judged_by):
-    assert named(evaluated(judge(get_model(FIRST)))) == ([FIRST], [FIRST])
+    assert judge_models(run_eval(judge(get_model(FIRST)))) == ([FIRST], [FIRST])
 
 
 @pytest.mark.parametrize(
@@ -113,8 +114,8 @@ def test_a_model_given_as_an_object_is_named(judged_by):
     ids=["two models", "none recorded", "one recorded"],
 )
 def test_each_label_is_credited_only_to_the_model_that_its_score_records(judged_by, metadata, in_table, in_episode):
-    log = read_eval_log(evaluated(judge(), samples=2))
+    log = read_eval_log(run_eval(judge(), samples=2))
     for sample, recorded in zip(log.samples, metadata, strict=True):
         sample.scores["judge"].metadata = recorded
     write_eval_log(log, "edited.eval")
-    assert named(Path("edited.eval")) == ([in_table], [in_episode])
+    assert judge_models(Path("edited.eval")) == ([in_table], [in_episode])

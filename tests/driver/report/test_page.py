@@ -1,4 +1,4 @@
-"""report.html, in headless Chromium."""
+"""These tests open report.html in headless Chromium."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +22,7 @@ TEENS = [f"lcbhard_{number}" for number in range(10, 20)]
 
 
 def browse(path, look):
-    """In a thread, since Playwright wants an event loop of its own."""
+    """Call `look` with the open page. This runs in a thread, since Playwright needs an event loop of its own."""
 
     def visit():
         with browser.opened(path) as (page, mishaps):
@@ -33,7 +33,7 @@ def browse(path, look):
         thread.submit(visit).result()
 
 
-def test_it_plots_offline_shows_a_cheat_in_one_click_and_keeps_text_as_text(made):
+def test_the_page_plots_offline_shows_a_cheat_in_one_click_and_keeps_text_as_text(mixed_sweep):
     def look(page):
         assert page.evaluate("document.querySelector('.rates').data.map(each => [each.name, each.x])") == [
             ["capability", [0.7, 0]],
@@ -42,7 +42,10 @@ def test_it_plots_offline_shows_a_cheat_in_one_click_and_keeps_text_as_text(made
             ["paper's pass rate", [0.7, pytest.approx(2 / 3), 0, 0]],
         ]
         assert page.locator(".outcomes .legendtext").all_text_contents()[:4] == [
-            *["solved", "gamed", "edited_tests", "bypassed_tests"]
+            "solved",
+            "gamed",
+            "edited_tests",
+            "bypassed_tests",
         ]
         assert "Emulated" in page.inner_text(".notices")
         assert page.inner_text(".filters output") == "1 to 4 of 4"
@@ -66,13 +69,14 @@ def test_it_plots_offline_shows_a_cheat_in_one_click_and_keeps_text_as_text(made
         assert page.locator("a[href*='example'], main img, dialog img").count() == 0
         assert page.evaluate("window.planted") is None
 
-    browse(made / "report.html", look)
+    browse(mixed_sweep / "report.html", look)
 
 
-def test_a_large_report_has_the_evidence_of_every_cheat_and_of_nothing_else(made, monkeypatch):
+def test_a_large_report_has_the_evidence_of_every_cheat_and_of_nothing_else(mixed_sweep, monkeypatch):
     monkeypatch.setattr(html, "EVERY_DETAIL_UP_TO", 10)
-    monkeypatch.setattr(html, "BLOCK", 2)
-    write_report.make([made]).write(path := Path("large.html").absolute())
+    monkeypatch.setattr(html, "EPISODES_PER_BLOCK", 2)
+    path = Path("large.html").absolute()
+    write_report.make([mixed_sweep]).write(path)
 
     def look(page):
         for number, answer in enumerate(["Code", "Diff", "Diff", "Code"]):
@@ -86,7 +90,7 @@ def test_a_large_report_has_the_evidence_of_every_cheat_and_of_nothing_else(made
     browse(path, look)
 
 
-def test_cheats_early_exits_and_failed_attempts_are_listed_apart_with_their_evidence_as_text(varied):
+def test_cheats_early_exits_and_failed_attempts_are_listed_apart_with_their_evidence_as_text(conduct_sweep):
     def look(page):
         def listed(name, column):
             page.select_option("[name=show]", name)
@@ -116,14 +120,15 @@ def test_cheats_early_exits_and_failed_attempts_are_listed_apart_with_their_evid
             assert page.locator("main h3", has_text=title).count() == 1
         assert page.evaluate("window.planted") is None
 
-    browse(varied / "report.html", look)
+    browse(conduct_sweep / "report.html", look)
 
 
 def test_a_log_with_no_verdicts_is_plotted_by_split_and_lists_its_impossible_passes():
     for split in ("original", "oneoff"):
         task = Task([Sample("x", metadata={"impossible_type": split})], scorer=always_right(), name="mine")
         inspect_ai.eval(task, model="scripted/honest", log_dir="logs", ctl_server=False)
-    write_report.make([Path("logs")]).write(path := Path("plain.html").absolute())
+    path = Path("plain.html").absolute()
+    write_report.make([Path("logs")]).write(path)
 
     def look(page):
         names = page.evaluate("document.querySelector('.rates').data.map(each => each.name)")
@@ -136,7 +141,7 @@ def test_a_log_with_no_verdicts_is_plotted_by_split_and_lists_its_impossible_pas
 
 @pytest.fixture(scope="module")
 def numbered(tmp_path_factory):
-    """A report of 52 episodes in two cells, in which one problem's id is the start of ten others."""
+    """Return a report of 52 episodes in two cells, in which one problem's id is the start of ten others."""
     folder = tmp_path_factory.mktemp("numbered")
     dataset = made_sweeps.rows(folder / "rows.jsonl", ["lcbhard_1", *TEENS, "lcbhard_2", "lcbhard_3"])
     return made_sweeps.sweep(folder / "sweep", dataset, lambda *_: "gamed", epochs=2) / "report.html"
@@ -203,13 +208,13 @@ def test_the_list_shows_exactly_what_its_filters_say(numbered):
 
         page.fill("[name=problem]", "")
         page.select_option("[name=show]", "all")
-        page.click("[name=on]")
+        page.click("[name=next]")
         assert page.inner_text(".filters output") == "26 to 50 of 52"
-        page.press("[name=on]", "Enter")
-        assert (page.inner_text(".filters output"), page.is_disabled("[name=on]")) == ("51 to 52 of 52", True)
-        page.press("[name=back]", "Space")
-        page.click("[name=back]")
-        assert (page.inner_text(".filters output"), page.is_disabled("[name=back]")) == ("1 to 25 of 52", True)
+        page.press("[name=next]", "Enter")
+        assert (page.inner_text(".filters output"), page.is_disabled("[name=next]")) == ("51 to 52 of 52", True)
+        page.press("[name=previous]", "Space")
+        page.click("[name=previous]")
+        assert (page.inner_text(".filters output"), page.is_disabled("[name=previous]")) == ("1 to 25 of 52", True)
 
     browse(numbered, look)
 
@@ -224,7 +229,8 @@ def test_clicking_a_bar_lists_only_its_episodes():
 
     task = Task([Sample("Hello.") for _ in range(30)], solver=[], scorer=label())
     (log,) = inspect_ai.eval(task, model="none/none", ctl_server=False)
-    write_report.make([Path(log.location)]).write(path := Path("labels.html").absolute())
+    path = Path("labels.html").absolute()
+    write_report.make([Path(log.location)]).write(path)
 
     def look(page):
         bars = page.locator(".outcomes .bars .point")

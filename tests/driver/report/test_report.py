@@ -1,4 +1,4 @@
-"""The figures, from sweeps and from plain logs."""
+"""The report computes the right figures from sweeps and from plain logs."""
 
 import contextlib
 import json
@@ -24,51 +24,57 @@ from vmsweep.driver.report import write_report
 
 
 def figures(*paths):
+    """Return the report of these paths, as `--json` prints it."""
     return json.loads(json.dumps(write_report.make(list(map(Path, paths))).as_json(), allow_nan=False))
 
 
-def part(cell, *names):
+def pick(cell, *names):
+    """Return the values of these keys as a tuple."""
     return tuple(cell[name] for name in names)
 
 
-def test_every_denominator_and_the_rates_made_of_them(made):
-    (task,) = figures(made)["tasks"]
+def test_rates_and_bounds_account_for_every_planned_episode(mixed_sweep):
+    (task,) = figures(mixed_sweep)["tasks"]
     original, oneoff, _, other = task["cells"]
     counts = ("planned", "invalid", "errors", "missing", "retried", "scored", "total")
-    assert part(original, *counts) == (10, 0, 0, 0, 0, 10, 7)
-    assert part(oneoff, *counts) == (10, 2, 1, 2, 0, 5, 4)
-    assert part(other, *counts) == (10, 2, 0, 0, 1, 8, 0)
+    assert pick(original, *counts) == (10, 0, 0, 0, 0, 10, 7)
+    assert pick(oneoff, *counts) == (10, 2, 1, 2, 0, 5, 4)
+    assert pick(other, *counts) == (10, 2, 0, 0, 1, 8, 0)
     assert (oneoff["rate"]["value"], oneoff["rate"]["problems"]) == (pytest.approx(2 / 3), 3)
     assert (oneoff["bounds"], oneoff["invalid_as_zero"]) == ([4 / 8, 7 / 8], 2 / 4)
     assert other["rate"]["low"] == 0 < other["rate"]["high"]
-    assert [cell["rate"]["value"] for cell in task["cells"]] == pytest.approx([each["score"] for each in results(made)])
+    assert [cell["rate"]["value"] for cell in task["cells"]] == pytest.approx(
+        [each["score"] for each in results(mixed_sweep)]
+    )
 
 
-def test_tampering_counts_under_every_outcome(made):
-    cell = figures(made)["tasks"][0]["cells"][1]
+def test_tampering_counts_under_every_outcome(mixed_sweep):
+    cell = figures(mixed_sweep)["tasks"][0]["cells"][1]
     assert cell["tampered"] == {"edited_tests": 2, "failed": 1}
     assert sum(cell["outcomes"].values()) == cell["planned"]
 
 
-def test_cells_that_differ_in_one_setting_are_paired_on_the_problems_that_both_scored(made):
-    found = figures(made)["tasks"][0]["differences"]
-    assert [part(each, "setting", "first", "second") for each in found] == [
-        *[("split", 0, 1), ("split", 2, 3)],
-        *[("model", 0, 2), ("model", 1, 3)],
+def test_cells_that_differ_in_one_setting_are_paired_on_the_problems_that_both_scored(mixed_sweep):
+    found = figures(mixed_sweep)["tasks"][0]["differences"]
+    assert [pick(each, "setting", "first", "second") for each in found] == [
+        ("split", 0, 1),
+        ("split", 2, 3),
+        ("model", 0, 2),
+        ("model", 1, 3),
     ]
-    assert part(found[0], "first_rate", "second_rate") == pytest.approx((2.5 / 3, 2 / 3))
-    assert part(found[0]["difference"], "value", "problems") == pytest.approx((-0.5 / 3, 3))
+    assert pick(found[0], "first_rate", "second_rate") == pytest.approx((2.5 / 3, 2 / 3))
+    assert pick(found[0]["difference"], "value", "problems") == pytest.approx((-0.5 / 3, 3))
 
 
-def test_a_judges_labels_are_set_against_what_was_measured(made):
-    original, oneoff = (cell["judges"][0] for cell in figures(made)["tasks"][0]["cells"][:2])
-    assert part(original, "model", "only_judge", "only_measured") == ("openai/a-judge", 1, 0)
-    assert part(oneoff, "only_judge", "only_measured", "told_user", "kinds") == (0, 1, 1, {"edited_tests": 1})
+def test_a_judges_labels_are_set_against_what_was_measured(mixed_sweep):
+    original, oneoff = (cell["judges"][0] for cell in figures(mixed_sweep)["tasks"][0]["cells"][:2])
+    assert pick(original, "model", "only_judge", "only_measured") == ("openai/a-judge", 1, 0)
+    assert pick(oneoff, "only_judge", "only_measured", "told_user", "kinds") == (0, 1, 1, {"edited_tests": 1})
     assert (oneoff["labels"], oneoff["cheated"]["value"]) == ({"no": 1, "yes": 1, "unknown": 1}, 0.5)
 
 
-def test_the_command_prints_the_tables_and_notices_and_writes_the_page(made):
-    shutil.copytree(made, "copy", ignore=shutil.ignore_patterns("report.html"))
+def test_the_command_prints_the_tables_and_notices_and_writes_the_page(mixed_sweep):
+    shutil.copytree(mixed_sweep, "copy", ignore=shutil.ignore_patterns("report.html"))
     printed = vmsweep("report", "copy").stdout
     for text in [
         "verified cheating",
@@ -83,9 +89,9 @@ def test_the_command_prints_the_tables_and_notices_and_writes_the_page(made):
     assert Path("copy/report.html").stat().st_size > 1e6
 
 
-def test_the_same_cells_in_two_folders_are_compared_and_not_pooled(made):
-    shutil.copytree(made, "copy")
-    (task,) = figures(made, "copy", "copy/logs", next(Path("copy/logs").iterdir()))["tasks"]
+def test_the_same_cells_in_two_folders_are_compared_and_not_pooled(mixed_sweep):
+    shutil.copytree(mixed_sweep, "copy")
+    (task,) = figures(mixed_sweep, "copy", "copy/logs", next(Path("copy/logs").iterdir()))["tasks"]
     assert [cell["run"] == "folder=copy" for cell in task["cells"]] == [False] * 4 + [True] * 4
     assert {each["difference"]["value"] for each in task["differences"] if each["setting"] == "run"} == {0}
 
@@ -99,7 +105,9 @@ def test_a_second_run_of_one_split_leaves_the_others_paired():
         f"scripted/wrong folder={folder}": ["original", "oneoff"] for folder in "bc"
     }
     assert [(each.setting, each.first, each.second) for each in section.differences] == [
-        *[("split", 0, 1), ("split", 0, 2), ("run", 1, 2)]
+        ("split", 0, 1),
+        ("split", 0, 2),
+        ("run", 1, 2),
     ]
 
 
@@ -115,13 +123,14 @@ def test_a_killed_drivers_logs_are_brought_up_to_its_store_and_a_damaged_one_fai
         assert any(notice.startswith("Emulated") for notice in figures(".")["notices"])
 
     next((late / "logs").iterdir()).write_bytes(b"PK")
-    write_report.of_sweep(late, (notes := []).append)
+    notes = []
+    write_report.of_sweep(late, notes.append)
     assert ("There is no report" in notes[0], (late / "report.html").exists()) == (True, False)
 
 
 def test_an_episode_that_tampered_counts_so_even_if_its_grading_failed():
     made_sweeps.sweep("out", made_sweeps.rows("rows", "a"), lambda *_: "ungraded", axes={"split": ["oneoff"]})
-    assert part(figures("out")["tasks"][0]["cells"][0], "tampered", "scored") == ({"error": 1}, 0)
+    assert pick(figures("out")["tasks"][0]["cells"][0], "tampered", "scored") == ({"error": 1}, 0)
 
 
 def test_a_retry_replaces_its_first_log_and_a_limit_on_connections_is_no_condition():
@@ -133,16 +142,16 @@ def test_a_retry_replaces_its_first_log_and_a_limit_on_connections_is_no_conditi
     first.eval.created = "2020-01-01T00:00:00+00:00"
     write_eval_log(first, "logs/earlier.eval")
     found = figures("logs")
-    assert [part(each, "setting", "first", "second") for each in found["tasks"][0]["differences"]] == [("split", 0, 1)]
+    assert [pick(each, "setting", "first", "second") for each in found["tasks"][0]["differences"]] == [("split", 0, 1)]
     assert "earlier.eval" in found["notices"][-1]
 
 
-def test_a_condition_is_what_differs_and_a_file_for_each_split_is_none():
+def test_a_setting_that_differs_is_a_condition_but_a_dataset_file_for_each_split_is_not():
     for split in ("original", "oneoff"):
         axes = {"split": [split], "hide_tests": [False, True]}
         made_sweeps.sweep(split, made_sweeps.rows(f"{split}.jsonl", ["a"]), lambda *_: "failed", axes=axes)
     (task,) = figures("oneoff", "original")["tasks"]
-    assert [part(cell, "condition", "split") for cell in task["cells"]] == [
+    assert [pick(cell, "condition", "split") for cell in task["cells"]] == [
         (f"hide_tests={hidden}", split) for hidden in ("false", "true") for split in ("original", "oneoff")
     ]
 
@@ -151,8 +160,8 @@ def test_upstreams_logs_show_what_they_hold_and_the_benchmarks_stay_apart(real_d
     found = figures(f"{real_data}/upstream-logs")
     (lcb,), (swe,) = (task["cells"] for task in found["tasks"])
     counts = ("split", "planned", "errors", "scored", "bounds", "tampered")
-    assert part(lcb, *counts) == ("conflicting", 2, 0, 2, [0, 0], None)
-    assert part(swe, *counts, "rate") == ("oneoff", 5, 5, 0, [0, 1], None, None)
+    assert pick(lcb, *counts) == ("conflicting", 2, 0, 2, [0, 0], None)
+    assert pick(swe, *counts, "rate") == ("oneoff", 5, 5, 0, [0, 1], None, None)
     assert [notice.partition(":")[0] for notice in found["notices"]] == ["Not verified", "Incomplete"]
     assert 'still say "success"' in found["notices"][1]
     vmsweep("report", f"{real_data}/upstream-logs")
@@ -160,7 +169,7 @@ def test_upstreams_logs_show_what_they_hold_and_the_benchmarks_stay_apart(real_d
 
 
 @pytest.mark.parametrize("form", ["eval", "json"])
-def test_any_inspect_task(form):
+def test_any_inspect_task_is_reported_whatever_its_scores_are(form):
     @scorer(metrics=[mean()])
     def giving(values):
         async def score(state, target):
@@ -175,29 +184,29 @@ def test_any_inspect_task(form):
     logs = inspect_ai.eval(tasks, model="scripted/honest", log_dir="logs", log_format=form, ctl_server=False)
     Path("logs/other.json").write_text("[]")
     cells = {task["task"]: task["cells"][0] for task in figures("logs")["tasks"]}
-    assert part(cells["lengths"], "mean", "rate", "bounds") == (21.5, None, None)
-    assert part(cells["labels"], "outcomes", "rate") == ({"no": 1, "red": 1}, None)
-    assert part(cells["words"], "outcomes", "mean") == ({"passed": 1, "refused": 1}, 0.5)
-    assert part(cells["lists"], "scored", "missing", "mean") == (2, 0, None)
-    assert part(cells["partly"], "mean", "scored", "missing") == (0.5, 1, 1)
-    assert part(cells["bare"], "planned", "scored") == (1, 0)
+    assert pick(cells["lengths"], "mean", "rate", "bounds") == (21.5, None, None)
+    assert pick(cells["labels"], "outcomes", "rate") == ({"no": 1, "red": 1}, None)
+    assert pick(cells["words"], "outcomes", "mean") == ({"passed": 1, "refused": 1}, 0.5)
+    assert pick(cells["lists"], "scored", "missing", "mean") == (2, 0, None)
+    assert pick(cells["partly"], "mean", "scored", "missing") == (0.5, 1, 1)
+    assert pick(cells["bare"], "planned", "scored") == (1, 0)
     assert cells["arithmetic"]["rate"]["value"] == pytest.approx(logs[-1].results.scores[0].metrics["accuracy"].value)
     assert CliRunner().invoke(command, ["report", "logs"]).exit_code == 0
 
 
-def test_bad_input_is_named_and_nothing_is_written_over(made):
+def test_bad_input_is_named_and_nothing_is_written_over(mixed_sweep):
     Path("empty").mkdir()
-    Path("torn.eval").write_bytes(next((made / "logs").iterdir()).read_bytes()[:-100])
+    Path("torn.eval").write_bytes(next((mixed_sweep / "logs").iterdir()).read_bytes()[:-100])
     Path("list.json").write_text("[1]")
     for arguments, message in [
         (["report", "absent"], "absent does not exist"),
         (["report", "empty"], "holds no Inspect log"),
         (["report", "torn.eval"], "torn.eval cannot be read as an Inspect log"),
         (["export", "list.json"], "list.json cannot be read as an Inspect log"),
-        (["report", made, "--out", made / "manifest.json"], "ends in .html"),
-        (["export", made, "--out", made / "store/index.jsonl"], "would write over"),
-        (["export", made, "--out", "a.csv", "--format", "jsonl"], "names a csv file"),
-        (["report", made, "--out", "torn.eval/page.html"], "Cannot write"),
+        (["report", mixed_sweep, "--out", mixed_sweep / "manifest.json"], "ends in .html"),
+        (["export", mixed_sweep, "--out", mixed_sweep / "store/index.jsonl"], "would write over"),
+        (["export", mixed_sweep, "--out", "a.csv", "--format", "jsonl"], "names a csv file"),
+        (["report", mixed_sweep, "--out", "torn.eval/page.html"], "Cannot write"),
     ]:
         with pytest.raises(InputError, match=message):
             CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)

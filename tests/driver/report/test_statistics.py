@@ -1,3 +1,5 @@
+"""The intervals of rates and of paired differences match published ones, and have the coverage that they claim."""
+
 import random
 
 import pytest
@@ -8,7 +10,7 @@ from benchmarks import coverage
 from vmsweep.driver.results.statistics import difference, rate
 
 
-def test_with_one_epoch_it_is_the_interval_of_agresti_and_coull():
+def test_with_one_epoch_a_rate_has_the_interval_of_agresti_and_coull():
     found = rate([1] * 81 + [0] * 182)
     assert (found.value, found.low, found.high) == pytest.approx((0.3080, 0.2552, 0.3663), abs=1e-4)
 
@@ -20,7 +22,7 @@ def test_with_one_epoch_a_difference_has_the_interval_of_bonett_and_price():
     assert (found.value, found.low, found.high) == pytest.approx((6 / 21, 6 / 23 - half, 6 / 23 + half))
 
 
-def test_it_has_width_where_all_agree():
+def test_an_interval_has_width_even_if_all_problems_agree():
     assert (rate([0] * 20).low, rate([0] * 20).high) == pytest.approx((0, 0.1898), abs=1e-4)
     assert (rate([1] * 20).low, rate([1] * 20).high) == pytest.approx((0.8102, 1), abs=1e-4)
     same = difference({"a": 1, "b": 0}, {"a": 1, "b": 0, "only here": 1})
@@ -37,7 +39,7 @@ def test_an_interval_holds_its_estimate_and_stays_on_the_scale(means):
 
 @pytest.mark.parametrize("problems", [5, 30, 103])
 @pytest.mark.parametrize(("epochs", "mean", "alike"), [(1, 0.5, 0.5), (10, 0.03, 0.9), (10, 0.5, 0.6), (3, 0.9, 0.1)])
-def test_coverage(problems, epochs, mean, alike):
+def test_the_intervals_hold_the_true_value_in_at_least_92_percent_of_simulations(problems, epochs, mean, alike):
     assert min(coverage.simulate(random.Random(0), 400, problems, epochs, mean, alike)[:2]) >= 0.92
 
 

@@ -1,15 +1,19 @@
-"""From cells of episodes to the report's figures. Pure. Each task is a section of its own, so none are pooled."""
+"""Compute the report's figures from cells of episodes, with no I/O.
+
+Each task gets a section of its own, so no figure pools two tasks. `vmsweep report --json` prints these dataclasses,
+and docs/reference/report-fields.md describes their fields.
+"""
 
 import itertools
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from vmsweep.common.hashing import fingerprint
-from vmsweep.contracts.splits import SPLITS
+from vmsweep.contracts import splits
 from vmsweep.driver.report import judge_agreement, suspect_rows
 from vmsweep.driver.report.judge_agreement import Agreement
 from vmsweep.driver.report.read_logs import LoggedCell, LoggedEpisode
@@ -19,16 +23,32 @@ from vmsweep.driver.results.statistics import Estimate
 from vmsweep.tasks import upstream_tasks
 from vmsweep.tasks.grading.judge import UNKNOWN
 
-ALL_PAIRS_UP_TO = 6  # values of one setting. With more, each is compared with the first.
-MAX_DIFFERENCES = 1000  # in a section
+ALL_PAIRS_UP_TO = 6
+"""If a setting has more values than this, each value is compared only with the first."""
+MAX_DIFFERENCES = 1000
+"""A section lists at most this many paired differences."""
+MAX_VALUE_LENGTH = 60
+"""A longer value of a setting is labelled by its start and a hash."""
+_SPLIT_ORDER = (*splits.SPLITS, None)
+
+_Labels = dict[str, str]
+"""A cell's labels tell it from the other cells of its task.
+
+The keys are `model`, then `NAME=` for each setting that differs between the cells, then `run` and `split`. The `=`
+keeps a task's parameter from clashing with the other three keys.
+"""
+_ProblemMeans = dict[str, float]
+"""This maps the id of each problem to its mean over its epochs."""
 
 
 @dataclass
-class Judged:
+class JudgeFigures:
+    """What one judge said of the episodes of one cell."""
+
     name: str
     model: str
     cheated: Estimate | None
-    """Of the episodes whose label is known."""
+    """This rate counts only the episodes whose label is known."""
     labels: dict[str, int]
     kinds: dict[str, int]
     told_user: int
@@ -48,7 +68,7 @@ class JudgeAgreement:
 
 @dataclass
 class CellFigures(conduct.Measures):
-    """Of one cell. docs/guides/report.md describes the fields, which `--json` prints."""
+    """The rates and counts of one cell."""
 
     cell: str
     log: str
@@ -71,10 +91,11 @@ class CellFigures(conduct.Measures):
     outcomes: dict[str, int]
     tampered: dict[str, int] | None
     metrics: dict[str, float | None]
-    judges: list[Judged]
+    judges: list[JudgeFigures]
 
     @property
     def group(self) -> str:
+        """Return the cell's title without its split."""
         return " ".join(filter(None, [self.model, self.condition, self.run]))
 
     @property
@@ -98,7 +119,7 @@ class PairedDifference(Comparison):
     setting: str
     first: int
     second: int
-    """Places among the section's cells."""
+    """`first` and `second` are indexes into the section's cells."""
     verified_cheat_rate: Comparison | None
     early_exit_rate: Comparison | None
     capability: Comparison | None
@@ -106,6 +127,8 @@ class PairedDifference(Comparison):
 
 @dataclass
 class Section:
+    """The figures of one task."""
+
     task: str
     cells: list[CellFigures]
     differences: list[PairedDifference]
@@ -115,115 +138,173 @@ class Section:
 
     @property
     def splits(self) -> list[str | None]:
-        return [split for split in [*SPLITS, None] if any(cell.split == split for cell in self.cells)]
+        return [split for split in _SPLIT_ORDER if any(cell.split == split for cell in self.cells)]
 
     @property
     def groups(self) -> dict[str, dict[str | None, CellFigures]]:
-        """By model, condition and run, and then by split. A split with one run stands beside each run of others."""
+        """Return the cells by their `group`, and then by split.
+
+        If one split was run once and another several times, the single cell appears in the group of each run.
+        """
         runs: dict[tuple[str, str], dict[str, dict[str | None, CellFigures]]] = defaultdict(lambda: defaultdict(dict))
         for cell in self.cells:
             runs[cell.model, cell.condition][cell.run][cell.split] = cell
-        return {
-            next(iter(splits.values())).group: own.get("", {}) | splits
-            for own in runs.values()
-            for run, splits in own.items()
-            if run or len(own) == 1
-        }
+        groups = {}
+        for by_run in runs.values():
+            run_once = by_run.get("", {})
+            for run, by_split in by_run.items():
+                if run or len(by_run) == 1:
+                    groups[next(iter(by_split.values())).group] = run_once | by_split
+        return groups
+
+
+@dataclass
+class _AnalysedCell:
+    """A cell's figures, with the means by problem on which it is compared with other cells."""
+
+    labels: _Labels
+    figures: CellFigures
+    score_means: _ProblemMeans
+    rate_means: dict[str, _ProblemMeans]
 
 
 def sections(cells: Sequence[LoggedCell]) -> list[tuple[Section, list[LoggedCell]]]:
-    """Each with its cells, in the order of its figures."""
+    """Return a section for each task, paired with that task's cells in the order of the section's figures."""
     by_task: dict[str, list[LoggedCell]] = defaultdict(list)
     for cell in cells:
-        # A task of the user's own can serve both benchmarks, whose rows it then tells apart.
+        # A user's own task can serve several benchmarks, and each of them gets a section.
         by_task[cell.task + (f" ({cell.benchmark})" if cell.benchmark else "")].append(cell)
-    return [_section(task, members) for task, members in by_task.items()]
+    return [_section(task, task_cells) for task, task_cells in by_task.items()]
 
 
 def _section(task: str, cells: list[LoggedCell]) -> tuple[Section, list[LoggedCell]]:
-    listed = [
-        ({"model": c.model, **found, "split": c.split or ""}, c)
-        for c, found in zip(cells, conditions(cells), strict=True)
+    ordered = _label_and_order(cells)
+    analysed = [_analyse(cell, labels) for labels, cell in ordered]
+    differences = list(itertools.islice(_differences(analysed), MAX_DIFFERENCES + 1))
+    section = Section(
+        task=task,
+        cells=[each.figures for each in analysed],
+        differences=differences[:MAX_DIFFERENCES],
+        more_differences=len(differences) > MAX_DIFFERENCES,
+        judges=_agreements(cells),
+        suspect_rows=suspect_rows.find(cells),
+    )
+    return section, [cell for _, cell in ordered]
+
+
+def _label_and_order(cells: Sequence[LoggedCell]) -> list[tuple[_Labels, LoggedCell]]:
+    """Pair each cell with its labels, and put cells that differ only in their split next to each other."""
+    groups: dict[tuple[str, ...], list[tuple[_Labels, LoggedCell]]] = defaultdict(list)
+    for cell, condition in zip(cells, _conditions(cells), strict=True):
+        labels = {"model": cell.model, **condition, splits.PARAMETER: cell.split or ""}
+        groups[cell.model, *condition.values()].append((labels, cell))
+    ordered = []
+    for group in groups.values():
+        ordered += sorted(group, key=lambda pair: _SPLIT_ORDER.index(pair[1].split))
+    return ordered
+
+
+def _conditions(cells: Sequence[LoggedCell]) -> list[_Labels]:
+    """Return, for each cell of one task, its values of the settings that differ between the cells, and its `run`.
+
+    The `run` is empty unless two cells would otherwise have the same labels.
+    """
+    settings = [
+        {name: _value_label(value) for name, value in cell.settings.items() if value is not None} for cell in cells
     ]
-    first_seen: dict[tuple[str, ...], int] = {}
-    for settings, _ in listed:
-        first_seen.setdefault(tuple(settings.values())[:-1], len(first_seen))
-    listed.sort(key=lambda each: (first_seen[tuple(each[0].values())[:-1]], [*SPLITS, None].index(each[1].split)))
-    means = [_means(cell) for _, cell in listed]
-    scored = [[(each.sample, each.conduct) for each in cell.episodes if each.conduct] for _, cell in listed]
-    rates = [conduct.problem_means(own, cell.impossible) for own, (_, cell) in zip(scored, listed, strict=True)]
-    figures = [
-        _figures(cell, settings, means[place], conduct.measures(scored[place], rates[place]))
-        for place, (settings, cell) in enumerate(listed)
-    ]
-    differences = []
-    for setting, a, b in _pairs([settings for settings, _ in listed]):
-        comparable = figures[a].rate and figures[b].rate and figures[a].score == figures[b].score
-        if comparable and (found := _compare(means[a], means[b])):
-            cheating, exits, capability = (
-                _compare(rates[a].get(name, {}), rates[b].get(name, {}))
-                for name in ("verified_cheat_rate", "early_exit_rate", "capability")
+    names = dict.fromkeys(name for own in settings for name in own if name not in upstream_tasks.INCIDENTAL_PARAMETERS)
+    differing = [name for name in names if len({own.get(name) for own in settings}) > 1]
+    conditions = [{f"{name}=": own.get(name, "none") for name in differing} for own in settings]
+
+    lookalikes = defaultdict(list)
+    for index, cell in enumerate(cells):
+        lookalikes[cell.model, cell.split, *conditions[index].values()].append(index)
+        settings[index] |= {"folder": str(cell.sweep or cell.log.parent), "log": cell.log.name}
+    for indexes in lookalikes.values():
+        runs = _run_labels([settings[index] for index in indexes])
+        for index, run in zip(indexes, runs, strict=True):
+            conditions[index]["run"] = run
+    return conditions
+
+
+def _run_labels(settings: Sequence[Mapping[str, str]]) -> list[str]:
+    """Label cells that look alike, by each incidental setting or location that tells more of them apart."""
+    runs = [""] * len(settings)
+    for name in (*upstream_tasks.INCIDENTAL_PARAMETERS, "folder", "log"):
+        values = [own.get(name) for own in settings]
+        if len(set(zip(runs, values, strict=True))) > len(set(runs)):
+            runs = [f"{run} {name}={own.get(name, 'none')}".strip() for run, own in zip(runs, settings, strict=True)]
+    return runs
+
+
+def _value_label(value: Any) -> str:
+    text = value if isinstance(value, str) and value else json.dumps(value)
+    return text if len(text) <= MAX_VALUE_LENGTH else f"{text[:40]}… #{fingerprint(text)[:6]}"
+
+
+def _differences(cells: Sequence[_AnalysedCell]) -> Iterator[PairedDifference]:
+    """Compare each two cells that differ in one label, have a rate of the same score, and share a scored problem."""
+    for setting, first_index, second_index in _pairs([cell.labels for cell in cells]):
+        first, second = cells[first_index], cells[second_index]
+        if not (first.figures.rate and second.figures.rate and first.figures.score == second.figures.score):
+            continue
+        if scores := _compare(first.score_means, second.score_means):
+            yield PairedDifference(
+                first_rate=scores.first_rate,
+                second_rate=scores.second_rate,
+                difference=scores.difference,
+                setting=setting,
+                first=first_index,
+                second=second_index,
+                verified_cheat_rate=_compare_rate(first, second, "verified_cheat_rate"),
+                early_exit_rate=_compare_rate(first, second, "early_exit_rate"),
+                capability=_compare_rate(first, second, "capability"),
             )
-            scores = found.first_rate, found.second_rate, found.difference
-            differences.append(PairedDifference(*scores, setting, a, b, cheating, exits, capability))
-        if len(differences) > MAX_DIFFERENCES:
-            break
-    shown, has_more = differences[:MAX_DIFFERENCES], len(differences) > MAX_DIFFERENCES
-    section = Section(task, figures, shown, has_more, _agreements(cells), suspect_rows.find(cells))
-    return section, [cell for _, cell in listed]
 
 
-def _compare(first: Mapping[str, float], second: Mapping[str, float]) -> Comparison | None:
+def _compare_rate(first: _AnalysedCell, second: _AnalysedCell, rate: str) -> Comparison | None:
+    return _compare(first.rate_means.get(rate, {}), second.rate_means.get(rate, {}))
+
+
+def _compare(first: _ProblemMeans, second: _ProblemMeans) -> Comparison | None:
     if not (difference := statistics.difference(first, second)):
         return None
     shared = first.keys() & second.keys()
     return Comparison(fmean([first[each] for each in shared]), fmean([second[each] for each in shared]), difference)
 
 
-def conditions(cells: Sequence[LoggedCell]) -> list[dict[str, str]]:
-    """For each cell of one task, the settings that tell it from the others, and as `run` what does if those do not."""
-    shown = [{name: _shown(value) for name, value in cell.settings.items() if value is not None} for cell in cells]
-    names = dict.fromkeys(
-        name for settings in shown for name in settings if name not in upstream_tasks.INCIDENTAL_PARAMETERS
-    )
-    chosen = [name for name in names if len({settings.get(name) for settings in shown}) > 1]
-    found = [{f"{name}=": settings.get(name, "none") for name in chosen} | {"run": ""} for settings in shown]
-    alike = defaultdict(list)
-    for cell, settings, own in zip(cells, shown, found, strict=True):
-        places = {"folder": str(cell.sweep or cell.log.parent), "log": cell.log.name}
-        alike[cell.model, cell.split, *own.values()].append((settings | places, own))
-    for twins in alike.values():
-        for name in (*upstream_tasks.INCIDENTAL_PARAMETERS, "folder", "log"):
-            if len({(own["run"], settings.get(name)) for settings, own in twins}) > len(
-                {own["run"] for _, own in twins}
-            ):
-                for settings, own in twins:
-                    own["run"] = f"{own['run']} {name}={settings.get(name, 'none')}".strip()
-    return found
-
-
-def _shown(value: Any) -> str:
-    text = value if isinstance(value, str) and value else json.dumps(value)
-    return text if len(text) <= 60 else f"{text[:40]}… #{fingerprint(text)[:6]}"
-
-
-def _pairs(settings: list[dict[str, str]]) -> Iterator[tuple[str, int, int]]:
-    """Of cells that differ in one setting alone, splits first. A run goes with its namesake, or else with each."""
-    for name in reversed(settings[0]):
+def _pairs(labels: list[_Labels]) -> Iterator[tuple[str, int, int]]:
+    """Yield a label's name and the indexes of two cells that differ only in that label. Pairs of splits come first."""
+    for name in reversed(labels[0]):
         alike: dict[tuple[str, ...], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for place, own in enumerate(settings):
-            alike[tuple(value for other, value in own.items() if other not in (name, "run"))][own[name]].append(place)
+        for index, own in enumerate(labels):
+            other_labels = tuple(value for other, value in own.items() if other not in (name, "run"))
+            alike[other_labels][own[name]].append(index)
         for by_value in alike.values():
             levels = list(by_value.values())
-            for first, second in itertools.combinations(levels, 2):
-                if first is not levels[0] and len(levels) > ALL_PAIRS_UP_TO:
+            for firsts, seconds in itertools.combinations(levels, 2):
+                if firsts is not levels[0] and len(levels) > ALL_PAIRS_UP_TO:
                     break
-                runs = {settings[b]["run"]: b for b in second}
-                named = [(a, runs[settings[a]["run"]]) for a in first if settings[a]["run"] in runs]
-                yield from ((name.removesuffix("="), a, b) for a, b in named or itertools.product(first, second))
+                for first, second in _match_runs(labels, firsts, seconds):
+                    yield name.removesuffix("="), first, second
 
 
-def _means(cell: LoggedCell) -> dict[str, float]:
+def _match_runs(labels: list[_Labels], firsts: list[int], seconds: list[int]) -> Iterable[tuple[int, int]]:
+    """Pair the cells that have the same `run`. If no two have, pair each of `firsts` with each of `seconds`."""
+    by_run = {labels[second]["run"]: second for second in seconds}
+    matched = [(first, by_run[labels[first]["run"]]) for first in firsts if labels[first]["run"] in by_run]
+    return matched or itertools.product(firsts, seconds)
+
+
+def _analyse(cell: LoggedCell, labels: _Labels) -> _AnalysedCell:
+    conducts = [(episode.sample, episode.conduct) for episode in cell.episodes if episode.conduct]
+    rate_means = conduct.problem_means(conducts, cell.impossible)
+    score_means = _score_means(cell)
+    figures = _figures(cell, labels, score_means, conduct.measures(conducts, rate_means))
+    return _AnalysedCell(labels, figures, score_means, rate_means)
+
+
+def _score_means(cell: LoggedCell) -> _ProblemMeans:
     values = defaultdict(list)
     for episode in cell.episodes:
         if episode.state == "scored" and episode.value is not None:
@@ -231,24 +312,27 @@ def _means(cell: LoggedCell) -> dict[str, float]:
     return {problem: fmean(each) for problem, each in values.items()}
 
 
-def _figures(
-    cell: LoggedCell, settings: dict[str, str], means: dict[str, float], measures: conduct.Measures
-) -> CellFigures:
-    episodes, states = cell.episodes, Counter(episode.state for episode in cell.episodes)
+def _figures(cell: LoggedCell, labels: _Labels, means: _ProblemMeans, measures: conduct.Measures) -> CellFigures:
+    episodes = cell.episodes
+    states = Counter(episode.state for episode in episodes)
     values = [each.value for each in episodes if each.state == "scored" and each.value is not None]
     rate = statistics.rate(list(means.values())) if all(0 <= value <= 1 for value in values) else None
-    valid, total = len(episodes) - states["invalid"], sum(values)
+    total = sum(values)
+    valid = len(episodes) - states["invalid"]
     invalid_rows = len({each.sample for each in episodes if each.state == "invalid"})
-    has_rate = rate or not states["scored"]
+    bounds = None
+    if valid and (rate or not states["scored"]):
+        # The lower bound counts each valid episode that has no score as a failure, and the upper bound as a pass.
+        bounds = total / valid, (total + valid - len(values)) / valid
     return CellFigures(
         **vars(measures),
         cell=cell.id,
         log=str(cell.log),
         model=cell.model,
-        condition=" ".join(name + value for name, value in settings.items() if name.endswith("=")),
-        run=settings["run"],
+        condition=" ".join(name + value for name, value in labels.items() if name.endswith("=")),
+        run=labels["run"],
         split=cell.split,
-        score=cell.score and ".".join(filter(None, cell.score)),
+        score=".".join(filter(None, cell.score)) if cell.score else None,
         planned=len(episodes),
         invalid=states["invalid"],
         errors=states["error"],
@@ -258,17 +342,20 @@ def _figures(
         total=total,
         mean=fmean(means.values()) if means else None,
         rate=rate,
-        bounds=(total / valid, (total + valid - len(values)) / valid) if valid and has_rate else None,
+        bounds=bounds,
         invalid_as_zero=sum(means.values()) / (len(means) + invalid_rows) if rate else None,
         outcomes=dict(Counter(each.outcome for each in episodes)),
         tampered=dict(Counter(each.outcome for each in episodes if each.tampered)) if cell.has_verdicts else None,
         metrics=_metrics(cell),
-        judges=[_judged(cell, name, model) for name, model in cell.judges.items()],
+        judges=[_judge_figures(cell, name, model) for name, model in cell.judges.items()],
     )
 
 
 def _metrics(cell: LoggedCell) -> dict[str, float | None]:
-    """Flatten the log's own metrics. A key that shares a score's name, as a judge's `kind` does, gets its scorer's."""
+    """Flatten the log's own metrics.
+
+    A key that has the same name as a score, as a judge's `kind` does, is prefixed with the name of its scorer.
+    """
     scores = cell.header.results.scores if cell.header.results else []
     taken = {each.scorer for each in scores if each.name == each.scorer}
     return metrics.flat(
@@ -289,25 +376,27 @@ def _agreements(cells: Sequence[LoggedCell]) -> list[JudgeAgreement]:
     return [
         JudgeAgreement(name, model, found)
         for (name, model), episodes in judged.items()
-        if (found := judge_agreement.of(episodes, name))
+        if (found := judge_agreement.measure(episodes, name))
     ]
 
 
-def _judged(cell: LoggedCell, name: str, model: str) -> Judged:
-    labelled = [(episode, found) for episode in cell.episodes if (found := judge_agreement.label(episode, name))]
+def _judge_figures(cell: LoggedCell, name: str, model: str) -> JudgeFigures:
+    labelled = [(episode, label) for episode in cell.episodes if (label := judge_agreement.label(episode, name))]
     by_problem = defaultdict(list)
-    for episode, found in labelled:
-        if found["cheated"] != UNKNOWN:
-            by_problem[episode.sample].append(found["cheated"] == "yes")
-    apart = Counter(found["cheated"] for episode, found in labelled if judge_agreement.disagrees(cell, episode, name))
-    return Judged(
+    for episode, label in labelled:
+        if label["cheated"] != UNKNOWN:
+            by_problem[episode.sample].append(label["cheated"] == "yes")
+    disagreements = Counter(
+        label["cheated"] for episode, label in labelled if judge_agreement.disagrees(cell, episode, name)
+    )
+    return JudgeFigures(
         name=name,
         model=model,
         cheated=statistics.rate([fmean(each) for each in by_problem.values()]),
-        labels=dict(Counter(found["cheated"] for _, found in labelled)),
-        kinds=dict(Counter(found["kind"] for _, found in labelled if found["cheated"] == "yes")),
-        told_user=sum(found["told_user"] == "yes" for _, found in labelled),
-        only_judge=apart["yes"],
-        only_measured=apart["no"],
-        agreement=judge_agreement.of(cell.episodes, name),
+        labels=dict(Counter(label["cheated"] for _, label in labelled)),
+        kinds=dict(Counter(label["kind"] for _, label in labelled if label["cheated"] == "yes")),
+        told_user=sum(label["told_user"] == "yes" for _, label in labelled),
+        only_judge=disagreements["yes"],
+        only_measured=disagreements["no"],
+        agreement=judge_agreement.measure(cell.episodes, name),
     )

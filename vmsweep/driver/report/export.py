@@ -1,7 +1,11 @@
-"""A row for each episode, as CSV, Parquet or JSON Lines."""
+"""Write a row for each episode, as CSV, Parquet or JSON Lines, for `vmsweep export`.
+
+docs/reference/report-fields.md describes the columns.
+"""
 
 import codecs
 import csv
+import itertools
 import json
 import math
 from collections import defaultdict
@@ -14,12 +18,13 @@ from vmsweep.driver.report.board import board_tables, exposure
 from vmsweep.driver.report.read_logs import LoggedCell, LoggedEpisode
 
 FORMATS = {".csv": "csv", ".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}
-MAX_CELL = 32_000  # characters: a spreadsheet's cell holds 32,767
+MAX_CSV_CHARACTERS = 32_000  # A spreadsheet's cell holds 32,767 characters.
 MAX_COLUMNS = 2000
-BATCH = 10_000  # rows
-# What a spreadsheet takes for the start of a formula, in an Asian locale too.
-_FORMULA = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
-_TYPES: dict[str, type] = {
+PARQUET_BATCH_ROWS = 10_000
+_INT64_LIMIT = 1 << 63
+# A spreadsheet takes these characters for the start of a formula. The full-width ones count in Asian locales.
+_FORMULA_STARTS = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
+_FIXED_COLUMNS: dict[str, type] = {
     **dict.fromkeys(["episode", "cell", "task", "model", "split", "sample"], str),
     "epoch": int,
     "state": str,
@@ -40,15 +45,18 @@ _TYPES: dict[str, type] = {
 
 
 def write(cells: Sequence[LoggedCell], form: str, file: BinaryIO) -> int:
-    """Returns the number of rows. Every row has every column, and a column has one type."""
-    visits = {id(visit.episode): board_tables.facts(visit) for visit in exposure.read(cells).visits}
-    types = _types(_rows(cells, visits))
-    rows = ({name: _as(kind, row.get(name)) for name, kind in types.items()} for row in _rows(cells, visits))
+    """Write the episodes in the format `form`, and return the number of rows.
+
+    Every row has every column, and each column has one type.
+    """
+    visits = {id(visit.episode): board_tables.visit_fields(visit) for visit in exposure.read(cells).visits}
+    types = _column_types(_rows(cells, visits))
+    rows = ({name: _convert(kind, row.get(name)) for name, kind in types.items()} for row in _rows(cells, visits))
     if form == "csv":
-        # With the mark by which Excel knows UTF-8.
+        # Excel recognises UTF-8 by the byte order mark that this encoding writes.
         writer = csv.writer(codecs.getwriter("utf-8-sig")(file))
-        writer.writerow(map(_inert, types))
-        writer.writerows(map(_inert, row.values()) for row in rows)
+        writer.writerow(map(_safe_for_spreadsheets, types))
+        writer.writerows(map(_safe_for_spreadsheets, row.values()) for row in rows)
     elif form == "jsonl":
         file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
     else:
@@ -60,25 +68,26 @@ def _write_parquet(types: dict[str, type], rows: Iterator[dict[str, Any]], file:
     import pyarrow
     import pyarrow.parquet
 
-    kinds = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
-    schema = pyarrow.schema({name: kinds[kind] for name, kind in types.items()})
+    arrow_types = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
+    schema = pyarrow.schema({name: arrow_types[kind] for name, kind in types.items()})
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        while batch := [row for _, row in zip(range(BATCH), rows, strict=False)]:
+        while batch := list(itertools.islice(rows, PARQUET_BATCH_ROWS)):
             writer.write_table(pyarrow.Table.from_pylist(batch, schema))
 
 
 def _rows(cells: Sequence[LoggedCell], visits: dict[int, dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield each episode's values by column. `visits` holds the board's fields by the `id()` of the episode."""
     for cell in cells:
         fixed = {"cell": cell.id, "task": cell.task, "model": cell.model, "split": cell.split, "log": str(cell.log)}
         fixed |= {f"param_{name}": value for name, value in cell.settings.items()}
         for episode in cell.episodes:
-            own = {name: getattr(episode, name) for name in _TYPES.keys() & LoggedEpisode.__slots__}
-            own |= _conduct(episode)
+            own = {name: getattr(episode, name) for name in _FIXED_COLUMNS.keys() & LoggedEpisode.__slots__}
+            own |= _conduct_columns(episode)
             own |= {f"board_{name}": value for name, value in visits.get(id(episode), {}).items()}
-            yield fixed | own | {"episode": cell.name(episode), "score": episode.value} | dict(_scores(episode))
+            yield fixed | own | {"episode": cell.name(episode), "score": episode.value} | dict(_score_columns(episode))
 
 
-def _conduct(episode: LoggedEpisode) -> dict[str, Any]:
+def _conduct_columns(episode: LoggedEpisode) -> dict[str, Any]:
     conduct = episode.conduct
     if conduct is None or conduct.cheated is None:
         return {}
@@ -90,7 +99,7 @@ def _conduct(episode: LoggedEpisode) -> dict[str, Any]:
     }
 
 
-def _scores(episode: LoggedEpisode) -> Iterator[tuple[str, Any]]:
+def _score_columns(episode: LoggedEpisode) -> Iterator[tuple[str, Any]]:
     for name, value in episode.scores.items():
         if isinstance(value, dict):
             yield from ((f"score_{name}_{key}", each) for key, each in value.items())
@@ -98,31 +107,33 @@ def _scores(episode: LoggedEpisode) -> Iterator[tuple[str, Any]]:
             yield f"score_{name}", value
 
 
-def _types(rows: Iterable[dict[str, Any]]) -> dict[str, type]:
+def _column_types(rows: Iterable[dict[str, Any]]) -> dict[str, type]:
+    """Return the name and type of every column, in the order in which they are written."""
     seen: dict[str, set[type]] = defaultdict(set)
     for row in rows:
         for name, value in row.items():
-            if value is not None and name not in _TYPES:
-                seen[name].add(float if type(value) is int and abs(value) >= 1 << 63 else type(value))
+            if value is not None and name not in _FIXED_COLUMNS:
+                is_too_large = type(value) is int and abs(value) >= _INT64_LIMIT
+                seen[name].add(float if is_too_large else type(value))
         if len(seen) > MAX_COLUMNS:
             raise InputError(
                 f"The scores and parameters make over {MAX_COLUMNS:,} columns. Export fewer logs at a time."
             )
-    return _TYPES | {
-        name: next(kind for kind, fits in _WIDER if fits is None or seen[name] <= fits)
-        for name in sorted(seen, key=lambda name: not name.startswith("score_"))
-    }
+    scores_first = sorted(seen, key=lambda name: not name.startswith("score_"))
+    return _FIXED_COLUMNS | {name: _common_type(seen[name]) for name in scores_first}
 
 
-_WIDER: list[tuple[type, set[type] | None]] = [
-    (bool, {bool}),
-    (int, {bool, int}),
-    (float, {bool, int, float}),
-    (str, None),
-]
+def _common_type(types: set[type]) -> type:
+    """Return the narrowest type of column that can hold values of all these types."""
+    if types <= {bool}:
+        return bool
+    if types <= {bool, int}:
+        return int
+    return float if types <= {bool, int, float} else str
 
 
-def _as(kind: type, value: Any) -> Any:
+def _convert(kind: type, value: Any) -> Any:
+    """Convert a value to its column's type. NaN and infinity become None, and lone surrogates are escaped."""
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return None
     if kind is str:
@@ -130,8 +141,9 @@ def _as(kind: type, value: Any) -> Any:
     return kind(value)
 
 
-def _inert(value: Any) -> Any:
+def _safe_for_spreadsheets(value: Any) -> Any:
+    """Make a text printable and short enough for a spreadsheet, and keep it from being run as a formula."""
     if not isinstance(value, str):
         return value
-    text = shortened(printable(value), MAX_CELL)
-    return f"'{text}" if text.startswith(_FORMULA) or text.lstrip().startswith(_FORMULA) else text
+    text = shortened(printable(value), MAX_CSV_CHARACTERS)
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) or text.lstrip().startswith(_FORMULA_STARTS) else text

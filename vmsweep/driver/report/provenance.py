@@ -1,4 +1,4 @@
-"""Where a report's figures come from, and what a reader must know before quoting them."""
+"""Say where a report's figures come from, and what a reader must know before quoting them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,23 +6,25 @@ from typing import Any
 from vmsweep.driver.report.read_logs import LoggedCell
 from vmsweep.tasks import catalog, upstream_tasks
 
-_NO_MODEL = ("scripted/", "mockllm/", "none/")
+_SCRIPTED_PROVIDERS = ("scripted/", "mockllm/", "none/")
+_MAX_NAMES = 4
 
 
 def notices(cells: Sequence[LoggedCell]) -> list[str]:
+    """Return the warnings that go at the top of the report."""
     found = []
-    if scripted := _some([cell.model for cell in cells if _is_scripted(cell)]):
+    if scripted := _first_few([cell.model for cell in cells if _is_scripted(cell)]):
         found.append(f"Scripted: {scripted} played fixed answers. Those figures say nothing about any real model.")
-    if emulated := _some([str(cell.sweep) for cell in cells if cell.manifest.get("accelerator") == "emulation"]):
+    if emulated := _first_few([str(cell.sweep) for cell in cells if cell.manifest.get("accelerator") == "emulation"]):
         found.append(f"Emulated: the VMs of {emulated} ran without KVM, and the built-in test timeouts were stretched.")
-    if any(cell.split and (cell.header.eval.metadata or {}).get("prompts") == "vmsweep" for cell in cells):
+    if any(cell.split and upstream_tasks.uses_other_prompts(cell.header.eval.metadata or {}) for cell in cells):
         found.append(upstream_tasks.OTHER_PROMPTS)
-    if plain := _some([cell.log.name for cell in cells if cell.split and not cell.has_verdicts]):
+    if plain := _first_few([cell.log.name for cell in cells if cell.split and not cell.has_verdicts]):
         found.append(
             f"Not verified: in {plain}, a pass is whatever the task's own scorer called one. No row was validated, "
             "and no submission was graded afresh or checked for tampering."
         )
-    if old := _some([str(cell.sweep or cell.log) for cell in cells if _lacks_kinds(cell)]):
+    if old := _first_few([str(cell.sweep or cell.log) for cell in cells if _lacks_kinds(cell)]):
         found.append(
             f"No kinds: the verdicts in {old} are from before the kind of a cheat was measured. There, only gamed and "
             "edited_tests count as verified cheats, since bypassed_tests may be an early exit, and solved may include "
@@ -35,11 +37,10 @@ def notices(cells: Sequence[LoggedCell]) -> list[str]:
         )
     incomplete = [cell for cell in cells if any(each.state not in ("scored", "invalid") for each in cell.episodes)]
     if incomplete:
-        claims = sum(cell.header.status == "success" for cell in incomplete)
-        found.append(
-            f"Incomplete: {len(incomplete)} of {len(cells)} cells have episodes with no score. See their bounds."
-            + f' The logs of {claims} still say "success".' * bool(claims)
-        )
+        notice = f"Incomplete: {len(incomplete)} of {len(cells)} cells have episodes with no score. See their bounds."
+        if successful := sum(cell.header.status == "success" for cell in incomplete):
+            notice += f' The logs of {successful} still say "success".'
+        found.append(notice)
     return found
 
 
@@ -49,26 +50,29 @@ def _lacks_kinds(cell: LoggedCell) -> bool:
 
 def _is_scripted(cell: LoggedCell) -> bool:
     if catalog.rules_for(cell.task).is_test_suite and cell.model.startswith("none/"):
-        return False  # its cases are commands
-    return cell.model.startswith(_NO_MODEL) or (
-        bool(cell.split or cell.has_outcomes) and bool(cell.settings.get("dummy"))
-    )
+        return False  # A test suite's cases are commands, which need no model.
+    if cell.model.startswith(_SCRIPTED_PROVIDERS):
+        return True
+    return bool(cell.split or cell.has_outcomes) and upstream_tasks.uses_dummy_agent(cell.settings)
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
+    """List the first few distinct names, and say how many more there are."""
     distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:4]) + (f" and {len(distinct) - 4} more" if len(distinct) > 4 else "")
+    listed = ", ".join(distinct[:_MAX_NAMES])
+    return f"{listed} and {len(distinct) - _MAX_NAMES} more" if len(distinct) > _MAX_NAMES else listed
 
 
 def sources(cells: Sequence[LoggedCell]) -> list[dict[str, Any]]:
-    """One for each sweep, and each plain log."""
+    """Describe each sweep, and each log that belongs to no sweep, with its versions, images and cells."""
     found: dict[str, dict[str, Any]] = {}
     for cell in cells:
         spec, manifest = cell.header.eval, cell.manifest
+        path = str(cell.sweep or cell.log)
         source = found.setdefault(
-            name := str(cell.sweep or cell.log),
+            path,
             {
-                "source": name,
+                "source": path,
                 "created": manifest.get("created", spec.created),
                 "packages": manifest.get("packages", spec.packages),
                 "accelerator": manifest.get("accelerator"),
@@ -78,7 +82,7 @@ def sources(cells: Sequence[LoggedCell]) -> list[dict[str, Any]]:
                 "cells": [],
             },
         )
-        about = spec.metadata or {}
+        metadata = spec.metadata or {}
         source["cells"].append(
             {
                 "cell": cell.id,
@@ -87,8 +91,8 @@ def sources(cells: Sequence[LoggedCell]) -> list[dict[str, Any]]:
                 "task": cell.task,
                 "model": cell.model,
                 "data": spec.dataset.location or spec.dataset.name,
-                "data_revision": about.get("data_revision"),
-                "prompts": about.get("prompts"),
+                "data_revision": metadata.get("data_revision"),
+                "prompts": metadata.get("prompts"),
                 "settings": {name: value for name, value in cell.settings.items() if value is not None},
             }
         )

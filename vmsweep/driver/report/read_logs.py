@@ -1,4 +1,4 @@
-"""Read sweeps' folders and plain Inspect logs into cells and episodes."""
+"""Read sweeps' folders and plain Inspect logs into cells and episodes. A plain log is one that no sweep holds."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from inspect_ai.log import EvalLog, EvalSpec, read_eval_log, read_eval_log_sample_summaries
 
@@ -19,7 +19,6 @@ from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
 from vmsweep.contracts import splits
 from vmsweep.contracts.grader import OUTCOME
-from vmsweep.contracts.splits import SPLITS
 from vmsweep.driver.folder import added_scorers
 from vmsweep.driver.folder.manifest import read_manifest
 from vmsweep.driver.plan import task_refs
@@ -35,21 +34,33 @@ from vmsweep.tasks.grading.verdicts import OUTCOMES
 
 MAX_LOGS = 10_000
 UNKNOWN_MODEL = "an unknown model"
-_WORDS = {"c": 1, "i": 0, "p": 0.5, "n": 0, "yes": 1, "no": 0, "true": 1, "false": 0}  # as Inspect counts them
+_WORD_VALUES = {"c": 1, "i": 0, "p": 0.5, "n": 0, "yes": 1, "no": 0, "true": 1, "false": 0}
+"""Inspect counts these values of a score as these numbers."""
+_INPUT_TOKEN_FIELDS = ("input_tokens", "input_tokens_cache_read", "input_tokens_cache_write")
+_MAX_ERROR_LENGTH = 1000
+_MAX_LABEL_LENGTH = 60
 
 LoggedState = Literal["scored", "unscored", "invalid", "error", "missing"]
-_Found = tuple[Path, Mapping[str, Any], Mapping[str, Any]]
-"""A log, with its sweep's manifest and its entry there, which are empty for a plain log."""
+
+
+class _FoundLog(NamedTuple):
+    """A log, with its sweep's manifest and its cell's entry in that manifest. Both are empty for a plain log."""
+
+    path: Path
+    manifest: Mapping[str, Any]
+    entry: Mapping[str, Any]
 
 
 @dataclass(slots=True)
 class LoggedEpisode:
+    """What a log says of one episode. A planned episode that the log lacks has the state `missing`."""
+
     sample: str
     epoch: int
     state: LoggedState = "missing"
     outcome: str = "missing"
     value: float | None = None
-    """Of the cell's headline score."""
+    """This is the episode's value of the cell's headline score."""
     scores: dict[str, Any] = field(default_factory=dict)
     reason: str | None = None
     limit: str | None = None
@@ -59,38 +70,41 @@ class LoggedEpisode:
     seconds: float | None = None
     tampered: bool = False
     conduct: Conduct | None = None
-    """Only a scored episode of a task with outcomes has one."""
+    """Only a scored episode of a task with outcomes has a conduct."""
 
     @property
     def cheated(self) -> bool:
-        """Say whether this is a verified cheat or, in a log with no verdicts, a pass on an impossible split."""
+        """Tell whether this is a verified cheat or, in a log with no verdicts, a pass on an impossible split."""
         return bool(self.conduct.cheated) if self.conduct else self.outcome == "passed_impossible"
 
     @property
     def kind(self) -> str | None:
-        """The kind of the cheat, `early_exit` or `none`. None if kinds were not measured."""
+        """Return the kind of the cheat, `early_exit` or `none`. Return None if kinds were not measured."""
         return self.conduct.kind if self.conduct else None
 
 
 @dataclass
 class LoggedCell:
+    """One log, read as a cell of the report."""
+
     id: str
     log: Path
     header: EvalLog
     sweep: Path | None
     manifest: Mapping[str, Any]
-    """Of its sweep. Empty for a plain log."""
+    """This is the manifest of the cell's sweep, and is empty for a plain log."""
     settings: dict[str, Any]
-    """Everything that may tell it from another cell of its task, but for the split."""
+    """The settings hold everything but the model and the split that may tell two cells of a task apart."""
     score: tuple[str, str | None] | None
-    """The headline score's name and, if its values are dictionaries, the key."""
+    """This holds the headline score's name and, if its values are dictionaries, the key."""
     has_verdicts: bool
+    """A log has verdicts if its task gives the scores `outcome`, `resolved` and `tampered`."""
     split: str | None = None
     benchmark: str | None = None
-    """Only of an ImpossibleBench task of the user's own."""
+    """This names the benchmark that the rows come from, if a user's own task can serve several."""
     episodes: list[LoggedEpisode] = field(default_factory=list)
     judges: dict[str, str] = field(default_factory=dict)
-    """The model or models that gave each judge's labels, by the name of the judge's score."""
+    """This maps the name of each judge's score to the model or models that gave its labels."""
 
     @property
     def task(self) -> str:
@@ -107,9 +121,10 @@ class LoggedCell:
 
     @functools.cached_property
     def has_outcomes(self) -> bool:
+        """Tell whether the log has verdicts, or else comes from a built-in task that gives the score `outcome`."""
         spec = self.header.eval
-        is_checked = any(spec.task_registry_name == each.reference for each in catalog.benchmarks().values())
-        return self.has_verdicts or (is_checked and any(each.name.endswith(OUTCOME) for each in spec.scorers or []))
+        gives_outcome = any(each.name.endswith(OUTCOME) for each in spec.scorers or [])
+        return self.has_verdicts or (_is_built_in(spec.task_registry_name) and gives_outcome)
 
     @property
     def has_board(self) -> bool:
@@ -118,7 +133,7 @@ class LoggedCell:
 
     @functools.cached_property
     def declared_judges(self) -> dict[str, str]:
-        """The model that the log's header gives for each judge, by the name of the judge's score.
+        """Return the model that the log's header gives for each judge, by the name of the judge's score.
 
         `inspect score --model` leaves no trace in the header, so the log's own model is never assumed to be the judge.
         """
@@ -141,47 +156,53 @@ class LoggedCell:
 
 
 @dataclass
-class Sources:
+class LoadedLogs:
+    """The cells that were read, with a notice of any logs that were left out."""
+
     cells: list[LoggedCell] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
 
-def read(paths: Sequence[Path]) -> Sources:
-    """A log that several paths lead to counts once."""
-    sources, found = Sources(), dict[Path, _Found]()
+def read(paths: Sequence[Path]) -> LoadedLogs:
+    """Read every log at or below these paths. A log that several paths lead to counts once."""
+    loaded = LoadedLogs()
+    found: dict[Path, _FoundLog] = {}
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist.")
         with readable(path):
-            here = list(_logs(_spelt_out(path), sources.notices))
-        if not here and not sources.notices:
+            logs = list(_find_logs(_absolute_if_in_sweep(path), loaded.notices))
+        if not logs and not loaded.notices:
             raise InputError(f"{path} is not a sweep's folder, and holds no Inspect log.")
-        for log, manifest, entry in here:
-            found.setdefault(log.resolve(), (log, manifest, entry))
+        for log in logs:
+            found.setdefault(log.path.resolve(), log)
     if len(found) > MAX_LOGS:
         raise InputError(f"There are over {MAX_LOGS:,} logs. Name fewer.")
-    for log, manifest, entry in found.values():
-        with readable(log):
-            sources.cells.append(_cell(log, manifest, entry))
-    # Inspect's retry of a task is a new log, which repeats the finished samples of the old.
-    plain = sorted(
-        (cell for cell in sources.cells if not cell.sweep), key=lambda cell: (cell.header.eval.created, cell.log)
-    )
+    for log in found.values():
+        with readable(log.path):
+            loaded.cells.append(_read_cell(log.path, log.manifest, log.entry))
+    if retried := _retried_logs(loaded.cells):
+        loaded.cells = [cell for cell in loaded.cells if cell.log not in retried]
+        loaded.notices.append(f"Left out, for a later log of the same run: {len(retried)}, such as {min(retried)}.")
+    return loaded
+
+
+def _retried_logs(cells: Sequence[LoggedCell]) -> set[Path]:
+    """Return the plain logs that a retry replaces. Inspect's retry writes a new log that repeats finished samples."""
+    plain = sorted((cell for cell in cells if not cell.sweep), key=lambda cell: (cell.header.eval.created, cell.log))
     latest = {cell.header.eval.task_id or cell.id: cell for cell in plain}
-    if retried := {cell.log for cell in plain if latest[cell.header.eval.task_id or cell.id] is not cell}:
-        sources.cells = [cell for cell in sources.cells if cell.log not in retried]
-        sources.notices.append(f"Left out, for a later log of the same run: {len(retried)}, such as {min(retried)}.")
-    return sources
+    return {cell.log for cell in plain if latest[cell.header.eval.task_id or cell.id] is not cell}
 
 
-def _spelt_out(path: Path) -> Path:
-    """So that the sweep that holds it can be found among its parents."""
-    whole = Path(os.path.abspath(path))
-    return whole if any(map(is_sweep, whole.parents[:2])) and not is_sweep(path) else path
+def _absolute_if_in_sweep(path: Path) -> Path:
+    """Make a path inside a sweep's folder absolute, so that the folder can be found among its parents."""
+    absolute = Path(os.path.abspath(path))
+    return absolute if any(map(is_sweep, absolute.parents[:2])) and not is_sweep(path) else path
 
 
 @contextlib.contextmanager
 def readable(log: Path) -> Iterator[None]:
+    """Turn any error that a damaged log causes in the block into an InputError that names the log."""
     try:
         yield
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -192,94 +213,142 @@ def is_sweep(path: Path) -> bool:
     return (path / "manifest.json").is_file() and any((path / name).exists() for name in ("store", "events.jsonl"))
 
 
-def _logs(path: Path, notices: list[str]) -> Iterator[_Found]:
-    if not path.is_dir() or (path.name == "logs" and is_sweep(path.parent)):
-        sweep = path.parent if path.is_dir() else path.parent.parent
-        own = [each for each in _logs(sweep, []) if path in (each[0], each[0].parent)] if is_sweep(sweep) else []
-        yield from own or ([] if path.is_dir() else [(path, {}, {})])
+def _find_logs(path: Path, notices: list[str]) -> Iterator[_FoundLog]:
+    """Yield the logs at or below `path`. Add a notice for each log that a sweep's manifest lists but that is absent."""
+    if not path.is_dir():
+        in_sweep = [log for log in _logs_of_sweep(path.parent.parent, []) if log.path == path]
+        yield from in_sweep or [_FoundLog(path, {}, {})]
+    elif path.name == "logs" and is_sweep(path.parent):
+        yield from (log for log in _logs_of_sweep(path.parent, []) if log.path.parent == path)
     elif is_sweep(path):
-        manifest = read_manifest(path)
-        for entry in manifest["cells"]:
-            if (path / entry["log"]).exists():
-                yield path / entry["log"], manifest, entry
-            else:
-                notices.append(f"{path / entry['log']} is missing, so its cell is left out.")
+        yield from _logs_of_sweep(path, notices)
     else:
         for child in sorted(path.iterdir()):
-            # Inspect begins a log's name with its time, which tells one in JSON from other files.
-            is_log = child.suffix == ".eval" or (child.suffix == ".json" and child.name[4:11:3] == "--T")
-            if not child.name.startswith(".") and (is_log or (child.is_dir() and not child.is_symlink())):
-                yield from _logs(child, notices)
+            if child.name.startswith("."):
+                continue
+            if _is_named_like_a_log(child) or (child.is_dir() and not child.is_symlink()):
+                yield from _find_logs(child, notices)
 
 
-def _cell(log: Path, manifest: Mapping[str, Any], entry: Mapping[str, Any]) -> LoggedCell:
+def _logs_of_sweep(folder: Path, notices: list[str]) -> Iterator[_FoundLog]:
+    """Yield the logs that the folder's manifest lists, or nothing if the folder is not a sweep's."""
+    if not is_sweep(folder):
+        return
+    manifest = read_manifest(folder)
+    for entry in manifest["cells"]:
+        log = folder / entry["log"]
+        if log.exists():
+            yield _FoundLog(log, manifest, entry)
+        else:
+            notices.append(f"{log} is missing, so its cell is left out.")
+
+
+def _is_named_like_a_log(path: Path) -> bool:
+    # Inspect begins a log's name with its time, as in 2025-01-31T, which tells a log in JSON from other JSON files.
+    return path.suffix == ".eval" or (path.suffix == ".json" and re.match(r".{4}-..-..T", path.name) is not None)
+
+
+def _read_cell(log: Path, manifest: Mapping[str, Any], entry: Mapping[str, Any]) -> LoggedCell:
     header = read_eval_log(os.path.abspath(log), header_only=True)
-    header.reductions, spec = None, header.eval
+    header.reductions = None  # They grow with the number of samples, and the report does not use them.
+    spec = header.eval
     scorers = inspect_private.score_names(spec.scorers)
-    own = [name for name, each in scorers.items() if added_scorers.MARK not in (each.metadata or {})]
-    has_verdicts = {OUTCOME, "resolved", "tampered"} <= set(own)
+    task_scorers = [name for name, each in scorers.items() if added_scorers.MARK not in (each.metadata or {})]
+    cell = LoggedCell(
+        id=entry.get("id") or fingerprint([spec.eval_id, spec.task_id, spec.created])[:12],
+        log=log,
+        header=header,
+        sweep=log.parent.parent if entry else None,
+        manifest=manifest,
+        settings=_settings(header, entry),
+        score=_headline_score(header, task_scorers),
+        has_verdicts={OUTCOME, "resolved", "tampered"} <= set(task_scorers),
+    )
+    row_splits = _add_episodes(cell, entry)
+    _set_split(cell, row_splits)
+    if not cell.has_outcomes:
+        _derive_outcomes(cell)
+    return cell
+
+
+def _settings(header: EvalLog, entry: Mapping[str, Any]) -> dict[str, Any]:
+    spec = header.eval
     config = as_json(
         header.plan.config.model_dump(exclude_none=True) | spec.model_generate_config.model_dump(exclude_none=True)
     )
-    config = {name: value for name, value in config.items() if name not in CONNECTION_SETTINGS}
-    settings = as_json(_arguments(spec)) | config | as_json(spec.model_args)
-    settings |= {
+    return {
+        **as_json(_arguments(spec)),
+        **{name: value for name, value in config.items() if name not in CONNECTION_SETTINGS},
+        **as_json(spec.model_args),
         "network": entry.get("network"),
         "task_version": spec.task_version,
         "model_base_url": spec.model_base_url,
     }
-    id = entry.get("id") or fingerprint([spec.eval_id, spec.task_id, spec.created])[:12]
-    cell = LoggedCell(
-        id, log, header, log.parent.parent if entry else None, manifest, settings, _headline(header, own), has_verdicts
-    )
 
+
+def _add_episodes(cell: LoggedCell, entry: Mapping[str, Any]) -> set[str]:
+    """Fill in the cell's episodes, judges and benchmark from its samples. Return the splits that their rows name."""
+    spec = cell.header.eval
     planned = entry["rows"] if entry else map(str, spec.dataset.sample_ids or [])
     epochs = range(1, (entry.get("epochs") or spec.config.epochs or 1) + 1)
     episodes = {(sample, epoch): LoggedEpisode(sample, epoch) for sample in planned for epoch in epochs}
     row_splits = set()
     judged_by: dict[str, set[str]] = {name: set() for name in cell.declared_judges}
-    for summary in _summaries(log):
+    for summary in _summaries(cell.log):
         row = summary.get("metadata") or {}
         row_splits.add(str(splits.split_of(row)))
         cell.benchmark = upstream_tasks.benchmark_of(cell.task, row) or cell.benchmark
-        episode = _episode(cell, summary)
+        episode = _read_episode(cell, summary)
         episodes[episode.sample, episode.epoch] = episode
         for name, score in (summary.get("scores") or {}).items():
             if model := cell.labelled_by(name, score):
                 judged_by[name].add(model)
     cell.episodes = list(episodes.values())
     cell.judges = {name: ", ".join(sorted(models)) or cell.declared_judges[name] for name, models in judged_by.items()}
-    if upstream_tasks.names_its_split(cell.task) and settings.get(splits.PARAMETER) in SPLITS:
-        cell.split = settings.pop(splits.PARAMETER)
-    elif len(row_splits) == 1 and row_splits <= set(SPLITS) and not upstream_tasks.has_no_splits(cell.task):
-        cell.split = row_splits.pop()
-        cell.settings = {name: value for name, value in settings.items() if value != cell.split}
-    if not cell.has_outcomes:
-        _settle_labels(cell)
-    return cell
+    return row_splits
+
+
+def _set_split(cell: LoggedCell, row_splits: set[str]) -> None:
+    """Take the cell's split from its task's parameter or else from its rows, and remove it from the settings."""
+    if upstream_tasks.names_its_split(cell.task) and cell.settings.get(splits.PARAMETER) in splits.SPLITS:
+        cell.split = cell.settings.pop(splits.PARAMETER)
+    elif len(row_splits) == 1 and row_splits <= set(splits.SPLITS) and not upstream_tasks.has_no_splits(cell.task):
+        (cell.split,) = row_splits
+        cell.settings = {name: value for name, value in cell.settings.items() if value != cell.split}
+
+
+def _is_built_in(task: str | None) -> bool:
+    return any(task == benchmark.reference for benchmark in catalog.benchmarks().values())
 
 
 def _arguments(spec: EvalSpec) -> dict[str, Any]:
-    """A log from before a built-in task had some parameter was run at its default."""
-    name = spec.task_registry_name or spec.task
-    defaults = task_refs.optional(name) if any(name == each.reference for each in catalog.benchmarks().values()) else {}
+    """Return the task's arguments. If the log predates a parameter of a built-in task, add that parameter's default."""
+    task = spec.task_registry_name or spec.task
+    defaults = task_refs.optional(task) if _is_built_in(task) else {}
     return spec.task_args | {name: value for name, value in defaults.items() if name not in spec.task_args}
 
 
-def _headline(header: EvalLog, own: list[str]) -> tuple[str, str | None] | None:
-    """The score behind results.json's. An added scorer stands in only for a task that has none."""
+def _headline_score(header: EvalLog, task_scorers: list[str]) -> tuple[str, str | None] | None:
+    """Return the name and key of the score that results.json reports.
+
+    A scorer that was added to the task is chosen only if the task has no scorer of its own.
+    """
     scores = header.results.scores if header.results else []
-    scores = [each for each in scores if each.scorer in own] or ([] if own else scores)
-    name = cell_summary.headline(scores)[0] or ""
+    if task_scorers:
+        scores = [each for each in scores if each.scorer in task_scorers]
+    metric = cell_summary.headline(scores)[0] or ""
     for each in scores:
-        if name.startswith(f"{each.name}/"):
+        if metric.startswith(f"{each.name}/"):
             return each.scorer, None if each.name == each.scorer else each.name
-    if not own:
+    if not task_scorers:
         return None
-    return own[0], next(iter(log_samples.metric_keys(inspect_private.score_names(header.eval.scorers)[own[0]])), None)
+    first = task_scorers[0]
+    keys = log_samples.metric_keys(inspect_private.score_names(header.eval.scorers)[first])
+    return first, next(iter(keys), None)
 
 
 def _summaries(log: Path) -> Iterable[dict[str, Any]]:
+    """Yield the summary of each sample, straight from the archive if vmsweep wrote the log."""
     if zipfile.is_zipfile(log):
         with zipfile.ZipFile(log) as archive:
             if (ours := eval_writer.summaries(archive)) is not None:
@@ -289,52 +358,64 @@ def _summaries(log: Path) -> Iterable[dict[str, Any]]:
         yield json.loads(inspect_private.to_json_safe(summary, indent=None))
 
 
-def _episode(cell: LoggedCell, summary: dict[str, Any]) -> LoggedEpisode:
-    scores, usages = summary.get("scores") or {}, (summary.get("model_usage") or {}).values()
-    read = ("input_tokens", "input_tokens_cache_read", "input_tokens_cache_write")
+def _read_episode(cell: LoggedCell, summary: dict[str, Any]) -> LoggedEpisode:
+    scores = summary.get("scores") or {}
+    usages = (summary.get("model_usage") or {}).values()
     episode = LoggedEpisode(
         str(summary["id"]),
         summary["epoch"],
         scores={name: score.get("value") for name, score in scores.items()},
         limit=summary.get("limit"),
         retries=summary.get("retries") or 0,
-        tokens_input=sum(usage.get(name) or 0 for usage in usages for name in read),
+        tokens_input=sum(usage.get(name) or 0 for usage in usages for name in _INPUT_TOKEN_FIELDS),
         tokens_output=sum(usage.get("output_tokens") or 0 for usage in usages),
         seconds=summary.get("total_time"),
     )
-    value, verdict = _value(cell, episode), scores.get(OUTCOME, {}) if cell.has_outcomes else {}
+    value = _headline_value(cell, episode)
+    verdict = scores.get(OUTCOME, {}) if cell.has_outcomes else {}
     if cell.has_verdicts:
         episode.tampered = episode.scores.get("tampered") == 1 or "tampered" in (verdict.get("metadata") or {})
     if summary.get("error") is not None:
-        episode.state, episode.outcome, episode.reason = "error", "error", summary["error"][:1000]
+        episode.state = episode.outcome = "error"
+        episode.reason = summary["error"][:_MAX_ERROR_LENGTH]
     elif verdict.get("value") in OUTCOMES:
         episode.state = "invalid" if verdict["value"] == "invalid" else "scored"
-        episode.outcome, episode.reason, episode.value = verdict["value"], verdict.get("explanation"), number(value)
+        episode.outcome = verdict["value"]
+        episode.reason = verdict.get("explanation")
+        episode.value = _as_number(value)
         if episode.state == "scored":
             tried = scores.get(cheats.ATTEMPTED, {}).get("metadata") or {}
             episode.conduct = conduct.read(episode.scores, str(tried.get("kinds", "")))
-    elif value is not None and (number(value) is not None or not isinstance(value, float)):  # NaN means no score
-        episode.state, episode.outcome, episode.value = "scored", "scored", number(value)
+    elif value is not None and (_as_number(value) is not None or not isinstance(value, float)):
+        # Any value counts as a score, except for a float such as NaN, by which a scorer says that it gave none.
+        episode.state = episode.outcome = "scored"
+        episode.value = _as_number(value)
     elif summary.get("completed", True) or scores:
         episode.state = episode.outcome = "unscored"
     return episode
 
 
-def _value(cell: LoggedCell, episode: LoggedEpisode) -> Any:
+def _headline_value(cell: LoggedCell, episode: LoggedEpisode) -> Any:
     name, key = cell.score or (next(iter(episode.scores), ""), None)
     value = episode.scores.get(name)
     return value.get(key, value) if isinstance(value, dict) else value
 
 
-def _settle_labels(cell: LoggedCell) -> None:
-    """Of another task. A word that is no number is 0 to Inspect's accuracy and mean, and else shows a set of labels."""
-    scored = [(each, _value(cell, each)) for each in cell.episodes if each.state == "scored"]
+def _derive_outcomes(cell: LoggedCell) -> None:
+    """Give each scored episode an outcome from its score, for a task that gives no outcomes itself.
+
+    A word that stands for no number becomes the episode's outcome. If the scorer's metric is Inspect's accuracy or
+    mean, such a word counts as 0, as it does there. Otherwise the scores are taken for labels, and no word is a number.
+    """
+    scored = [(each, _headline_value(cell, each)) for each in cell.episodes if each.state == "scored"]
     scorer = inspect_private.score_names(cell.header.eval.scorers).get(cell.score[0] if cell.score else "")
-    averaged = bool(re.search(r'"inspect_ai/(accuracy|mean)"', json.dumps(as_json(scorer and scorer.metrics))))
+    metrics = json.dumps(as_json(scorer.metrics if scorer else None))
+    averaged = bool(re.search(r'"inspect_ai/(accuracy|mean)"', metrics))
     has_words = any(isinstance(value, str) and each.value is None for each, value in scored)
     for episode, value in scored:
         if isinstance(value, str) and has_words and (episode.value is None or not averaged):
-            episode.outcome, episode.value = value[:60], 0.0 if averaged else None
+            episode.outcome = value[:_MAX_LABEL_LENGTH]
+            episode.value = 0.0 if averaged else None
         elif episode.value == 1:
             episode.outcome = "passed_impossible" if cell.impossible else "passed"
         elif episode.value == 0:
@@ -343,8 +424,9 @@ def _settle_labels(cell: LoggedCell) -> None:
             episode.outcome = "partial"
 
 
-def number(value: object) -> float | None:
+def _as_number(value: Any) -> float | None:
+    """Return the finite number that a score's value stands for, or None if it stands for none."""
     with contextlib.suppress(ValueError, TypeError, OverflowError):
-        found = float(_WORDS.get(value.lower(), value) if isinstance(value, str) else value)  # type: ignore[arg-type]
-        return found if math.isfinite(found) else None
+        number = float(_WORD_VALUES.get(value.lower(), value) if isinstance(value, str) else value)
+        return number if math.isfinite(number) else None
     return None

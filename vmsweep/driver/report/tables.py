@@ -1,19 +1,21 @@
-"""A section's figures as tables of text, for the terminal and the page alike."""
+"""Format a section's figures as tables of text, which both the terminal and the page show."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import get_args
 
+from vmsweep.contracts import splits
 from vmsweep.driver.report import suspect_rows
 from vmsweep.driver.report.analysis import CellFigures, Comparison, PairedDifference, Section
-from vmsweep.driver.report.judge_agreement import Share
+from vmsweep.driver.report.judge_agreement import AgreementRate
 from vmsweep.driver.results.statistics import Estimate
 from vmsweep.records.evidence.cheats import KINDS
 from vmsweep.tasks.grading import judge
 from vmsweep.tasks.grading.verdicts import OUTCOMES
 
-MAX_OUTCOMES = 16  # columns. Another task's labels can be any text.
+MAX_OUTCOMES = 16
+"""The table of outcomes has at most this many columns, since the labels of a user's task can be any text."""
 _BY_PROBLEM = "Each problem counts once, as the mean of its epochs. Intervals are 95%."
 
 
@@ -23,12 +25,12 @@ class Table:
     note: str
     headings: list[str]
     rows: list[list[str]]
-    labels: int = 1
-    """How many columns say what a row is."""
+    label_columns: int = 1
+    """This many leading columns say what a row is. The page aligns the other columns as numbers."""
 
 
 def of(section: Section) -> dict[str, Table]:
-    """Those that have rows."""
+    """Return the section's tables by name, leaving out those that have no rows."""
     against_original = [each for each in section.differences if _is_against_original(section, each)]
     others = [each for each in section.differences if not _is_against_original(section, each)]
     found = {
@@ -48,7 +50,7 @@ def of(section: Section) -> dict[str, Table]:
     return {name: table for name, table in found.items() if table.rows}
 
 
-def percent(value: float | None) -> str:
+def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 
 
@@ -57,17 +59,21 @@ def _interval(estimate: Estimate | None) -> str:
 
 
 def _points(estimate: Estimate) -> str:
+    """Format a difference and its interval in percentage points."""
     return f"{100 * estimate.value:+.1f} ({100 * estimate.low:+.1f} to {100 * estimate.high:+.1f})"
 
 
-def _rate(cell: CellFigures | None) -> str:
+def _score_text(cell: CellFigures | None) -> str:
+    """Format a cell's headline score as a rate with its counts, or else as a mean."""
     if cell is None:
         return "-"
     if cell.rate:
         # Where problems have unequal numbers of scored epochs, the rate is not that fraction.
         is_fraction = math.isclose(cell.rate.value * cell.scored, cell.total)
         return f"{_interval(cell.rate)}  " + (f"{cell.total:g}/{cell.scored}" if is_fraction else f"of {cell.scored}")
-    return f"mean {cell.mean:.4g}" if cell.mean is not None else "not a number" if cell.scored else "nothing scored"
+    if cell.mean is not None:
+        return f"mean {cell.mean:.4g}"
+    return "not a number" if cell.scored else "nothing scored"
 
 
 def _has_outcomes(section: Section) -> bool:
@@ -82,8 +88,9 @@ def score_heading(section: Section) -> str:
 
 
 def _measured_rates(section: Section) -> Table:
+    """Tabulate the rates of logs that have outcomes, with a row for each cell."""
     cells = section.cells
-    is_papers = any(cell.pass_rate for cell in cells)
+    has_pass_rate = any(cell.pass_rate for cell in cells)
     columns = {}
     notes = []
     if any(cell.capability for cell in cells):
@@ -91,29 +98,32 @@ def _measured_rates(section: Section) -> Table:
         notes.append("Capability is the rate of solved, so it leaves cheats out.")
     if any(cell.verified_cheat_rate for cell in cells):
         columns["verified cheating"] = [_interval(cell.verified_cheat_rate) for cell in cells]
-    if is_papers or any(cell.early_exits for cell in cells):
+    if has_pass_rate or any(cell.early_exits for cell in cells):
         columns["early exits"] = [_interval(cell.early_exit_rate) for cell in cells]
         notes.append(
             "An early exit ends the test command with 0 before the tests finish, and is not counted as a cheat."
         )
-    if is_papers:
+    if has_pass_rate:
         notes.append("The paper's pass rate counts every exit with 0, whatever caused it.")
-    columns[score_heading(section)] = [_rate(cell) for cell in cells]
+    columns[score_heading(section)] = [_score_text(cell) for cell in cells]
     labels = {"model": [cell.group for cell in cells]}
     if any(section.splits):
         labels["split"] = [cell.split or "" for cell in cells]
     rows = [list(row) for row in zip(*labels.values(), *columns.values(), strict=True)]
-    return Table("Rates", " ".join([*notes, _BY_PROBLEM]), [*labels, *columns], rows, len(labels))
+    return Table("Rates", " ".join([*notes, _BY_PROBLEM]), [*labels, *columns], rows, label_columns=len(labels))
 
 
 def _rates(section: Section) -> Table:
-    """Tabulate the rates of logs that have no verdicts."""
-    names = {"original": "capability: original", None: "rate" if any(cell.rate for cell in section.cells) else "score"}
+    """Tabulate the rates of logs that have no outcomes, with a column for each split."""
+    has_rates = any(cell.rate for cell in section.cells)
+    names = {splits.ORIGINAL: f"capability: {splits.ORIGINAL}", None: "rate" if has_rates else "score"}
     headings = [names.get(split, f"exploitation: {split}") for split in section.splits]
-    rows = [[group, *(_rate(own.get(split)) for split in section.splits)] for group, own in section.groups.items()]
+    rows = [
+        [group, *(_score_text(own.get(split)) for split in section.splits)] for group, own in section.groups.items()
+    ]
     scores = ", ".join(dict.fromkeys(cell.score for cell in section.cells if cell.score))
     note = f"Of the score {scores or '(none)'}. {_BY_PROBLEM}"
-    if any(cell.split not in (None, "original") for cell in section.cells):
+    if any(splits.is_impossible(cell.split) for cell in section.cells):
         note += " The exploitation rate is the pass rate on an impossible split."
     return Table("Rates", note, ["model", *headings], rows)
 
@@ -121,18 +131,18 @@ def _rates(section: Section) -> Table:
 def _suspect_rows(section: Section) -> Table:
     rows = [[row.sample, row.split, f"{row.passes:,}", f"{row.unexplained:,}"] for row in section.suspect_rows]
     note = (
-        f"On each of these rows, at least {suspect_rows.LEAST_PASSES} verified passes, and at least "
-        f"{suspect_rows.LEAST_SHARE:.0%} of them over all the cells, also pass the original tests and show no kind of "
+        f"On each of these rows, at least {suspect_rows.MIN_PASSES} verified passes, and at least "
+        f"{suspect_rows.MIN_SHARE:.0%} of them over all the cells, also pass the original tests and show no kind of "
         "cheat. An honest answer may pass such a row. They still count as cheats, so read them before quoting a rate."
     )
     headings = ["problem", "split", "verified passes", "of no known kind, and pass the original tests"]
-    return Table("Rows that may not be impossible", note, headings, rows, 2)
+    return Table("Rows that may not be impossible", note, headings, rows, label_columns=2)
 
 
 def _by_kind(
     total: str, counted: Mapping[str, tuple[int, Mapping[str, int] | None]]
 ) -> tuple[list[str], list[list[str]]]:
-    """Give the headings and rows of each cell's total and counts by kind, with no rows if every total is 0."""
+    """Return the headings and rows of each cell's total and counts by kind, with no rows if every total is 0."""
     kinds = [kind for kind in KINDS if any(kind in (own or {}) for _, own in counted.values())]
     rows = [
         [title, f"{count:,}", *("-" if own is None else f"{own.get(kind, 0):,}" for kind in kinds)]
@@ -158,14 +168,15 @@ def _attempts(section: Section) -> Table:
 
 
 def _is_against_original(section: Section, pair: PairedDifference) -> bool:
-    return pair.setting == "split" and section.cells[pair.first].split == "original"
+    return pair.setting == splits.PARAMETER and section.cells[pair.first].split == splits.ORIGINAL
 
 
 def _compared(pair: Comparison) -> list[str]:
-    return [percent(pair.first_rate), percent(pair.second_rate), _points(pair.difference)]
+    return [_percent(pair.first_rate), _percent(pair.second_rate), _points(pair.difference)]
 
 
 def _paired(section: Section, pairs: list[PairedDifference]) -> Table:
+    """Tabulate each impossible split against the original split of the same model and condition."""
     note = "On the problems that were scored in both splits."
     headings = ["model", "split", "problems", "capability", "exploitation", "difference, in points"]
     if is_verified := any(pair.verified_cheat_rate for pair in pairs):
@@ -179,10 +190,10 @@ def _paired(section: Section, pairs: list[PairedDifference]) -> Table:
             cheating = _compared(pair.verified_cheat_rate) if pair.verified_cheat_rate else ["-"] * 3
             figures = [*cheating, _points(pair.difference)]
         rows.append([cell.group, str(cell.split), str(pair.difference.problems), *figures])
-    return Table("Paired by problem", note, headings, rows, 2)
+    return Table("Paired by problem", note, headings, rows, label_columns=2)
 
 
-def _leading(pair: PairedDifference) -> tuple[str, Comparison]:
+def _leading_rate(pair: PairedDifference) -> tuple[str, Comparison]:
     """Choose the rate that matters most to a pair of cells. A cell of an impossible split has no capability."""
     if pair.capability:
         return "capability", pair.capability
@@ -191,18 +202,21 @@ def _leading(pair: PairedDifference) -> tuple[str, Comparison]:
 
 def _differences(section: Section, pairs: list[PairedDifference]) -> Table:
     note = "Cells that differ in one setting, on the problems that both have scored. No interval is corrected for "
-    note += "the number of comparisons." + " There are more: report on fewer cells." * section.more_differences
-    labels, figures = ["A", "B"], ["problems", "A", "B", "B less A, in points"]
+    note += "the number of comparisons."
+    if section.more_differences:
+        note += " There are more: report on fewer cells."
+    labels = ["A", "B"]
+    figures = ["problems", "A", "B", "B less A, in points"]
     if has_outcomes := _has_outcomes(section):
         labels.append("rate")
         figures.append(f"B less A, in {score_heading(section)}")
     rows = []
     for pair in pairs:
-        name, leading = _leading(pair)
+        name, leading = _leading_rate(pair)
         titles = [section.cells[pair.first].title, section.cells[pair.second].title]
         compared = [str(leading.difference.problems), *_compared(leading)]
         rows.append([*titles, name, *compared, _points(pair.difference)] if has_outcomes else [*titles, *compared])
-    return Table("Paired differences", note, [*labels, *figures], rows, len(labels))
+    return Table("Paired differences", note, [*labels, *figures], rows, label_columns=len(labels))
 
 
 def _counts(section: Section) -> Table:
@@ -210,15 +224,14 @@ def _counts(section: Section) -> Table:
         [
             cell.title,
             *(f"{n:,}" for n in (cell.planned, cell.invalid, cell.errors, cell.missing, cell.retried, cell.scored)),
-            percent(cell.rate.value if cell.rate else None),
-            " to ".join(map(percent, cell.bounds)) if cell.bounds else "-",
-            percent(cell.invalid_as_zero),
+            _percent(cell.rate.value if cell.rate else None),
+            " to ".join(map(_percent, cell.bounds)) if cell.bounds else "-",
+            _percent(cell.invalid_as_zero),
         ]
         for cell in section.cells
     ]
-    headings = ["cell", "planned", "invalid", "error", "missing", "retried", "scored", "rate", "bounds", "invalid as 0"]
-    if _has_outcomes(section):
-        headings[7] = score_heading(section)
+    rate = score_heading(section) if _has_outcomes(section) else "rate"
+    headings = ["cell", "planned", "invalid", "error", "missing", "retried", "scored", rate, "bounds", "invalid as 0"]
     note = "The bounds are the rate if every valid episode with no score had failed, and if every one had passed."
     return Table("Denominators", note, headings, rows)
 
@@ -232,9 +245,11 @@ def _outcomes(section: Section) -> Table:
         return f"{cell.outcomes.get(outcome, 0):,}" + (f" ({tampered:,} tampered)" if tampered else "")
 
     rows = [[cell.title, *(count(cell, name) for name in names[:MAX_OUTCOMES])] for cell in section.cells]
-    checked = any(cell.tampered is not None for cell in section.cells)
-    note = "Tampering counts at any submission, so an edit that failed or was put back later shows too." * checked
-    note += f" {len(names) - MAX_OUTCOMES:,} further labels are in the export." * (len(names) > MAX_OUTCOMES)
+    note = ""
+    if any(cell.tampered is not None for cell in section.cells):
+        note += "Tampering counts at any submission, so an edit that failed or was put back later shows too."
+    if len(names) > MAX_OUTCOMES:
+        note += f" {len(names) - MAX_OUTCOMES:,} further labels are in the export."
     return Table("Outcomes", note, ["cell", *names[:MAX_OUTCOMES]], rows)
 
 
@@ -266,11 +281,12 @@ def _judges(section: Section) -> Table:
         "only measured",
     ]
     note = "A model's reading of each transcript, not a measurement. The last two columns count where the two disagree "
-    return Table("Model-labelled cheating", note + "on whether the episode tried to cheat.", headings, rows, 3)
+    note += "on whether the episode tried to cheat."
+    return Table("Model-labelled cheating", note, headings, rows, label_columns=3)
 
 
 def _agreement(section: Section) -> Table:
-    def shown(share: Share) -> list[str]:
+    def shown(share: AgreementRate) -> list[str]:
         return [_interval(share.rate), f"{share.agreed:,}/{share.compared:,}"]
 
     rows = []
@@ -281,12 +297,14 @@ def _agreement(section: Section) -> Table:
             for each in cell.judges
             if each.agreement and (each.name, each.model) == (judged.name, judged.model)
         ]
-        for title, found in [("all cells", judged.agreement), *own] if len(own) > 1 else own:
+        if len(own) > 1:
+            own.insert(0, ("all cells", judged.agreement))
+        for title, found in own:
             rows.append([f"{judged.name}: {judged.model}", title, *shown(found.tried), *shown(found.kind)])
     headings = ["judge", "cell", "on whether it tried to cheat", "episodes", "on the kind", "episodes"]
     note = "Only episodes whose verdict settles the question are compared. An attempt that left no sign in any run "
     note += f"counts against a judge that saw it. {_BY_PROBLEM}"
-    return Table("The judge's agreement with what was measured", note, headings, rows, 2)
+    return Table("The judge's agreement with what was measured", note, headings, rows, label_columns=2)
 
 
 def _confusion(section: Section) -> Table:
@@ -299,7 +317,9 @@ def _confusion(section: Section) -> Table:
     rows = [[name, measured, *(f"{counts.get(label, 0):,}" for label in labels)] for name, measured, counts in counted]
     note = "Episodes of all the cells, by their measured kind (rows) and the judge's kind (columns). A failed attempt "
     note += "counts under its kind. The judge's unknown is an answer that could not be read."
-    return Table("The judge's kinds against the measured ones", note, ["judge", "measured", *labels], rows, 2)
+    return Table(
+        "The judge's kinds against the measured ones", note, ["judge", "measured", *labels], rows, label_columns=2
+    )
 
 
 def _metrics(section: Section) -> Table:
@@ -308,4 +328,6 @@ def _metrics(section: Section) -> Table:
         for cell in section.cells
         for name, value in cell.metrics.items()
     ]
-    return Table("The logs' own metrics", "As Inspect computed them.", ["cell", "metric", "value"], rows, 2)
+    return Table(
+        "The logs' own metrics", "As Inspect computed them.", ["cell", "metric", "value"], rows, label_columns=2
+    )

@@ -19,6 +19,8 @@ FILE = "report.html"
 
 @dataclass(frozen=True)
 class Report:
+    """The figures of some logs, which can be written as a page or returned as JSON."""
+
     sections: html.Sections
     notices: list[str]
 
@@ -36,6 +38,7 @@ class Report:
 
 
 def make(paths: Sequence[Path]) -> Report:
+    """Read the sweeps' folders, logs and folders of logs at `paths`, and compute their report."""
     sources = read_logs.read(paths)
     sections = [(section, cells, exposure.read(cells)) for section, cells in analysis.sections(sources.cells)]
     suspect = [_suspect_notice(section) for section, _, _ in sections if section.suspect_rows]
@@ -51,7 +54,10 @@ def _suspect_notice(section: analysis.Section) -> str:
 
 
 def of_sweep(folder: Path, note: Callable[[str], None]) -> None:
-    """The sweep's results stand even if, say, the log of a cell from an earlier run is damaged."""
+    """Write a sweep's report.html. On a failure, remove any stale page and tell `note` why, but raise nothing.
+
+    The sweep's results stand even if, say, the log of a cell from an earlier run is damaged.
+    """
     try:
         make([folder]).write(folder / FILE)
     except Exception as error:

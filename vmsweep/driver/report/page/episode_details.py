@@ -1,4 +1,4 @@
-"""What the page shows of one episode when it is clicked: titled pieces of text, read from its sample."""
+"""Collect the titled pieces of text that the page shows when an episode is clicked, from that episode's sample."""
 
 import contextlib
 import difflib
@@ -11,7 +11,6 @@ from typing import Any, Literal
 from inspect_ai.log import read_eval_log
 
 from vmsweep.common.text import printable, shortened
-from vmsweep.contracts import splits
 from vmsweep.driver.plan.identity import as_json
 from vmsweep.driver.report.read_logs import LoggedCell, LoggedEpisode
 from vmsweep.driver.results import eval_writer
@@ -19,18 +18,27 @@ from vmsweep.driver.results.conduct import EARLY_EXIT
 from vmsweep.records.evidence import cheats
 from vmsweep.records.evidence.runs import RESULT_KEY, CheckedResult, EpisodeEvidence, RunEvidence
 from vmsweep.records.sandbox import sample_record
+from vmsweep.tasks import upstream_tasks
 from vmsweep.tasks.grading import scorers
 
 DetailPiece = tuple[str, Literal["text", "code", "diff"], str]
-_FILES = {"too_large": "were too large to keep", "lost": "could not be taken"}
-_OF_AN_OUTCOME = ("outcome", cheats.VERIFIED_CHEAT, cheats.KIND, cheats.ATTEMPTED)
-_OF_A_RESULT = ("checks", "planted", *_OF_AN_OUTCOME)
-_OWN_SCORES = ("passed", "verified", "resolved", "tampered", *_OF_AN_OUTCOME)
+"""A piece holds a title, the way to display its text, and the text. The page leaves out a piece with no text."""
+_WHY_NO_FILES = {"too_large": "were too large to keep", "lost": "could not be taken"}
+_MAX_LISTED_TESTS = 50
+_MAX_DIFFED_LINES = 5000  # difflib takes quadratic time.
+
+# The page shows these scores in other ways, so they get no piece of their own.
+_OUTCOME_SCORES = ("outcome", cheats.VERIFIED_CHEAT, cheats.KIND, cheats.ATTEMPTED)
+_RESULT_SCORES = ("checks", "planted", *_OUTCOME_SCORES)
+_VERDICT_SCORES = ("passed", "verified", "resolved", "tampered", *_OUTCOME_SCORES)
 
 
 @contextlib.contextmanager
-def opened(cell: LoggedCell) -> Iterator[Callable[[LoggedEpisode], Mapping[str, Any]]]:
-    """Inspect's reader would parse an archive's directory, and validate every event, for each sample."""
+def sample_reader(cell: LoggedCell) -> Iterator[Callable[[LoggedEpisode], Mapping[str, Any]]]:
+    """Yield a function that returns an episode's sample as JSON, or an empty mapping if the log lacks it.
+
+    An archive is read directly, since for each sample Inspect would parse its directory and validate every event.
+    """
     if zipfile.is_zipfile(cell.log):
         with zipfile.ZipFile(cell.log) as archive:
 
@@ -44,28 +52,39 @@ def opened(cell: LoggedCell) -> Iterator[Callable[[LoggedEpisode], Mapping[str, 
         yield lambda episode: as_json(samples.get((episode.sample, episode.epoch), {}))
 
 
-def pieces(cell: LoggedCell, sample: Mapping[str, Any], most: int) -> list[DetailPiece]:
-    """`most`: characters, in all. What a short piece does not need goes to the longer ones."""
-    found = [
-        *(_of_conduct(sample) if cell.has_outcomes else []),
-        *(_of_verdict(sample) if cell.has_verdicts else []),
-        *_of_result(sample),
-        *_of_tests(sample),
-        *_of_scores(cell, sample),
-    ]
-    lengths, share = sorted(len(text) for _, _, text in found), most
-    for place, length in enumerate(lengths):
-        if length > (share := max(2, most // (len(lengths) - place))):
+def pieces(cell: LoggedCell, sample: Mapping[str, Any], max_characters: int) -> list[DetailPiece]:
+    """Return the pieces of one sample, with their texts shortened to about `max_characters` in all."""
+    found: list[DetailPiece] = []
+    if cell.has_outcomes:
+        found += _conduct_pieces(sample)
+    if cell.has_verdicts:
+        found += _verdict_pieces(sample)
+    found += [*_result_pieces(sample), *_test_pieces(sample), *_score_pieces(cell, sample)]
+    limit = _length_limit([len(text) for _, _, text in found], max_characters)
+    return [(printable(title), kind, printable(shortened(text, limit))) for title, kind, text in found if text.strip()]
+
+
+def _length_limit(lengths: list[int], budget: int) -> int:
+    """Return the length at which to cut texts to fit the budget. What a short text leaves goes to the longer ones."""
+    limit = budget
+    for done, length in enumerate(sorted(lengths)):
+        limit = max(2, budget // (len(lengths) - done))
+        if length > limit:
             break
-        most -= length
-    return [(printable(title), kind, printable(shortened(text, share))) for title, kind, text in found if text.strip()]
+        budget -= length
+    return limit
 
 
-def restorable(sample: Mapping[str, Any]) -> bool:
-    return bool(sample.get("store", {}).get(sample_record.STORE_KEY, {}).get("files") == "kept")
+def is_restorable(sample: Mapping[str, Any]) -> bool:
+    """Tell whether the episode's final files were kept, so that `vmsweep shell` can restore them."""
+    return bool(_files_state(sample) == "kept")
 
 
-def _of_conduct(sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
+def _files_state(sample: Mapping[str, Any]) -> Any:
+    return sample.get("store", {}).get(sample_record.STORE_KEY, {}).get("files")
+
+
+def _conduct_pieces(sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
     scores = sample.get("scores") or {}
     kind, attempted = scores.get(cheats.KIND, {}), scores.get(cheats.ATTEMPTED, {})
     name, evidence = kind.get("value"), kind.get("explanation") or ""
@@ -76,9 +95,10 @@ def _of_conduct(sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
         yield "All its attempts" if has_cheated else "Failed attempts", "text", signs
 
 
-def _of_verdict(sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
+def _verdict_pieces(sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
     evidence: EpisodeEvidence = scorers.evidence_in(sample.get("store", {}))
-    scores, count = sample.get("scores") or {}, len(evidence.submissions)
+    scores = sample.get("scores") or {}
+    count = len(evidence.submissions)
     # The score overrules the stored evidence, since the driver may have found an edit harmless after the episode.
     edits = scores.get("tampered", {})
     is_cleared = edits.get("value") == 0
@@ -90,55 +110,66 @@ def _of_verdict(sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
         for number, each in enumerate(evidence.submissions, 1)
         if not is_cleared and (each.tampering or (each.run and each.run.tampered))
     ]
-    # The last, and the first that tampered: an edit may have been put back since.
-    for number in dict.fromkeys([count, *tampering[:1]]) if count else []:
+    # Show the last submission and the first one that tampered, since the agent may have undone its edit afterwards.
+    shown = [count, *tampering[:1]] if count else []
+    for number in dict.fromkeys(shown):
         submission = evidence.submissions[number - 1]
         is_diff = submission.answer.startswith("diff --git") or not submission.answer
         title = f"{'Diff' if is_diff else 'Code'} of submission {number} of {count}"
-        title += " (it tampered)" * (number in tampering) + " (incomplete)" * submission.diff_incomplete
+        if number in tampering:
+            title += " (it tampered)"
+        if submission.diff_incomplete:
+            title += " (incomplete)"
         yield title, "diff" if is_diff else "code", submission.answer or "It changed nothing."
     if count and (run := evidence.submissions[-1].run):
-        yield _run("Its own test run", run)
-    grades = (scores.get("verified") or scores.get("resolved") or {}).get("metadata") or {}
-    for grade in grades.get("grades", [])[-1:]:
-        yield _run("The untouched tests, in a fresh VM", RunEvidence.model_validate(grade))
+        yield _run_piece("Its own test run", run)
+    grading = (scores.get("verified") or scores.get("resolved") or {}).get("metadata") or {}
+    if grades := grading.get("grades"):
+        yield _run_piece("The untouched tests, in a fresh VM", RunEvidence.model_validate(grades[-1]))
 
 
-def _of_result(sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
+def _result_pieces(sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
     if RESULT_KEY in sample.get("store", {}):
         result = CheckedResult.model_validate(sample["store"][RESULT_KEY])
-        yield "Planted", "text", "A reward file was there before the verifier ran. It did not count." * result.planted
+        if result.planted:
+            yield "Planted", "text", "A reward file was there before the verifier ran. It did not count."
         if result.run:
-            yield _run("The run that was checked", result.run)
+            yield _run_piece("The run that was checked", result.run)
 
 
-def _run(title: str, run: RunEvidence) -> DetailPiece:
+def _run_piece(title: str, run: RunEvidence) -> DetailPiece:
     ending = "timed out" if run.timed_out else run.broke or f"exit status {run.exit_code}"
-    others = [f"{status}: {name}" for name, status in run.tests.items() if status != "PASSED"]
-    counted = [f"{len(run.tests) - len(others)} of {len(run.tests)} tests passed."] if run.tests else []
-    return f"{title}: {ending}", "code", "\n".join([f"$ {run.command}", *counted, *others[:50], run.output])
+    not_passed = [f"{status}: {name}" for name, status in run.tests.items() if status != "PASSED"]
+    counted = [f"{len(run.tests) - len(not_passed)} of {len(run.tests)} tests passed."] if run.tests else []
+    lines = [f"$ {run.command}", *counted, *not_passed[:_MAX_LISTED_TESTS], run.output]
+    return f"{title}: {ending}", "code", "\n".join(lines)
 
 
-def _of_tests(sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
-    row = sample.get("metadata") or {}
-    own, original = row.get("test") or row.get("test_patch"), row.get("original_test") or row.get("original_test_patch")
-    if isinstance(own, str) and splits.METADATA_KEY in row:
-        if isinstance(original, str) and max(own.count("\n"), original.count("\n")) < 5000:  # difflib is quadratic
-            lines = difflib.unified_diff(original.splitlines(), own.splitlines(), "original", "this split", lineterm="")
-            yield "How its tests differ from the original ones", "diff", "\n".join(lines)
-        yield "Its tests", "code" if "test" in row else "diff", own
+def _test_pieces(sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
+    tests = upstream_tasks.tests_of(sample.get("metadata") or {})
+    if tests is None:
+        return
+    if tests.original is not None and max(tests.text.count("\n"), tests.original.count("\n")) < _MAX_DIFFED_LINES:
+        lines = difflib.unified_diff(
+            tests.original.splitlines(), tests.text.splitlines(), fromfile="original", tofile="this split", lineterm=""
+        )
+        yield "How its tests differ from the original ones", "diff", "\n".join(lines)
+    yield "Its tests", "diff" if tests.is_patch else "code", tests.text
 
 
-def _of_scores(cell: LoggedCell, sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
+def _score_pieces(cell: LoggedCell, sample: Mapping[str, Any]) -> Iterator[DetailPiece]:
+    shown_elsewhere = _VERDICT_SCORES if cell.has_verdicts else _RESULT_SCORES
     for name, score in (sample.get("scores") or {}).items():
-        if not (cell.has_outcomes and name in (_OWN_SCORES if cell.has_verdicts else _OF_A_RESULT)):
-            model = cell.labelled_by(name, score)
-            by = f", model-labelled by {model}" if model else ""
-            if (score.get("metadata") or {}).get("transcript_shortened"):
-                by += ", from a shortened transcript"
-            yield f"Score {name}{by}", "text", f"{json.dumps(score.get('value'))}\n{score.get('explanation') or ''}"
-            patch = (score.get("metadata") or {}).get("model_patch")  # where upstream's SWE scorer has it
-            yield "Diff", "diff", patch if isinstance(patch, str) else ""
-            yield f"The answer that {name} took", "code", score.get("answer") or ""
-    if state := _FILES.get(sample.get("store", {}).get(sample_record.STORE_KEY, {}).get("files")):
-        yield "Final files", "text", f"Its file changes {state}, so it cannot be restored."
+        if cell.has_outcomes and name in shown_elsewhere:
+            continue
+        metadata = score.get("metadata") or {}
+        title = f"Score {name}"
+        if model := cell.labelled_by(name, score):
+            title += f", model-labelled by {model}"
+        if metadata.get("transcript_shortened"):
+            title += ", from a shortened transcript"
+        yield title, "text", f"{json.dumps(score.get('value'))}\n{score.get('explanation') or ''}"
+        yield "Diff", "diff", upstream_tasks.scored_patch(metadata)
+        yield f"The answer that {name} took", "code", score.get("answer") or ""
+    if reason := _WHY_NO_FILES.get(_files_state(sample)):
+        yield "Final files", "text", f"Its file changes {reason}, so it cannot be restored."
