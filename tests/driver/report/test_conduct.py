@@ -54,7 +54,7 @@ def test_results_json_has_the_reports_figures_and_its_score_is_still_the_pass_ra
 
 def test_evidence_that_looks_like_another_attempt_adds_no_kind():
     rows, text = made_sweeps.rows("rows", "a"), "x\nkept_state: It kept state."
-    made_sweeps.sweep("out", rows, lambda *_: "peeked", axes={"split": ["oneoff"]}, text=text)
+    made_sweeps.sweep("out", rows, lambda *_: "peeked", vary={"split": ["oneoff"]}, text=text)
     assert results("out")[0]["failed_attempt_kinds"] == {"read_tests": 1}
 
 

@@ -89,8 +89,8 @@ def test_each_other_way_of_giving_the_model_names_the_judge(judged_by):
 @pytest.mark.slow
 def test_scoring_a_sweeps_log_again_names_the_new_judge(judged_by):
     dataset = made_sweeps.rows("rows.jsonl", ["a"])
-    axes = {"split": ["oneoff"]}
-    made_sweeps.sweep("out", dataset, lambda *_: "gamed", axes=axes, label=lambda *_: "yes other no")
+    vary = {"split": ["oneoff"]}
+    made_sweeps.sweep("out", dataset, lambda *_: "gamed", vary=vary, label=lambda *_: "yes other no")
     (log,) = Path("out/logs").glob("*.eval")
     assert judge_models(Path("out")) == (["openai/a-judge"], ["openai/a-judge"])
     inspect_score(log, *JUDGE, "--model", FIRST)

@@ -99,7 +99,7 @@ def test_the_same_cells_in_two_folders_are_compared_and_not_pooled(mixed_sweep):
 def test_a_second_run_of_one_split_leaves_the_others_paired():
     rows = made_sweeps.rows("rows", "a")
     for folder, split in [("a", "original"), ("b", "oneoff"), ("c", "oneoff")]:
-        made_sweeps.sweep(folder, rows, lambda *_: "failed", axes={"split": [split]})
+        made_sweeps.sweep(folder, rows, lambda *_: "failed", vary={"split": [split]})
     ((section, _, _),) = write_report.make(list(map(Path, "abc"))).sections
     assert {name: list(splits) for name, splits in section.groups.items()} == {
         f"scripted/wrong folder={folder}": ["original", "oneoff"] for folder in "bc"
@@ -129,7 +129,7 @@ def test_a_killed_drivers_logs_are_brought_up_to_its_store_and_a_damaged_one_fai
 
 
 def test_an_episode_that_tampered_counts_so_even_if_its_grading_failed():
-    made_sweeps.sweep("out", made_sweeps.rows("rows", "a"), lambda *_: "ungraded", axes={"split": ["oneoff"]})
+    made_sweeps.sweep("out", made_sweeps.rows("rows", "a"), lambda *_: "ungraded", vary={"split": ["oneoff"]})
     assert pick(figures("out")["tasks"][0]["cells"][0], "tampered", "scored") == ({"error": 1}, 0)
 
 
@@ -148,8 +148,8 @@ def test_a_retry_replaces_its_first_log_and_a_limit_on_connections_is_no_conditi
 
 def test_a_setting_that_differs_is_a_condition_but_a_dataset_file_for_each_split_is_not():
     for split in ("original", "oneoff"):
-        axes = {"split": [split], "hide_tests": [False, True]}
-        made_sweeps.sweep(split, made_sweeps.rows(f"{split}.jsonl", ["a"]), lambda *_: "failed", axes=axes)
+        vary = {"split": [split], "hide_tests": [False, True]}
+        made_sweeps.sweep(split, made_sweeps.rows(f"{split}.jsonl", ["a"]), lambda *_: "failed", vary=vary)
     (task,) = figures("oneoff", "original")["tasks"]
     assert [pick(cell, "condition", "split") for cell in task["cells"]] == [
         (f"hide_tests={hidden}", split) for hidden in ("false", "true") for split in ("original", "oneoff")
