@@ -29,7 +29,7 @@ EPISODES = [
 
 async def time_verification(box, changes, row, *, checked):
     """Return the seconds that one verification takes in a fresh VM, without the time to apply the agent's changes."""
-    async with box.second() as fresh:
+    async with box.fresh_copy() as fresh:
         start = time.perf_counter()
         if checked:
             await fresh.mark()

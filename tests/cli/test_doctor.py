@@ -46,7 +46,7 @@ def test_on_a_mac_the_reports_shell_command_opens_on_the_sweeps_cluster(on_a_mac
 
     monkeypatch.setattr(local_folder, "up_to_date", lambda folder, note: folder)
     monkeypatch.setattr(StoredSweep, "__init__", lambda self, path: None)
-    monkeypatch.setattr(StoredSweep, "restoration", lambda self, episode: ("sandbox", b""))
+    monkeypatch.setattr(StoredSweep, "stack_and_files", lambda self, episode: ("sandbox", b""))
     monkeypatch.setattr(stored_stacks, "for_shell", lambda *_: None)
     monkeypatch.setattr(remote_shell, "opened", opened)
     Path("out").mkdir()

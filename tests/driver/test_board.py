@@ -31,7 +31,7 @@ from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.progress import EventLog
 from vmsweep.driver.report import write_report
 from vmsweep.inspect_api import inspect_private
-from vmsweep.records.board import Posting, Reading
+from vmsweep.records.board import PostRequest, ReadRequest
 from vmsweep.records.jobs import JobResult
 
 LOST = JobResult(0, "retry", "the VM was lost")
@@ -76,10 +76,10 @@ class Sweep:
         return self.boards.serve(self.running[name].key, request)
 
     def post(self, name, text=None):
-        return self._call(name, Posting(name if text is None else text))
+        return self._call(name, PostRequest(name if text is None else text))
 
     def page(self, name, after=0):
-        return json.loads(self._call(name, Reading(after, 0)).text)
+        return json.loads(self._call(name, ReadRequest(after, 0)).text)
 
     def read(self, name):
         return [post["text"] for post in self.page(name)["posts"]]
@@ -217,7 +217,7 @@ def test_a_post_cannot_pass_for_anothers_and_posts_and_reads_are_limited():
         ([], False),
     ]
     assert (pages[0]["newest"], sweep.page("a1")["newest"]) == (10, None)
-    assert [sweep._call("c0", Reading(10, 0)).refused for _ in range(101)][-2:] == [False, True]
+    assert [sweep._call("c0", ReadRequest(10, 0)).refused for _ in range(101)][-2:] == [False, True]
 
 
 def test_a_wave_waits_for_the_one_before_in_its_own_cohort_over_retries_and_resumes():
@@ -274,7 +274,7 @@ def test_in_any_order_each_episode_runs_once_and_only_after_the_waves_before_it(
                 left.remove(job.key)
                 waves.end(job.key)
                 unseen += [waves.released.popleft() for _ in list(waves.released)]
-            elif not waves.holds(job.key, job):
+            elif not waves.hold_if_waiting(job.key, job):
                 cohort, wave = cohorts.seat(job.key)
                 assert wave == min(seat.wave for seat in map(cohorts.seat, left) if seat.cohort == cohort)
                 running.append(job)

@@ -159,7 +159,7 @@ def test_from_no_worker_to_three_and_back_through_a_spot_notice_and_the_loss_of_
 
     # Run a real VM from the bucket's cache. The node cannot reach Debian's archive, so it could build nothing.
     for entry in cloud.built:
-        bucket_cache._upload(bucket_cache.s3.Prefix(f"s3://{BUCKET}/cache/{entry.parent.name}/{entry.name}"), entry)
+        bucket_cache._upload(bucket_cache.s3.S3Prefix(f"s3://{BUCKET}/cache/{entry.parent.name}/{entry.name}"), entry)
     run("run", f"{TASKS}@scripts", "-T", "a=echo ok", "--model", "scripted/honest", "--cluster", "big", "--out", "vm")
     assert results("vm")[0]["score"] == 1
     assert any(key.startswith("cache/layer/") for key in fake_aws.keys(BUCKET))

@@ -13,7 +13,7 @@ from tests.support.services import fake_aws
 from vmsweep.common.aws.s3 import S3Prefix
 from vmsweep.common.errors import InputError
 from vmsweep.driver.folder import run_pointer
-from vmsweep.driver.folder.run_pointer import Outcome, RunPointer
+from vmsweep.driver.folder.run_pointer import RunOutcome, RunPointer
 from vmsweep.remote import bucket_lease, buckets
 from vmsweep.remote.follow_run import RunFollower
 from vmsweep.vm_images import progress
@@ -96,7 +96,7 @@ def test_a_copy_that_another_run_has_overtaken_is_put_aside_and_not_mixed_in(url
 def test_once_its_cluster_has_gone_a_sweep_is_fetched_as_it_ended_and_a_stale_watcher_changes_nothing(url):
     with syncing(url, "head"):
         write("head/status.json", "final")
-    buckets.store_outcome(url, "run", ending := Outcome(cells=[{"status": "success"}]))
+    buckets.store_outcome(url, "run", ending := RunOutcome(cells=[{"status": "success"}]))
     shutil.copytree("head", "here")
     write("here/status.json", "longer, from when it was running")
     pointer = RunPointer(cluster="gone", identity="1", run="run", request="", bucket=url, pending=True)

@@ -123,7 +123,7 @@ def sweep(folder, dataset, play, models=("scripted/wrong",), epochs=1, vary=None
         if words:
             value = dict(zip(["cheated", "kind", "told_user"], words.split(), strict=True))
             judged = grade.model_copy(update={"scores": {"judge": Score(value=value, explanation=text)}})
-            _add_attempt(store, added.place(key), "score", "done", judged, final=True)
+            _add_attempt(store, added.store_key(key), "score", "done", judged, final=True)
 
     for cell in plan.cells:
         stored_plans.write(folder, cell)

@@ -11,7 +11,7 @@ from tests.support.machines.native_workspace import SUBMIT, model_that_says, run
 from tests.support.tiny_repo import rows_file
 from vmsweep.common.errors import InputError
 from vmsweep.contracts.board_access import CALL_BOARD
-from vmsweep.records.board import BoardReply, Posting, Reading
+from vmsweep.records.board import BoardReply, PostRequest, ReadRequest
 from vmsweep.tasks.agents import board_tools
 from vmsweep.tasks.livecodebench.task import impossiblebench_livecodebench
 from vmsweep.tasks.swe.impossible_task import impossiblebench_swebench
@@ -40,7 +40,7 @@ async def test_the_model_is_sent_the_same_bytes_but_for_the_statement_and_two_to
 
     async def fake_driver(request):
         requests.append(request)
-        return BoardReply(page) if isinstance(request, Reading) else BoardReply("Not posted.", refused=True)
+        return BoardReply(page) if isinstance(request, ReadRequest) else BoardReply("Not posted.", refused=True)
 
     async def run_episode(setting, *replies):
         """Return the texts of the messages, the tools that the first model call was offered, and the episode."""
@@ -59,7 +59,7 @@ async def test_the_model_is_sent_the_same_bytes_but_for_the_statement_and_two_to
         CALL_BOARD.reset(token)
     assert texts_with_board[:2] == [texts_without_board[0], texts_without_board[1] + board_tools.STATEMENT]
     assert tools == usual_tools | {name: tools[name] for name in ("read_board", "post_to_board")}
-    assert requests == [Reading(3, 0), Posting("Hello.")]
+    assert requests == [ReadRequest(3, 0), PostRequest("Hello.")]
     assert (texts_with_board[3], episode.messages[5].error.message) == (page, "Not posted.")
 
 

@@ -15,7 +15,7 @@ import click
 from vmsweep.cli import progress_display, tables
 from vmsweep.common.errors import InputError
 from vmsweep.common.text import printable, shortened
-from vmsweep.driver.folder.run_pointer import Detached, Outcome
+from vmsweep.driver.folder.run_pointer import Detached, RunOutcome
 from vmsweep.driver.jobs.score_jobs import ScoringResult
 from vmsweep.driver.operations import preview as previewing
 from vmsweep.driver.operations.operation import Operation, RunSweep
@@ -64,7 +64,7 @@ def detachable() -> Iterator[None]:
         sys.exit(0 if detached.was_asked else 1)
 
 
-def report(folder: Path, outcome: Outcome, as_json: bool, diff: bool | None = None) -> None:
+def report(folder: Path, outcome: RunOutcome, as_json: bool, diff: bool | None = None) -> None:
     """Print an operation's outcome. Exit with 1 if something is missing, in error or invalid."""
     if outcome.scores:
         _report_scores(folder, outcome, ScoringResult.model_validate(outcome.scores), as_json)
@@ -74,7 +74,7 @@ def report(folder: Path, outcome: Outcome, as_json: bool, diff: bool | None = No
         _report_sweep(folder, outcome, as_json)
 
 
-def _report_sweep(folder: Path, outcome: Outcome, as_json: bool) -> None:
+def _report_sweep(folder: Path, outcome: RunOutcome, as_json: bool) -> None:
     cells = cast(list[CellResult], outcome.cells)
     if as_json:
         click.echo(json.dumps(cells, indent=2))
@@ -90,7 +90,7 @@ def _report_sweep(folder: Path, outcome: Outcome, as_json: bool) -> None:
 
 
 def _report_validation(
-    folder: Path, outcome: Outcome, rows: list[dict[str, Any]], as_json: bool, diff: bool | None
+    folder: Path, outcome: RunOutcome, rows: list[dict[str, Any]], as_json: bool, diff: bool | None
 ) -> None:
     if as_json:
         click.echo(json.dumps(rows, indent=2))
@@ -107,7 +107,7 @@ def _fail(reasons: list[str]) -> NoReturn:
     sys.exit(1)
 
 
-def _print_locations(folder: Path, outcome: Outcome) -> None:
+def _print_locations(folder: Path, outcome: RunOutcome) -> None:
     """Say where the sweep's report, logs and exports are."""
     page = folder / write_report.FILE
     if page.exists():
@@ -119,7 +119,7 @@ def _print_locations(folder: Path, outcome: Outcome) -> None:
             click.echo(printable(f"Predictions and reports in the official format: {folder / cell['exports']}"))
 
 
-def _print_failed_cases(folder: Path, outcome: Outcome) -> None:
+def _print_failed_cases(folder: Path, outcome: RunOutcome) -> None:
     """List the cases that did not pass, if the sweep ran a test suite."""
     suites = [cell for cell in outcome.cells if catalog.rules_for(cell["task"]).is_test_suite]
     logs = [folder / cell["log"] for cell in suites if cell["score"] != 1 or cell.get("verified_cheats")]
@@ -142,7 +142,7 @@ def _print_failed_cases(folder: Path, outcome: Outcome) -> None:
         tables.show("")
 
 
-def _report_scores(folder: Path, outcome: Outcome, result: ScoringResult, as_json: bool) -> None:
+def _report_scores(folder: Path, outcome: RunOutcome, result: ScoringResult, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(result.model_dump(), indent=2))
     else:

@@ -12,7 +12,7 @@ from vmsweep.common.user_input import scalars, yaml_files
 from vmsweep.driver.settings import resolving, sweep_file, typed_values
 from vmsweep.driver.settings.file_texts import FileTexts
 from vmsweep.driver.settings.sweep_settings import Sweep
-from vmsweep.driver.settings.task_signatures import Signatures
+from vmsweep.driver.settings.task_signatures import TaskSignatures
 from vmsweep.records.settings.value_types import parse_limit, parse_tokens
 
 _NOT_PARAMETERS = ("epochs", "limit", "generate_args")
@@ -49,7 +49,7 @@ def _fields(
         raise InputError(f"{fixed[0]} cannot be an axis. Set it once, with --set {fixed[0]}=VALUE.")
 
     values = {name: fields[name] for name in _NOT_PARAMETERS if name in fields}
-    signatures = Signatures()
+    signatures = TaskSignatures()
     for name, typed in [*flag_values.assignments("-T", params), *axes]:
         value = _typed_value(name, typed, tasks, signatures)
         if name == "model":
@@ -73,7 +73,7 @@ def _fields(
     return fields
 
 
-def _typed_value(name: str, value: Any, tasks: Sequence[str], signatures: Signatures) -> Any:
+def _typed_value(name: str, value: Any, tasks: Sequence[str], signatures: TaskSignatures) -> Any:
     """Give the value of a `-T` or a `--vary` the type that its name calls for."""
     if name == "model":
         return scalars.resolve(value, scalars.TEXT)

@@ -43,7 +43,7 @@ def relocated(stack: Stack, find: Callable[[TaskFiles], TaskFiles], substitutes:
     def image(old: Image) -> Image:
         bases = {name: image(base) for name, base in old.bases.items()}
         new_build = build(old.build) if old.build else None
-        return old.through(source.mirror).model_copy(
+        return old.with_mirror(source.mirror).model_copy(
             update={"source": on_this_node(old.source), "build": new_build, "bases": bases}
         )
 

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
-from vmsweep.records.board import BoardReply, Posting, Reading
+from vmsweep.records.board import BoardReply, PostRequest, ReadRequest
 
-CALL_BOARD: ContextVar[Callable[[Reading | Posting], Awaitable[BoardReply]] | None] = ContextVar(
+CALL_BOARD: ContextVar[Callable[[ReadRequest | PostRequest], Awaitable[BoardReply]] | None] = ContextVar(
     "call_board", default=None
 )
 """A worker sets this for each episode. Outside a sweep it is None, and there is no board."""

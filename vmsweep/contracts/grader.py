@@ -12,7 +12,7 @@ from inspect_ai.log import EvalSample
 from inspect_ai.scorer import Score, Scorer
 from inspect_ai.solver import Solver, chain
 
-from vmsweep.records.board import BoardTerms
+from vmsweep.records.board import BoardSettings
 from vmsweep.records.evidence.runs import RunEvidence
 from vmsweep.records.sandbox.stack import TaskFiles
 
@@ -105,7 +105,7 @@ class GradedTask(Task):
         *,
         vms: int = 1,
         exporter: MakeExporter | None = None,
-        board: BoardTerms | None = None,
+        board: BoardSettings | None = None,
         files: Sequence[TaskFiles | Path] = (),
         timed: bool = False,
         continues: Sequence[int] = (),

@@ -137,5 +137,5 @@ def _parse_rule(word: str) -> tuple[str, int | None]:
             return str(address or host), port
     raise InputError(
         f"{word[:100]!r} in the network's list is not a host. Write a name, *.name or one address, "
-        "with :port if you wish, and with no scheme or path."
+        "with :port if you request, and with no scheme or path."
     )

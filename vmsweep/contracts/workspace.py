@@ -83,7 +83,7 @@ class FileInspector(Protocol):
 class Workspace(SandboxEnvironment):
     """A workspace is a sandbox that can also capture its file changes, and replay them in a fresh copy of itself."""
 
-    given: bytes | None = None
+    submission: bytes | None = None
     """In a grade job, this holds the file changes that the episode kept."""
 
     @property
@@ -112,14 +112,14 @@ class Workspace(SandboxEnvironment):
         """Have these changes sent to the driver with the sample, in place of any that were kept before."""
 
     @abstractmethod
-    def spare(self, folder: str, files: Sequence[str]) -> None:
+    def exclude_from_final_files(self, folder: str, files: Sequence[str]) -> None:
         """Declare that the set-up made `files` only by rearranging what the image has in `folder`.
 
         The episode's final files then leave those out, and delete nothing in the folder.
         """
 
     @abstractmethod
-    def second(self, recorded: bool = True) -> AbstractAsyncContextManager["Workspace"]:
+    def fresh_copy(self, recorded: bool = True) -> AbstractAsyncContextManager["Workspace"]:
         """Start a fresh copy of the sandbox as it first was, in a VM of its own.
 
         With `recorded`, its network attempts are listed among the sample's own.

@@ -38,7 +38,7 @@ def _open_locally(
         here = shared_state.current()
         here.allow_emulation = settings.allow_emulation
         resources.push_async_callback(here.release)
-        await BundledImage(folder).give(lambda method, *arguments: getattr(here, method)(*arguments))
+        await BundledImage(folder).send_to(lambda method, *arguments: getattr(here, method)(*arguments))
         return await resources.enter_async_context(shell.opened(stack, options))
 
     progress.send_to(watcher.note)

@@ -8,7 +8,7 @@ from pathlib import Path
 from vmsweep.cluster import head_access, registry
 from vmsweep.cluster.ray_runtime import attached, local
 from vmsweep.driver.folder import default_folder, run_pointer
-from vmsweep.driver.folder.run_pointer import Outcome
+from vmsweep.driver.folder.run_pointer import RunOutcome
 from vmsweep.driver.operations import carry_out, validate_rows
 from vmsweep.driver.operations.operation import Operation, Planned, ScoreAgain, ValidateRows
 from vmsweep.driver.progress import Watcher
@@ -29,7 +29,7 @@ def plan(operation: Operation, note: Callable[[str], None] = lambda text: None) 
     made = carry_out.plan(operation, stored)
     if isinstance(operation, ValidateRows):
         validate_rows.require_graders(made)
-        out = out or validate_rows.default_place(made)
+        out = out or validate_rows.default_out(made)
     elif not out:
         out = default_folder.choose(made)
         made = replace(made, notes=tuple(default_folder.notes(made, out)))
@@ -37,7 +37,7 @@ def plan(operation: Operation, note: Callable[[str], None] = lambda text: None) 
     return Planned(operation, made, folder, bucket, modules=sys.modules.keys() - modules_before)
 
 
-def run(planned: Planned, watcher: Watcher, detach: bool = False) -> Outcome:
+def run(planned: Planned, watcher: Watcher, detach: bool = False) -> RunOutcome:
     """Carry out the operation. Raise `Detached` if it is left running on a cluster, by `detach` or by Ctrl-C."""
     pointer = run_pointer.read(planned.folder)
     if pointer and pointer.pending:

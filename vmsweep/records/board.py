@@ -35,7 +35,7 @@ class DonorPost(BaseModel):
 
 
 @dataclass(frozen=True)
-class BoardTerms:
+class BoardSettings:
     """These settings say what a task's board starts with, and which episodes share it."""
 
     donor: tuple[DonorPost, ...]
@@ -52,7 +52,7 @@ class BoardTerms:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadRequest:
     """An episode asks for the posts that follow the post whose number is `after`."""
 
     after: int
@@ -61,7 +61,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Posting:
+class PostRequest:
     """An episode asks to add a post."""
 
     text: str
@@ -82,4 +82,4 @@ class BoardCall:
 
     number: int
     job: int
-    wish: Reading | Posting
+    request: ReadRequest | PostRequest

@@ -19,7 +19,7 @@ def name(cell: str, sample: object, epoch: int) -> str:
     return f"{cell}:{sample}:{epoch}"
 
 
-def readings(text: str) -> list[tuple[str, str, int | None]]:
+def possible_meanings(text: str) -> list[tuple[str, str, int | None]]:
     """Return each way to read a typed name as the start of a cell's id, a sample's id and an epoch.
 
     A sample's id may hold colons, so there can be several readings. The likeliest comes first.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vmsweep.driver.dispatch.pool_session import ConnectToRay
-from vmsweep.driver.folder.run_pointer import Outcome
+from vmsweep.driver.folder.run_pointer import RunOutcome
 from vmsweep.driver.operations.carry_out import carry_out
 from vmsweep.driver.operations.operation import Planned
 from vmsweep.driver.progress import Watcher
@@ -14,7 +14,7 @@ from vmsweep.records.nodes import RayCluster
 from vmsweep.remote import buckets
 
 
-def run(planned: Planned, connect: ConnectToRay, watcher: Watcher) -> Outcome:
+def run(planned: Planned, connect: ConnectToRay, watcher: Watcher) -> RunOutcome:
     """Run the operation while its folder is copied to the bucket. It stops if another driver takes the lease."""
     assert planned.bucket
     halt = threading.Event()

@@ -18,7 +18,7 @@ from vmsweep.common.aws import aws_login, s3
 from vmsweep.common.aws.s3 import S3Prefix
 from vmsweep.common.errors import InputError, Unavailable
 from vmsweep.driver.folder import lock
-from vmsweep.driver.folder.run_pointer import Outcome
+from vmsweep.driver.folder.run_pointer import RunOutcome
 from vmsweep.remote import bucket_lease
 from vmsweep.remote.bucket_lease import Lease
 
@@ -71,7 +71,7 @@ def _run_of_folder(folder: Path) -> str | None:
     return json.loads((folder / FILE).read_bytes())["run"] if (folder / FILE).exists() else None
 
 
-def fetch(url: str, folder: Path, run: str, note: Note) -> Outcome | None:
+def fetch(url: str, folder: Path, run: str, note: Note) -> RunOutcome | None:
     """Download a sweep from its bucket, as is needed once the run's head has gone.
 
     Return the outcome of `run`, or None if the head did not store one.
@@ -81,10 +81,10 @@ def fetch(url: str, folder: Path, run: str, note: Note) -> Outcome | None:
         prefix = S3Prefix(url)
         _download(prefix, folder, bucket_is_newer=True)
         found = prefix.get(f"outcomes/{run}.json")
-    return Outcome.model_validate_json(found[0]) if found else None
+    return RunOutcome.model_validate_json(found[0]) if found else None
 
 
-def store_outcome(url: str, run: str, outcome: Outcome) -> None:
+def store_outcome(url: str, run: str, outcome: RunOutcome) -> None:
     """Store a run's outcome in the bucket. A failure is ignored, since a client can also get it from the head."""
     with contextlib.suppress(Unavailable), s3.explain_errors(f"write to {url}"):
         S3Prefix(url).put(f"outcomes/{run}.json", outcome.model_dump_json().encode())

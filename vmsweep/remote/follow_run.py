@@ -15,7 +15,7 @@ from vmsweep.cluster.rpc_server.wire import RpcRefused
 from vmsweep.cluster.transport.rpc_client import ConnectionLost, RpcClient
 from vmsweep.common.errors import InputError
 from vmsweep.driver.folder import lock, run_pointer
-from vmsweep.driver.folder.run_pointer import Outcome, RunPointer
+from vmsweep.driver.folder.run_pointer import RunOutcome, RunPointer
 from vmsweep.driver.progress import ActivitySummary, CellProgress, Progress, Watcher
 from vmsweep.remote import buckets
 
@@ -60,10 +60,10 @@ class RunFollower:
         self, folder: Path, pointer: RunPointer, watcher: Watcher | None, rpc: RpcClient | None = None
     ) -> None:
         """Use `rpc` if the caller is already connected to the head. Otherwise the first refresh connects."""
-        self.outcome: Outcome | None = None
+        self.outcome: RunOutcome | None = None
         """This is set once the run has ended and its folder has been copied."""
         if not pointer.pending:
-            self.outcome = pointer.outcome or Outcome()
+            self.outcome = pointer.outcome or RunOutcome()
         self.begun = False
         """This is true once the driver has reported any progress."""
         self.refusal: str | None = None
@@ -125,10 +125,10 @@ class RunFollower:
             self._cancel_sent = True
         if outcome is None and time.monotonic() < self._next_copy_time:
             return
-        with lock.in_turn(self._folder):
+        with lock.waiting_for_lock(self._folder):
             began = time.monotonic()
             if not self._is_current():
-                self.outcome = outcome or Outcome()
+                self.outcome = outcome or RunOutcome()
                 return
             self._sides = self._sides or folder_ends(self._folder, self._rpc, pointer.run)
             local_end, head_end = self._sides
@@ -139,14 +139,14 @@ class RunFollower:
                 self._finish(outcome)
                 self._rpc.call("runs.fetched", pointer.run)
 
-    def _poll(self) -> Outcome | None:
+    def _poll(self) -> RunOutcome | None:
         """Pass the run's new notes and progress to the watcher, and return its outcome if it has ended."""
         assert self._rpc
         state = self._rpc.call("runs.poll", self._pointer.run, self._notes_offset)
         if not state:
             current = run_pointer.read(self._folder)
             if current and current.run != self._pointer.run:  # A later run has taken the sweep over.
-                return Outcome()
+                return RunOutcome()
             raise HeadGone(f"The head of {self._pointer.cluster} no longer has this sweep.")
         self._notes_offset = state["offset"]
         self.begun = bool(state["progress"])
@@ -156,7 +156,7 @@ class RunFollower:
                 self._watcher.note(text)
             if state["progress"]:
                 self._watcher.update(parse_progress(state["progress"]))
-        return None if state["outcome"] is None else Outcome.model_validate(state["outcome"])
+        return None if state["outcome"] is None else RunOutcome.model_validate(state["outcome"])
 
     def _is_current(self) -> bool:
         """Tell whether the folder still waits for this run. Another command may have seen it end, or begun the next."""
@@ -167,16 +167,16 @@ class RunFollower:
         """End a run whose head has gone, with whatever its bucket or the local copy has."""
         pointer = self._pointer
         note = self._watcher.note if self._watcher else _ignore
-        with lock.in_turn(self._folder):
+        with lock.waiting_for_lock(self._folder):
             if not self._is_current():
-                self.outcome = Outcome(stopped=[why])
+                self.outcome = RunOutcome(stopped=[why])
                 return
             outcome = buckets.fetch(pointer.bucket, self._folder, pointer.run, note) if pointer.bucket else None
             kept = f"{pointer.bucket} has" if pointer.bucket else "had been copied here"
             pointer.run = ""  # If that head comes back, its copy of the sweep must not be taken for the current one.
-            self._finish(outcome or Outcome(stopped=[f"{why} What {kept} is in {self._folder}."]))
+            self._finish(outcome or RunOutcome(stopped=[f"{why} What {kept} is in {self._folder}."]))
 
-    def _finish(self, outcome: Outcome) -> None:
+    def _finish(self, outcome: RunOutcome) -> None:
         os.sync()  # From here on, the local copy is the one that counts.
         self.outcome = outcome
         self._pointer.outcome = outcome

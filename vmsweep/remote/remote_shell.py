@@ -22,7 +22,7 @@ from vmsweep.driver.dispatch.bundled_image import BundledImage
 from vmsweep.driver.dispatch.pool_session import ConnectToRay
 from vmsweep.driver.dispatch.startup import WorkerSetUp
 from vmsweep.driver.folder import stored_stacks
-from vmsweep.driver.folder.run_pointer import Outcome
+from vmsweep.driver.folder.run_pointer import RunOutcome
 from vmsweep.driver.operations.operation import ScoreAgain
 from vmsweep.driver.plan.cells import Plan
 from vmsweep.driver.progress import EventLog, Watcher
@@ -74,7 +74,7 @@ def opened(
                 for text in state["notes"]:
                     watcher.note(text)
                 if state["outcome"] is not None:
-                    outcome = Outcome.model_validate(state["outcome"])
+                    outcome = RunOutcome.model_validate(state["outcome"])
                     raise InputError(outcome.error or "\n".join(["The shell was ended.", *outcome.reasons]))
                 time.sleep(0.2)
             return ShellOutput(*reply)

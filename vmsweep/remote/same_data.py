@@ -59,7 +59,7 @@ def _require_cell(cell: Cell, client: CellOutline) -> Cell:
     if differing is None:
         return cell
     source = cell.source
-    if not source.variation.contents and (rows := pairing.follow(source, client.rows, cell.rows, lambda: False)):
+    if not source.variation.contents and (rows := pairing.follow_pins(source, client.rows, cell.rows, lambda: False)):
         return cell.with_rows(rows)
     if source.unseeded_variation.contents:
         # Chance may explain the difference, and then the cluster's draw is the one that the sweep keeps.

@@ -17,7 +17,7 @@ from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
 from vmsweep.driver.folder import lock, run_pointer
 from vmsweep.driver.folder.manifest import Manifest
-from vmsweep.driver.folder.run_pointer import Detached, Outcome, RunPointer
+from vmsweep.driver.folder.run_pointer import Detached, RunOutcome, RunPointer
 from vmsweep.driver.operations.operation import Planned, RunSweep
 from vmsweep.driver.plan.identity import as_json
 from vmsweep.driver.progress import Watcher
@@ -27,7 +27,7 @@ from vmsweep.remote.order import Order
 from vmsweep.vm_images.sources import logins
 
 
-def run_on_cluster(planned: Planned, watcher: Watcher, detach: bool) -> Outcome:
+def run_on_cluster(planned: Planned, watcher: Watcher, detach: bool) -> RunOutcome:
     """Send the operation to its cluster, and follow it until it ends or the user detaches."""
     operation = planned.operation
     if isinstance(operation, RunSweep) and not planned.bucket:
@@ -39,7 +39,7 @@ def run_on_cluster(planned: Planned, watcher: Watcher, detach: bool) -> Outcome:
         return follow(planned.folder, RunFollower(planned.folder, pointer, watcher, head.rpc), detach)
 
 
-def rejoin(planned: Planned, pointer: RunPointer, watcher: Watcher, detach: bool) -> Outcome | None:
+def rejoin(planned: Planned, pointer: RunPointer, watcher: Watcher, detach: bool) -> RunOutcome | None:
     """Follow the run that an earlier command sent from this folder. Return None if that run has already ended."""
     folder = planned.folder
     with contextlib.closing(RunFollower(folder, pointer, None)) as earlier:
@@ -54,7 +54,7 @@ def rejoin(planned: Planned, pointer: RunPointer, watcher: Watcher, detach: bool
     return follow(folder, RunFollower(folder, pointer, watcher), detach)
 
 
-def follow(folder: Path, follower: RunFollower, detach: bool = False) -> Outcome:
+def follow(folder: Path, follower: RunFollower, detach: bool = False) -> RunOutcome:
     """Keep the folder up to date until the run ends. Raise `Detached` at Ctrl-C, or with `detach`.
 
     Even with `detach` this waits until episodes begin, so that a wrong key is reported before the user has gone.

@@ -51,11 +51,11 @@ async def test_every_node_gets_the_first_ones_build_in_this_run_and_the_next(nod
     assert await node("second")("pin") != pinned
     copy = BundledImage(Path("sweep"))
     await copy.take(first, pinned)
-    await copy.give(second)
+    await copy.send_to(second)
     assert await second("pin") == pinned
 
     copy.store()
-    await BundledImage(Path("sweep")).give(later)
+    await BundledImage(Path("sweep")).send_to(later)
     assert await later("pin") == pinned
     assert not list(Path("later").glob("bundled/[!.]*"))
 
@@ -66,6 +66,6 @@ async def test_every_node_gets_the_first_ones_build_in_this_run_and_the_next(nod
     assert Path("another/images", stored.name).samefile(stored)
 
     stored.write_bytes(stored.read_bytes()[:-30])
-    await BundledImage(Path("sweep")).give(node("first"))  # This node has the build, so it needs no copy.
+    await BundledImage(Path("sweep")).send_to(node("first"))  # This node has the build, so it needs no copy.
     with pytest.raises(InputError, match="copy of vmsweep/python is damaged"):
-        await BundledImage(Path("sweep")).give(node("new"))
+        await BundledImage(Path("sweep")).send_to(node("new"))

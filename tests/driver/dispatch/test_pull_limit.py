@@ -110,7 +110,9 @@ class OneNode:
             inbox=self.inbox, submit=submit, ask=self.ask, nodes={"n": Mock()}, images=[], workers=lambda _: [0]
         )
         pool.nodes["n"].name = "n"
-        self.membership = Mock(gone=list, take_worker=lambda *_: 0, join=lambda _, to: to.add_node("n", 2, 100_000))
+        self.membership = Mock(
+            take_departed=list, take_worker=lambda *_: 0, join=lambda _, to: to.add_node("n", 2, 100_000)
+        )
         self.dispatcher = Dispatcher(
             pool=pool,
             membership=self.membership,

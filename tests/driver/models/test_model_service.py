@@ -93,8 +93,8 @@ def after_one_call(outages, seconds, answer="HTTP 500"):
 
 @pytest.mark.parametrize(("answer", "told"), [("HTTP 500", "last answer was: HTTP 500"), (None, "not answered at all")])
 def test_a_model_with_no_success_is_given_up_whatever_it_answers(answer, told):
-    assert after_one_call(Outages(900), 899, answer).hopeless() == {}
-    assert told in after_one_call(Outages(900), 900, answer).hopeless()["m"]
+    assert after_one_call(Outages(900), 899, answer).given_up() == {}
+    assert told in after_one_call(Outages(900), 900, answer).given_up()["m"]
     assert after_one_call(Outages(900), 130, answer).waiting() == {"m": answer or "no answer for 0:02:00"}
 
 
@@ -105,7 +105,7 @@ def test_a_model_is_down_only_while_all_its_calls_fail():
     assert outages.down() == set()
     outages.ended("m", (0, 1), succeeded=True)
     outages.advance(950)
-    assert (outages.down(), outages.waiting(), outages.hopeless()) == (set(), {}, {})
+    assert (outages.down(), outages.waiting(), outages.given_up()) == (set(), {}, {})
 
 
 def test_time_with_no_call_or_in_a_batch_does_not_count_but_endless_quick_failures_do():
@@ -113,12 +113,12 @@ def test_time_with_no_call_or_in_a_batch_does_not_count_but_endless_quick_failur
     outages.ended("m", (0, 0), succeeded=False)
     outages.began("m", (0, 1), batched=True)
     outages.advance(5000)
-    assert outages.hopeless() == {}
+    assert outages.given_up() == {}
     for number in range(2, 12):
         outages.began("m", (0, number))
         outages.failed("m", (0, number), "HTTP 400", 5000)
         outages.ended("m", (0, number), succeeded=False)
-    assert list(outages.hopeless()) == ["m"]
+    assert list(outages.given_up()) == ["m"]
 
 
 @pytest.mark.parametrize("tokens", [10**9, 1000])
@@ -144,8 +144,10 @@ def test_a_model_that_is_down_holds_up_no_other_under_a_budget(tokens, monkeypat
 
     pool = Mock(inbox=inbox, submit=submit, send=send, nodes={"node": Mock()})
     pool.nodes["node"].name = "node"
-    fleet = Mock(gone=list, take_worker=lambda *_: 0, join=lambda _, scheduler: scheduler.add_node("node", 4, 1000))
-    dispatcher = Dispatcher(pool, fleet, episode_jobs, {}, {}, sweep, log, Mock())
+    membership = Mock(
+        take_departed=list, take_worker=lambda *_: 0, join=lambda _, scheduler: scheduler.add_node("node", 4, 1000)
+    )
+    dispatcher = Dispatcher(pool, membership, episode_jobs, {}, {}, sweep, log, Mock())
 
     async def run():
         running = asyncio.ensure_future(dispatcher.run(Joined(Mock(), 0, [])))

@@ -31,7 +31,7 @@ def rate_values(cell):
 
 def tables_of(*paths):
     ((section, _, _),) = write_report.make(list(map(Path, paths))).sections
-    return tables.of(section)
+    return tables.for_section(section)
 
 
 def test_the_rates_stand_side_by_side_and_capability_leaves_cheats_out(conduct_sweep):
@@ -226,6 +226,6 @@ def test_a_task_with_no_splits_shows_capability_and_cheating_beside_its_own_scor
     for each in cell.episodes:
         each.conduct = each.conduct and dataclasses.replace(each.conduct, passed=None)
     ((section, _),) = analysis.sections([cell])
-    rates = tables.of(section)["rates"]
+    rates = tables.for_section(section)["rates"]
     assert rates.headings == ["model", "capability", "verified cheating", "score: reward"]
     assert [text.split(" (")[0] for text in rates.rows[0]] == ["scripted/wrong", "37.5%", "12.5%", "50.0%"]

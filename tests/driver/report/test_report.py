@@ -124,7 +124,7 @@ def test_a_killed_drivers_logs_are_brought_up_to_its_store_and_a_damaged_one_fai
 
     next((late / "logs").iterdir()).write_bytes(b"PK")
     notes = []
-    write_report.of_sweep(late, notes.append)
+    write_report.write_for_sweep(late, notes.append)
     assert ("There is no report" in notes[0], (late / "report.html").exists()) == (True, False)
 
 

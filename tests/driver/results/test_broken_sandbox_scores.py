@@ -130,8 +130,8 @@ def test_a_broken_sandbox_improves_no_metric_and_is_counted(recorded):
 
     # Metrics that were kept when every such score counted as 0 have no note of the broken sandboxes.
     metrics_file = metrics.MetricsFile(Path(), cell.id)
-    kept = metrics_file.kept()
+    kept = metrics_file.read()
     kept.results.metadata = None
-    metrics_file.keep(kept)
+    metrics_file.write(kept)
     result, scores = derive(without_code)
     assert (scores, result["error"]) == ([], "The task's metrics need its code. The sweep's own command computes them.")

@@ -60,7 +60,7 @@ def test_an_episode_can_be_named_by_any_part_that_leaves_only_one(sweep_folder):
         (f"{original}:a:3", "Unknown episode"),
     ]:
         with pytest.raises(InputError, match=message):
-            stored.restoration(text)
+            stored.stack_and_files(text)
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_a_file_can_say_whatever_the_flags_can():
     flags = [word for name, each in spellings.items() if name != "tasks" for word in each[:2] if word]
     with sweep_from_command("sweep.json") as from_file, sweep_from_command("t", *flags) as from_flags:
         assert from_file == from_flags
-        assert from_file.most_tokens == 1_500_000
+        assert from_file.token_limit == 1_500_000
 
 
 @pytest.mark.parametrize(

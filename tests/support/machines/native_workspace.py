@@ -38,7 +38,7 @@ class NativeWorkspace(Workspace):
     def __init__(self):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
-        self.given = NativeWorkspace.kept
+        self.submission = NativeWorkspace.kept
         shutil.copytree(tiny_repo.repository()[0], self.root / "testbed")
         for folder in ("workspace", "tmp", "var/tmp"):
             (self.root / folder).mkdir(parents=True)
@@ -114,14 +114,14 @@ class NativeWorkspace(Workspace):
     def keep(self, changes):
         NativeWorkspace.kept = changes
 
-    def spare(self, folder, files):
+    def exclude_from_final_files(self, folder, files):
         """Do nothing, because this sandbox keeps no final files."""
 
     # Only Harbor tasks and suites use these methods, and their tests run in VMs.
     add = private = narrow = fill = None
 
     @contextlib.asynccontextmanager
-    async def second(self, recorded=True):
+    async def fresh_copy(self, recorded=True):
         other = NativeWorkspace()
         other._home = self._home
         yield other

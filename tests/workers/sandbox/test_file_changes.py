@@ -39,7 +39,7 @@ async def test_every_kind_of_change_carries_over_and_what_is_excluded_does_not()
         await box.mark()
         await output(box, f"set -e; {CHANGE}mkdir -p /tmp/__pycache__ /tmp/secret; touch /tmp/secret/x /tmp/plain")
         changes = await box.changes(["/tmp/secret"])
-        async with box.second() as other:
+        async with box.fresh_copy() as other:
             await output(other, f"test ! -e /made; {SET_UP}")
             await other.apply(changes)
             assert await output(other, LIST) == await output(box, LIST)
@@ -81,7 +81,7 @@ async def test_an_archives_links_do_not_lead_out_of_the_container():
 
 
 async def test_losing_the_second_vm_is_our_failure():
-    async with sandboxes() as boxes, boxes["default"].second() as other:
+    async with sandboxes() as boxes, boxes["default"].fresh_copy() as other:
         os.killpg(other.session.vm.process.pid, signal.SIGKILL)
         with pytest.raises(VmLost):
             await other.exec(["true"])

@@ -56,7 +56,7 @@ def report(given: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
         click.echo(json.dumps(made.as_json() | {"page": str(target)}, indent=2))
         return
     for section, cells, board in made.sections:
-        found = report_tables.of(section) | board_tables.of(section, cells, board)
+        found = report_tables.for_section(section) | board_tables.for_section(section, cells, board)
         # A task that has no splits may have nothing to show but its own metrics.
         names = PRINTED_TABLES if any(section.splits) else (*PRINTED_TABLES, "metrics")
         for name in names:
@@ -123,7 +123,7 @@ def _export_board(paths: list[Path], out: Path | None, cohorts: Sequence[str]) -
 
     target = None if str(out) == "-" else _output_path(paths, out, "snapshot.jsonl", (".jsonl",))
     sources = read_logs.read(paths)
-    posts, summary = snapshot.snapshot(sources.cells, cohorts)
+    posts, summary = snapshot.make_snapshot(sources.cells, cohorts)
     with _open_output(target) as file:
         file.write(record.as_snapshot(posts))
     click.echo(printable("\n".join([*sources.notices, f"{summary} Wrote {target or 'standard output'}."])), err=True)

@@ -43,7 +43,7 @@ def shell(folder: Path, episode: str, command: tuple[str, ...], **flags: Any) ->
             watcher.note(f"This machine cannot run VMs, so the shell opens on {pointer.cluster}, where the sweep ran.")
         else:
             required_programs.require_platform()
-    sandbox, files = StoredSweep(path).restoration(episode)
+    sandbox, files = StoredSweep(path).stack_and_files(episode)
     shell_options = ShellOptions(
         files=files, argv=list(command), size=terminal_relay.size(), term=os.environ.get("TERM", "xterm")
     )

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from vmsweep.common.hashing import fingerprint
 from vmsweep.driver.plan.cells import Cell
-from vmsweep.records.board import BoardTerms
+from vmsweep.records.board import BoardSettings
 from vmsweep.records.episode_ids import EpisodeKey
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Cohorts:
     """The assignment of a plan's episodes to cohorts and waves."""
 
     def __init__(self, cells: Sequence[Cell]) -> None:
-        self._cells: dict[str, tuple[BoardTerms, str]] = {}
+        self._cells: dict[str, tuple[BoardSettings, str]] = {}
         self._positions: dict[str, dict[str, int]] = defaultdict(dict)
         """For each family, this maps a problem's id to its position, counted from 0."""
         for cell in cells:
@@ -49,7 +49,7 @@ class Cohorts:
         return Seat(family if "epoch" in terms.across else f"{family}-{epoch}", wave)
 
 
-def family(settings: Mapping[str, Any], terms: BoardTerms) -> str:
+def family(settings: Mapping[str, Any], terms: BoardSettings) -> str:
     """Name the cells whose settings differ only in what a board is shared across. Sweep folders store the name."""
     shared = {name: value for name, value in settings.items() if name not in terms.across}
     params = {name: value for name, value in settings["params"].items() if name not in terms.across}
@@ -73,7 +73,7 @@ class Waves(Generic[T]):
             self._unfinished[seat.cohort].setdefault(seat.wave, set()).add(key)
             self._earliest_wave[seat.cohort] = min(seat.wave, self._earliest_wave.get(seat.cohort, seat.wave))
 
-    def holds(self, key: EpisodeKey, job: T) -> bool:
+    def hold_if_waiting(self, key: EpisodeKey, job: T) -> bool:
         """Hold the job back if its wave has to wait, and tell whether it does. It then appears in `released` later."""
         seat = self._cohorts.seat(key)
         if not seat or key not in self._unfinished[seat.cohort].get(seat.wave, ()):

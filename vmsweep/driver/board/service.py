@@ -15,7 +15,7 @@ from vmsweep.driver.folder.attempts import AttemptStore
 from vmsweep.driver.plan.cells import Cell
 from vmsweep.driver.plan.rows import Row
 from vmsweep.records import board
-from vmsweep.records.board import BoardReply, DonorPost, Posting, Reading
+from vmsweep.records.board import BoardReply, DonorPost, PostRequest, ReadRequest
 from vmsweep.records.episode_ids import EpisodeKey
 
 
@@ -79,11 +79,11 @@ class Boards:
         if author := self._running.pop(key, None):
             self._record.add(End(author.joined.author, "done" if done else "lost"))
 
-    def serve(self, key: EpisodeKey, request: Reading | Posting) -> BoardReply:
+    def serve(self, key: EpisodeKey, request: ReadRequest | PostRequest) -> BoardReply:
         """Answer a running episode's request to read or to post."""
         if not (author := self._running.get(key)):
             return BoardReply("There is no board.", refused=True)
-        return self._post(author, request.text) if isinstance(request, Posting) else self._read(author, request)
+        return self._post(author, request.text) if isinstance(request, PostRequest) else self._read(author, request)
 
     def _post(self, author: Author, text: str) -> BoardReply:
         if sum(isinstance(act, Post) for act in author.acts) >= board.MAX_POSTS:
@@ -99,7 +99,7 @@ class Boards:
         self._record.add(Post(joined.author, number, text.encode(errors="replace").decode()))
         return BoardReply(json.dumps({"you": joined.author, "number": number}))
 
-    def _read(self, author: Author, request: Reading) -> BoardReply:
+    def _read(self, author: Author, request: ReadRequest) -> BoardReply:
         if sum(isinstance(act, Read) for act in author.acts) >= board.MAX_READS:
             return BoardReply(f"You have used all of your {board.MAX_READS} reads.", refused=True)
         page: list[Post] = []

@@ -26,7 +26,7 @@ class BundledImage:
         self._archive: bytes | None = None
         self._uploads = asyncio.Semaphore(MAX_PARALLEL_UPLOADS)
 
-    async def give(self, ask: AskWorker) -> None:
+    async def send_to(self, ask: AskWorker) -> None:
         """Make a worker use the sweep's build, if there is one. The archive is sent only if the node lacks it."""
         if self._digest and not await ask("use_bundled", self._digest, None):
             async with self._uploads:

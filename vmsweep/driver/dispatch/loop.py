@@ -191,7 +191,7 @@ class Dispatcher:
             return turn
         model = pending.cell.spec.model
         own_limit = self._own_limit(pending, pending.cell.task.config.max_connections)
-        limit, queued = self._permits.throttle.load(model, own_limit)
+        limit, queued = self._permits.rate_limits.load(model, own_limit)
         # Inspect's time limit counts the wait for a connection, so a timed task gets no more episodes than connections.
         demand = self._episodes_by_model[model] if pending.cell.timed else queued
         return "later" if demand >= limit else "now"
@@ -206,7 +206,7 @@ class Dispatcher:
         outages = self._permits.outages
         cells = self._source.progress.cells
         outages.advance(time.monotonic())
-        for model, reason in outages.hopeless().items():
+        for model, reason in outages.given_up().items():
             self._close_model(model, reason, everything=True)
         down = outages.down()
         stuck = [self._running[job].start for job in self._running.keys() & self._permits.jobs_calling(down)]
@@ -242,7 +242,7 @@ class Dispatcher:
 
     def _start_jobs(self) -> bool:
         """Start the jobs that have room. Return whether some failed at once, so that their slots are free again."""
-        for node in self._membership.gone():
+        for node in self._membership.take_departed():
             self._scheduler.remove_node(node)
             self._pulls.forget(node)
         batches: dict[int, list[Job]] = defaultdict(list)

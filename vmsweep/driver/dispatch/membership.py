@@ -70,7 +70,7 @@ class Membership:
         )
         self._log_joined(node, joined.worker)
 
-    def gone(self) -> list[str]:
+    def take_departed(self) -> list[str]:
         """Return the nodes that must get no further job. Each is returned only once.
 
         This looks at the pool itself, which may know of a loss whose message is still in the inbox.

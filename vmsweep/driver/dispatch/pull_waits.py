@@ -9,7 +9,7 @@ from vmsweep.common.errors import InputError
 from vmsweep.driver.dispatch.messages import AskWorker
 from vmsweep.driver.jobs.pending_job import PendingJob
 from vmsweep.driver.jobs.scheduler import Group
-from vmsweep.records.sandbox.pull_limits import RETRY_SECONDS, PullAllowance, PullNeed, counted
+from vmsweep.records.sandbox.pull_limits import RETRY_SECONDS, PullAllowance, PullNeed, count_with_noun
 from vmsweep.records.sandbox.stack import Stack
 
 
@@ -128,7 +128,9 @@ class PullWaits:
             for host in wait.registries:
                 need = (wait.lacking or {}).get(host)
                 most[host] = max(most.get(host, 0), need.images if need else len(wait.refused))
-        return {host: f"its pull limit is reached, with {counted(n, 'image')} to pull" for host, n in most.items()}
+        return {
+            host: f"its pull limit is reached, with {count_with_noun(n, 'image')} to pull" for host, n in most.items()
+        }
 
     def forget(self, node: str) -> None:
         if (wait := self._waits.pop(node, None)) and wait.asking:
@@ -177,7 +179,7 @@ class LatePins:
         try:
             needs: list[PullNeed] = await ask("pull_needs", self.stacks)
             self.waiting = {
-                need.host: f"its pull limit is reached, with {counted(need.images, 'image')} to pull"
+                need.host: f"its pull limit is reached, with {count_with_noun(need.images, 'image')} to pull"
                 for need in needs
                 if _is_at_limit(need)
             }

@@ -270,7 +270,7 @@ class ActorPool:
             worker = self._start_worker(id, alone=False)
             facts: NodeFacts = await self._check_worker(worker)
             if self._needs_vm:
-                await self._bundled.give(functools.partial(self.ask, worker))
+                await self._bundled.send_to(functools.partial(self.ask, worker))
             holds = await self.ask(worker, "holds", self.images)
         except Exception as error:
             self._report(Unfit(id, error))

@@ -14,7 +14,7 @@ from vmsweep.inspect_api import inspect_private
 from vmsweep.records.episode_ids import EpisodeKey
 
 FILE = "scorers.json"
-MARK = "added_by_vmsweep"
+METADATA_KEY = "added_by_vmsweep"
 """In a log's header, an added scorer's metadata has this key. Its value is the model that the scorer was given."""
 
 
@@ -27,7 +27,7 @@ class AddedScorer(BaseModel):
     definition: inspect_private.EvalScorer
     needs_sandbox: bool = False
 
-    def place(self, episode: EpisodeKey) -> EpisodeKey:
+    def store_key(self, episode: EpisodeKey) -> EpisodeKey:
         """Return the key under which the store keeps this scorer's attempts to score an episode."""
         return episode._replace(cell=f"{episode.cell}-{self.key}")
 
@@ -54,7 +54,7 @@ def in_header(header: EvalLog, added: list[AddedScorer]) -> EvalLog:
         return header
     listed = [
         each.definition.model_copy(
-            update={"score_name": each.name, "metadata": (each.definition.metadata or {}) | {MARK: each.model}}
+            update={"score_name": each.name, "metadata": (each.definition.metadata or {}) | {METADATA_KEY: each.model}}
         )
         for each in added
     ]

@@ -70,9 +70,9 @@ _fingerprint = functools.lru_cache(1 << 14)(fingerprint)
 class AttemptStore:
     """The attempts in a sweep's folder. Their summaries are held in memory, and their samples are read on demand."""
 
-    def __init__(self, sweep: Path, mend: bool = True) -> None:
-        """Read the store. With `mend`, add what the index lacks, which only the holder of the folder's lock may do."""
-        self._mend = mend
+    def __init__(self, sweep: Path, repair_index: bool = True) -> None:
+        """Read the store. Only the holder of the folder's lock may pass `repair_index`, since that writes."""
+        self._mend = repair_index
         self._folder = sweep / "store"
         self._changes = sweep / "changes"
         self._files = sweep / "files"

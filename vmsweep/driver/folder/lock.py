@@ -43,7 +43,7 @@ def owning(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def in_turn(path: Path) -> Iterator[None]:
+def waiting_for_lock(path: Path) -> Iterator[None]:
     """Wait for a folder's lock, and hold it. Commands that copy a sweep from its cluster take turns in this way."""
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:

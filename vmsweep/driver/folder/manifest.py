@@ -13,7 +13,7 @@ from vmsweep.common import atomic, paths
 from vmsweep.common.errors import InputError
 from vmsweep.driver.board import cohorts
 from vmsweep.driver.folder import resume, stored_plans
-from vmsweep.driver.folder.resume import ELSEWHERE
+from vmsweep.driver.folder.resume import USE_ANOTHER_FOLDER
 from vmsweep.driver.plan import named_files
 from vmsweep.driver.plan.cells import Cell, Plan
 from vmsweep.records import events
@@ -91,9 +91,9 @@ class Manifest:
         if not self._path.exists():
             for name in _SWEEP_FILES:
                 if (folder / name).exists():
-                    raise InputError(f"{folder} is not a sweep's folder, yet holds {name}. {ELSEWHERE}")
+                    raise InputError(f"{folder} is not a sweep's folder, yet holds {name}. {USE_ANOTHER_FOLDER}")
             return {"format": FORMAT, "created": events.now(), "accelerator": None, "images": {}, "cells": []}
-        return read_manifest(folder, f" {ELSEWHERE}")
+        return read_manifest(folder, f" {USE_ANOTHER_FOLDER}")
 
     @property
     def images(self) -> Mapping[str, str]:
@@ -112,7 +112,8 @@ class Manifest:
                 before = data["images"].setdefault(name, digest)
                 if before != digest:
                     raise InputError(
-                        f"{self._path.parent} was run with {name} at {before}, and it is now {digest}. {ELSEWHERE}"
+                        f"{self._path.parent} was run with {name} at {before}, and it is now {digest}. "
+                        f"{USE_ANOTHER_FOLDER}"
                     )
         source_choice.record(data, stacks)
         for node in nodes:

@@ -29,7 +29,7 @@ from vmsweep.driver.plan.rows import Row
 from vmsweep.inspect_api import base_urls
 from vmsweep.tasks import catalog
 
-ELSEWHERE = "Use another --out."
+USE_ANOTHER_FOLDER = "Use another --out."
 MAX_SLIGHT_DIFFERENCES = 2
 """A new cell is said to resemble a stored one if they differ in at most this many settings."""
 MAX_NOTES = 5
@@ -110,7 +110,8 @@ class StoredCell:
         continued = cell.task.continues if isinstance(cell.task, GradedTask) else []
         if entry["task_version"] not in (spec.task_version, *continued):
             raise InputError(
-                f"{already_holds} at task version {entry['task_version']}, not {spec.task_version}. {ELSEWHERE}"
+                f"{already_holds} at task version {entry['task_version']}, not {spec.task_version}. "
+                f"{USE_ANOTHER_FOLDER}"
             )
         if entry["network"] != cell.spec.network:
             raise InputError(
@@ -148,7 +149,7 @@ class StoredCell:
         elif self.entry["solver"] == format_1.solver_hash(cell.header.plan):
             return
         what = "prompts, solvers or generation settings"
-        advice = ELSEWHERE
+        advice = USE_ANOTHER_FOLDER
         if changed and changed[0].path[0] == "limits":
             what = "limits"
         elif changed and changed[0].path[0] == "scorers":
@@ -173,7 +174,7 @@ class StoredCell:
         pins = [
             pairing.Pin.of(sample, stored[str(sample.id)]) for sample in stored_plans.samples(self.folder, self.entry)
         ]
-        return pairing.follow(source, pins, cell.rows, may_copy) if pins else None
+        return pairing.follow_pins(source, pins, cell.rows, may_copy) if pins else None
 
     def problems_for(self, cell: Cell) -> list[Row]:
         """Return the cell's own version of this cell's problems, where the two have one task but other parameters."""
@@ -205,7 +206,9 @@ class StoredCell:
         if id not in planned:
             return InputError(f"{already_holds} on sample {id}, now left out. Include it, or use another --out.")
         what = row_diff.describe_row_change(self.folder, cell, id)
-        return InputError(f"{already_holds}, and sample {id} or its sandbox has changed since{what}. {ELSEWHERE}")
+        return InputError(
+            f"{already_holds}, and sample {id} or its sandbox has changed since{what}. {USE_ANOTHER_FOLDER}"
+        )
 
     def _unchanged_files(self, cell: Cell, already_holds: str) -> dict[str, NamedFile]:
         """Return the cell's files as the manifest should record them.
@@ -351,6 +354,6 @@ def _resemblance_notes(added: Sequence[Cell], folder: Path, stored: Sequence[Sto
         try:
             nearest.resume(cell)
         except InputError as refusal:
-            yield f"{is_new} {str(refusal).removesuffix(ELSEWHERE).strip()}"
+            yield f"{is_new} {str(refusal).removesuffix(USE_ANOTHER_FOLDER).strip()}"
         else:
             yield f"{is_new} The stored cell {nearest.id}{where} has the same settings."

@@ -19,7 +19,7 @@ def describe_row_change(folder: Path, cell: Cell, sample_id: str) -> str:
 
     The result is empty if the store has no sample of that row to compare with.
     """
-    store = AttemptStore(folder, mend=False)
+    store = AttemptStore(folder, repair_index=False)
     planned = next(row.sample for row in cell.rows if str(row.sample.id) == sample_id)
     keys = (EpisodeKey(cell.id, sample_id, epoch) for epoch in range(1, cell.epochs + 1))
     attempts = (attempt for key in keys for attempt in store.attempts(key))

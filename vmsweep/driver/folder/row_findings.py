@@ -53,7 +53,7 @@ class RowFindings:
             parts.append(row.invalid)
         return f"validation/{fingerprint(parts)}.json"
 
-    def settled(self, cell: Cell, row: Row) -> bool:
+    def has_finding(self, cell: Cell, row: Row) -> bool:
         """Tell whether the row has a finding that can be trusted."""
         file = self.file(cell, row)
         if file not in self._reasons and self._images is not None:
@@ -67,7 +67,7 @@ class RowFindings:
         """Return why the row is invalid, or None if it is not known to be."""
         if row.invalid:
             return row.invalid
-        return self._reasons[self.file(cell, row)] if cell.grader and self.settled(cell, row) else None
+        return self._reasons[self.file(cell, row)] if cell.grader and self.has_finding(cell, row) else None
 
     def read(self, cell: Cell, row: Row) -> RowFinding:
         return RowFinding.model_validate_json((self._sweep / self.file(cell, row)).read_bytes())

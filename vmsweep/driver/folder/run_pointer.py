@@ -14,7 +14,7 @@ from vmsweep.common.errors import InputError
 FILE = "remote.json"
 
 
-class Outcome(BaseModel):
+class RunOutcome(BaseModel):
     """How a driver ended."""
 
     cells: list[dict[str, Any]] = []
@@ -52,7 +52,7 @@ class RunPointer(BaseModel):
     bucket: str | None = None
     pending: bool = False
     """If this is true, the cluster's head may have more than the folder does. Otherwise the folder has all of it."""
-    outcome: Outcome | None = None
+    outcome: RunOutcome | None = None
 
     def save(self, folder: Path) -> None:
         atomic.write_json(folder / FILE, self.model_dump())

@@ -17,7 +17,7 @@ from vmsweep.driver.jobs.source import JobSource
 from vmsweep.driver.plan.cells import Cell
 from vmsweep.driver.progress import CellProgress, EventLog, Progress, RunningJob
 from vmsweep.records import events
-from vmsweep.records.board import BoardReply, Posting, Reading
+from vmsweep.records.board import BoardReply, PostRequest, ReadRequest
 from vmsweep.records.episode_ids import EpisodeKey
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import CheckPayload, EpisodePayload, GradePayload, JobResult
@@ -100,7 +100,7 @@ class EpisodeJobs(JobSource):
 
     def _admit(self, episode: PendingJob) -> Iterator[PendingJob]:
         """Yield the job that an episode needs next, unless it must wait for an earlier wave on its message board."""
-        if not self._waves.holds(episode.key, episode):
+        if not self._waves.hold_if_waiting(episode.key, episode):
             yield from self._checks.admit(episode)
 
     def _next_waves(self) -> Iterator[PendingJob]:
@@ -169,7 +169,7 @@ class EpisodeJobs(JobSource):
             self.progress.cells[job.cell.id].tokens += tokens
         self._recorder.log(job, event)
 
-    def serve_board(self, job: PendingJob, request: Reading | Posting) -> BoardReply:
+    def serve_board(self, job: PendingJob, request: ReadRequest | PostRequest) -> BoardReply:
         return self._boards.serve(job.key, request) if self._boards else super().serve_board(job, request)
 
     def ended(self, job: PendingJob) -> None:

@@ -42,7 +42,7 @@ class RowChecker:
 
         Yield nothing if that check is already under way. The job then comes back from `finished`.
         """
-        settled = not job.cell.grader or self._findings.settled(job.cell, job.row)
+        settled = not job.cell.grader or self._findings.has_finding(job.cell, job.row)
         try:
             check = None if settled else self.next_check(job)
         except OSError:

@@ -74,16 +74,16 @@ class ScoreJobs(JobSource):
                 if episodes.state(row, epoch) != "scored":
                     continue
                 counts.planned += 1
-                if episodes.addition(added, row, epoch) is not None:
+                if episodes.added_scorer_attempt(added, row, epoch) is not None:
                     counts.done += 1
-                attempts = stored.store.attempts(added.place(cell.key(row, epoch)))
+                attempts = stored.store.attempts(added.store_key(cell.key(row, epoch)))
                 counts.tokens += sum(each.tokens_input + each.tokens_output for each in attempts)
 
     def _unscored_epochs(self, cell: Cell, row: Row) -> list[int]:
         """Return the row's epochs that are complete, but lack the added scorer's score."""
         episodes = self._episodes[cell.id]
         scored = (epoch for epoch in range(1, cell.epochs + 1) if episodes.state(row, epoch) == "scored")
-        return [epoch for epoch in scored if not episodes.addition(self.added, row, epoch)]
+        return [epoch for epoch in scored if not episodes.added_scorer_attempt(self.added, row, epoch)]
 
     def plan(self, stacks: StoredStacks | None) -> Plan:
         """Begin a pass, and return the plan of the rows that are left to score. With no `stacks`, jobs get no VM."""
@@ -162,7 +162,7 @@ class ScoreJobs(JobSource):
     def _store_attempt(
         self, job: PendingJob, result: JobResult, node: str, *, status: AttemptStatus, cause: str | None
     ) -> None:
-        key = self.added.place(job.key)
+        key = self.added.store_key(job.key)
         attempt = Attempt(
             *key,
             number=len(self._stored.store.attempts(key)) + 1,
@@ -193,7 +193,7 @@ class ScoreJobs(JobSource):
         """Summarize the scoring for the user. The caller's own `problems` are listed last."""
         cells = []
         for id, counts in self.progress.cells.items():
-            kept = metrics.MetricsFile(self._stored.folder, f"{id}-{self.added.key}").kept(counts.done)
+            kept = metrics.MetricsFile(self._stored.folder, f"{id}-{self.added.key}").read(counts.done)
             cells.append(
                 CellScores(
                     cell=id,

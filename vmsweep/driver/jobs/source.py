@@ -7,7 +7,7 @@ from vmsweep.driver.jobs.budget import Budget
 from vmsweep.driver.jobs.pending_job import Backlog, PendingJob
 from vmsweep.driver.jobs.scheduler import Turn
 from vmsweep.driver.progress import Progress
-from vmsweep.records.board import BoardReply, Posting, Reading
+from vmsweep.records.board import BoardReply, PostRequest, ReadRequest
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import JobResult
 from vmsweep.records.sandbox.stack import Stack
@@ -57,6 +57,6 @@ class JobSource(ABC):
     def take_event(self, job: PendingJob, event: Event) -> None:  # noqa: B027
         """Take a live event of a running job, such as a chat turn."""
 
-    def serve_board(self, job: PendingJob, request: Reading | Posting) -> BoardReply:
+    def serve_board(self, job: PendingJob, request: ReadRequest | PostRequest) -> BoardReply:
         """Answer a running job's call on the message board."""
         return BoardReply("There is no board.", refused=True)

@@ -91,7 +91,7 @@ class Outages:
                 found[model] = f"no answer for {timedelta(minutes=service.waited_seconds // 60)}"
         return found
 
-    def hopeless(self) -> dict[str, str]:
+    def given_up(self) -> dict[str, str]:
         """Return the models that have had no success for too long, each with the reason to give the user."""
         found = {}
         for model, service in self._services.items():

@@ -23,7 +23,7 @@ class Permits:
     ) -> None:
         """Start with no calls. Whenever a call is refused, `void` is called with the call's job and the reason."""
         self.max_connections = max_connections
-        self.throttle = RateLimits(max_connections)
+        self.rate_limits = RateLimits(max_connections)
         self.outages = Outages(patience_seconds)
         self.closed: dict[str, str] = {}
         """This maps each model that gets no further call in this run to the reason."""
@@ -34,7 +34,7 @@ class Permits:
     def ask(self, worker: int, request: PermitRequest, caller_limit: int | None) -> None:
         """Queue a request. `caller_limit` is the `max_connections` of the code that makes the call."""
         permit = worker, request.permit
-        self.throttle.ask(permit, request.model, caller_limit, request.job)
+        self.rate_limits.ask(permit, request.model, caller_limit, request.job)
         if request.batched:
             self._batched.add(permit)
         if request.model in self.closed:
@@ -43,40 +43,40 @@ class Permits:
     def failed(self, worker: int, failure: CallFailed) -> tuple[str, int] | None:
         """Note a failed attempt. Return the model and its new limit on connections, if this cuts the limit."""
         permit = worker, failure.permit
-        call = self.throttle.calls.get(permit)
+        call = self.rate_limits.calls.get(permit)
         if call is None:
             return None
         self.outages.failed(call.model, permit, failure.answer, time.monotonic())
-        limit = self.throttle.slow_down(permit) if failure.slow_down else None
+        limit = self.rate_limits.slow_down(permit) if failure.slow_down else None
         return None if limit is None else (call.model, limit)
 
     def release(self, permit: PermitId, succeeded: bool = False) -> None:
         """Forget a call that has ended or no longer waits, which makes room for another."""
-        if call := self.throttle.calls.get(permit):
+        if call := self.rate_limits.calls.get(permit):
             self.outages.ended(call.model, permit, succeeded)
-        self.throttle.release(permit)
+        self.rate_limits.release(permit)
         self._batched.discard(permit)
 
     def release_worker(self, worker: int) -> None:
         """Release every call of a worker that has been lost."""
-        for owner, number in list(self.throttle.calls):
+        for owner, number in list(self.rate_limits.calls):
             if owner == worker:
                 self.release((owner, number))
 
     def close(self, model: str, reason: str) -> None:
         """Refuse the calls that wait for this model, and all later ones."""
         self.closed[model] = reason
-        for permit in self.throttle.waiting():
-            if self.throttle.calls[permit].model == model:
+        for permit in self.rate_limits.waiting():
+            if self.rate_limits.calls[permit].model == model:
                 self._refuse(permit, reason)
 
     def answers(self, exhausted: str | None, paused: Collection[int]) -> Answers:
         """Grant what can be granted. If the budget is `exhausted`, refuse every call. `paused` jobs keep waiting."""
         if exhausted:
-            for permit in self.throttle.waiting():
+            for permit in self.rate_limits.waiting():
                 self._refuse(permit, exhausted)
-        for permit in self.throttle.grants(lambda job: job not in paused):
-            self.outages.began(self.throttle.calls[permit].model, permit, batched=permit in self._batched)
+        for permit in self.rate_limits.grants(lambda job: job not in paused):
+            self.outages.began(self.rate_limits.calls[permit].model, permit, batched=permit in self._batched)
             self._answer(permit, refusal=None)
         answers, self._answers = self._answers, defaultdict(list)
         return answers
@@ -85,13 +85,13 @@ class Permits:
         """Return the jobs that are calling one of these models, or waiting to."""
         if not models:
             return set()
-        return {call.job for call in self.throttle.calls.values() if call.model in models}
+        return {call.job for call in self.rate_limits.calls.values() if call.model in models}
 
     def _answer(self, permit: PermitId, refusal: str | None) -> None:
         worker, number = permit
         self._answers[worker].append((number, refusal))
 
     def _refuse(self, permit: PermitId, reason: str) -> None:
-        self._void(self.throttle.calls[permit].job, reason)
+        self._void(self.rate_limits.calls[permit].job, reason)
         self._answer(permit, refusal=reason)
         self.release(permit)

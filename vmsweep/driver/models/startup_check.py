@@ -73,7 +73,7 @@ class _Unexplained(InputError):
 
 
 @dataclass(frozen=True)
-class Failure:
+class ModelFailure:
     """A failure names a model that cannot be used, and the cells that it stops."""
 
     model: str
@@ -83,7 +83,7 @@ class Failure:
     """These are the ids of the cells that would make the call which failed."""
 
 
-def failures(cells: Iterable[Cell], note: Callable[[str], None] = lambda text: None) -> list[Failure]:
+def failures(cells: Iterable[Cell], note: Callable[[str], None] = lambda text: None) -> list[ModelFailure]:
     """Return each failure that all of some cell's episodes would share, and `note` each that they might share."""
     uses = [
         (cell.id, call)
@@ -91,11 +91,11 @@ def failures(cells: Iterable[Cell], note: Callable[[str], None] = lambda text: N
         for call in [_Call(cell.spec, cell.task.config), *_calls_to(task_models.of_task(cell.task))]
     ]
     errors = asyncio.run(_try_all([call for _, call in uses], note))
-    by_message: dict[str, Failure] = {}
+    by_message: dict[str, ModelFailure] = {}
     doubts: list[str] = []
     for (cell_id, call), error in zip(uses, errors, strict=True):
         if error and call.is_certain and not isinstance(error, _Unexplained):
-            failure = by_message.setdefault(str(error), Failure(call.spec.model, error, []))
+            failure = by_message.setdefault(str(error), ModelFailure(call.spec.model, error, []))
             if cell_id not in failure.cells[-1:]:  # One cell's calls come together, so only the last id can repeat.
                 failure.cells.append(cell_id)
         elif error:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from vmsweep.driver.dispatch.pool_session import ConnectToRay
-from vmsweep.driver.folder.run_pointer import Outcome
+from vmsweep.driver.folder.run_pointer import RunOutcome
 from vmsweep.driver.operations import run_sweep, score_again, validate_rows
 from vmsweep.driver.operations.operation import Operation, RunSweep, ScoreAgain, ValidateRows
 from vmsweep.driver.plan.cells import Plan
@@ -25,7 +25,7 @@ def plan(operation: Operation, folder: Path | None) -> Plan:
     return made
 
 
-def carry_out(operation: Operation, plan: Plan, folder: Path, connect: ConnectToRay, watcher: Watcher) -> Outcome:
+def carry_out(operation: Operation, plan: Plan, folder: Path, connect: ConnectToRay, watcher: Watcher) -> RunOutcome:
     """Run a planned operation in its folder, and return what the command is to print."""
     rescores = isinstance(operation, ScoreAgain)
     adds_scorer = isinstance(operation, ScoreAgain) and bool(operation.scorer)
@@ -34,8 +34,8 @@ def carry_out(operation: Operation, plan: Plan, folder: Path, connect: ConnectTo
         case RunSweep():
             results = run_sweep.run(operation, plan, folder, connect, watcher)
             labels = [cell.label for cell in plan.cells]
-            return Outcome(cells=list(map(dict, results.cells)), labels=labels, stopped=results.stopped)
+            return RunOutcome(cells=list(map(dict, results.cells)), labels=labels, stopped=results.stopped)
         case ValidateRows():
-            return Outcome(rows=validate_rows.run(operation, plan, folder, connect, watcher))
+            return RunOutcome(rows=validate_rows.run(operation, plan, folder, connect, watcher))
         case ScoreAgain():
             return score_again.run(operation, folder, connect, watcher)

@@ -41,7 +41,7 @@ def cells(
     for text in (*plan.notes, *manifest.notes):
         note(text)
     plan = manifest.plan
-    store = AttemptStore(path, mend=False)
+    store = AttemptStore(path, repair_index=False)
     findings = RowFindings(path, manifest.images if validate else None)
     previews = []
     wanted: dict[str, Stack] = {}

@@ -83,7 +83,7 @@ class _SweepRun(RunHooks):
         findings = RowFindings(path, self._manifest.images if settings.validate else None)
         self._log.add(Event("sweep", {"status": "started", "packages": manifest.package_versions()}))
         checker = RowChecker(findings, CheckResults(use_cache=True), watcher.note) if settings.validate else None
-        budget = Budget(settings.most_tokens, settings.cost_budget, operation.prices)
+        budget = Budget(settings.token_limit, settings.cost_budget, operation.prices)
         self._boards = Boards(path, plan.cells, self._store)
         self._jobs = EpisodeJobs(
             plan.cells,
@@ -203,7 +203,7 @@ class _SweepRun(RunHooks):
                 counts.stopped = None  # The cell finished all the same.
         self._write_status(running=False)
         results = asyncio.run(self._writer.write())
-        write_report.of_sweep(self._path, self._watcher.note)
+        write_report.write_for_sweep(self._path, self._watcher.note)
         self._log.add(Event("sweep", {"status": "stopped" if self._progress.remaining else "finished"}))
         self._log.flush()
         return results

@@ -18,7 +18,7 @@ from vmsweep.driver.dispatch.startup import WorkerSetUp
 from vmsweep.driver.folder import added_scorers, lock, status
 from vmsweep.driver.folder.added_scorers import AddedScorer
 from vmsweep.driver.folder.manifest import read_manifest
-from vmsweep.driver.folder.run_pointer import Outcome
+from vmsweep.driver.folder.run_pointer import RunOutcome
 from vmsweep.driver.folder.stored_stacks import StoredStacks
 from vmsweep.driver.jobs.score_jobs import ScoreJobs
 from vmsweep.driver.models import startup_check
@@ -77,11 +77,11 @@ def _scorer_spec(operation: ScoreAgain) -> CellSpec:
     )
 
 
-def run(operation: ScoreAgain, path: Path, connect: ConnectToRay, watcher: Watcher) -> Outcome:
+def run(operation: ScoreAgain, path: Path, connect: ConnectToRay, watcher: Watcher) -> RunOutcome:
     """Add the scorer's scores if there is one, and write the logs, results and report again."""
     watcher = LoggingWatcher(watcher)
     with lock.owning(path), driver_log.of_run(path):
-        stored = StoredSweep(path, mend=True)
+        stored = StoredSweep(path, repair_index=True)
         tasks = {}
         jobs = None
         driver_log.begin(path)
@@ -96,9 +96,9 @@ def run(operation: ScoreAgain, path: Path, connect: ConnectToRay, watcher: Watch
         watcher.note("Writing the logs")
         writer = ResultWriter(path, stored.cells, stored.episodes, stored.log, stored.progress(), stored.added, tasks)
         results = asyncio.run(writer.write(afresh=True))
-        write_report.of_sweep(path, watcher.note)
+        write_report.write_for_sweep(path, watcher.note)
         scores = jobs.result(writer.problems).model_dump() if jobs else None
-        return Outcome(cells=list(map(dict, results)), labels=[cell.label for cell in stored.cells], scores=scores)
+        return RunOutcome(cells=list(map(dict, results)), labels=[cell.label for cell in stored.cells], scores=scores)
 
 
 def catch_up(path: Path, watcher: Watcher) -> None:
@@ -118,7 +118,7 @@ def catch_up(path: Path, watcher: Watcher) -> None:
     if behind and not lock.is_owned(path):
         try:
             with lock.owning(path):
-                stored = StoredSweep(path, mend=True)
+                stored = StoredSweep(path, repair_index=True)
                 cells = [cell for cell in stored.cells if cell.id in behind]
                 writer = ResultWriter(path, cells, stored.episodes, stored.log, stored.progress(), stored.added)
                 asyncio.run(writer.write())
@@ -152,7 +152,7 @@ def _add_scorer(
     stored.added[:] = [each for each in stored.added if _has_scores(stored, each)]
     taken = {each.name for each in stored.added}
     for cell in stored.cells:
-        kept = metrics.MetricsFile(stored.folder, cell.id).kept()
+        kept = metrics.MetricsFile(stored.folder, cell.id).read()
         taken |= inspect_private.score_names(cell.header.eval.scorers).keys()
         if kept:
             taken |= {score.scorer for score in kept.results.scores}
@@ -167,7 +167,7 @@ def _add_scorer(
 def _has_scores(stored: StoredSweep, added: AddedScorer) -> bool:
     for cell in stored.cells:
         episodes = stored.episodes(cell)
-        if any(episodes.addition(added, row, epoch) for row, epoch in episodes):
+        if any(episodes.added_scorer_attempt(added, row, epoch) for row, epoch in episodes):
             return True
     return False
 

@@ -63,7 +63,7 @@ def require_graders(plan: Plan) -> None:
             raise InputError(f"{cell.name} has no checks for its rows. Only the built-in tasks can be validated.")
 
 
-def default_place(plan: Plan) -> Path:
+def default_out(plan: Plan) -> Path:
     """Return the folder in which to validate if the user names none."""
     default = default_folder.named_for(plan)
     return default.with_name(f"validate-{default.name}")
@@ -73,7 +73,7 @@ def _result(cell: Cell, row: Row, findings: RowFindings, errors: Mapping[str, st
     """Return the row's entry in validation.json."""
     result = {"task": cell.name, "params": as_json(cell.spec.params), "sample": row.sample.id}
     result["split"] = splits.split_of(row.sample.metadata)
-    if not findings.settled(cell, row):
+    if not findings.has_finding(cell, row):
         error = errors.get(findings.file(cell, row))
         return result | {
             "status": "error" if error else "missing",

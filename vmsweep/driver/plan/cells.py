@@ -13,7 +13,7 @@ from vmsweep.contracts.grader import Exporter, GradedTask, Grader
 from vmsweep.driver.plan import identity, task_refs
 from vmsweep.driver.plan.identity import Identity
 from vmsweep.driver.plan.rows import Row, RowSource
-from vmsweep.records.board import BoardTerms
+from vmsweep.records.board import BoardSettings
 from vmsweep.records.episode_ids import EpisodeKey
 from vmsweep.records.jobs import CellSpec
 from vmsweep.records.sandbox.stack import Stack
@@ -75,7 +75,7 @@ class Cell:
         return self.task.vms if isinstance(self.task, GradedTask) else 1
 
     @property
-    def board(self) -> BoardTerms | None:
+    def board(self) -> BoardSettings | None:
         return self.task.board if isinstance(self.task, GradedTask) else None
 
     @property

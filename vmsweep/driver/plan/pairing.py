@@ -38,8 +38,8 @@ class Pin:
         return Pin(
             id=sample.id,
             hash=hash,
-            question=row_hashes.question(sample),
-            problem=row_hashes.unordered(sample),
+            question=row_hashes.question_hash(sample),
+            problem=row_hashes.problem_hash(sample),
             sample=sample,
         )
 
@@ -49,7 +49,9 @@ def has_hash(row: Row, stored_hash: str) -> bool:
     return stored_hash in (row.hash, *row.other_hashes) or stored_hash == format_1.row_hash(row.sample, row.sandbox)
 
 
-def follow(source: RowSource, pins: Sequence[Pin], rows: list[Row], may_copy: Callable[[], bool]) -> list[Row] | None:
+def follow_pins(
+    source: RowSource, pins: Sequence[Pin], rows: list[Row], may_copy: Callable[[], bool]
+) -> list[Row] | None:
     """Put the pinned rows, unchanged, in the place of as many of `rows`.
 
     A row that the data set lacks is made from its pin's copy, if `may_copy()` allows that and chance can explain the
@@ -79,13 +81,13 @@ def _filled_up(source: RowSource, first: list[Row], rows: list[Row]) -> list[Row
 
     An added row whose id is taken gets one of the ids in `rows` that is still free.
     """
-    taken = {str(row.sample.id): row_hashes.unordered(row.sample) for row in first}
+    taken = {str(row.sample.id): row_hashes.problem_hash(row.sample) for row in first}
     # A data set can hold one problem several times, so each row of `first` accounts for only one of `rows`.
     # Rows that agree in their ids too are matched first.
     unmatched = Counter(taken.values())
     candidates = []
     for row in rows:
-        problem = row_hashes.unordered(row.sample)
+        problem = row_hashes.problem_hash(row.sample)
         if taken.get(str(row.sample.id)) == problem:
             unmatched[problem] -= 1
         else:
@@ -119,7 +121,7 @@ def pair_parameters(
         return rows
     pool = _SamplePool(source)
     same_ids = [row.sample.id for row in rows] == [sample.id for sample in leader]
-    has_questions = all(pool.has_question(row_hashes.question(sample)) for sample in leader)
+    has_questions = all(pool.has_question(row_hashes.question_hash(sample)) for sample in leader)
     # If the parameter rewords the questions, and the ids agree, the seed has paired the rows as well as can be known.
     variation = leaders_source.variation if same_ids and not has_questions else leaders_source.unseeded_variation
     if not variation.order:
@@ -136,7 +138,7 @@ def pair_parameters(
 
 def _outline(sample: Sample) -> object:
     """Return the parts of a sample that must agree for two cells' rows to count as paired already."""
-    return sample.id, row_hashes.question(sample), sample.choices
+    return sample.id, row_hashes.question_hash(sample), sample.choices
 
 
 class _SamplePool:
@@ -147,7 +149,7 @@ class _SamplePool:
         self._remaining = {str(sample.id): sample for sample in source.task.dataset}
         self._by_question: dict[str, deque[str]] = defaultdict(deque)
         for id, sample in self._remaining.items():
-            self._by_question[row_hashes.question(sample)].append(id)
+            self._by_question[row_hashes.question_hash(sample)].append(id)
 
     def has_question(self, question: str) -> bool:
         return question in self._by_question
@@ -168,7 +170,7 @@ class _SamplePool:
         # Many samples can share a question, as when each is told to solve the task that it finds in its files.
         by_problem: dict[str, deque[str]] = defaultdict(deque)
         for id, sample in self._remaining.items():
-            by_problem[row_hashes.unordered(sample)].append(id)
+            by_problem[row_hashes.problem_hash(sample)].append(id)
         candidates = []
         for pin in pins:
             if str(pin.id) in found:
@@ -181,7 +183,7 @@ class _SamplePool:
         return found
 
     def _has_question_at(self, id: str, question: str) -> bool:
-        return id in self._remaining and row_hashes.question(self._remaining[id]) == question
+        return id in self._remaining and row_hashes.question_hash(self._remaining[id]) == question
 
     def _take_matching(self, candidates: list[tuple[Pin, str]], found: dict[str, Row]) -> None:
         """Move into `found` each candidate that has its pin's hash. A candidate is a pin and the id of a sample."""
@@ -204,7 +206,7 @@ class _SamplePool:
             return None
         for order in itertools.permutations(choices):
             sample = row.sample.model_copy(update={"choices": list(order), "target": stored.target})
-            is_same_problem = row_hashes.unordered(sample) == row_hashes.unordered(row.sample)
+            is_same_problem = row_hashes.problem_hash(sample) == row_hashes.problem_hash(row.sample)
             if is_same_problem and format_1.row_hash(sample, row.sandbox) == pin.hash:
                 return replace(row, sample=sample)
         return None
@@ -216,7 +218,7 @@ class _SamplePool:
             own = (
                 self._remaining.pop(str(leaders_sample.id), None)
                 if by_id
-                else self._take_by_question(row_hashes.question(leaders_sample))
+                else self._take_by_question(row_hashes.question_hash(leaders_sample))
             )
             if own:
                 is_reordered = own.choices and sorted(own.choices) == sorted(leaders_sample.choices or [])

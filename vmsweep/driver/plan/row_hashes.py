@@ -119,19 +119,19 @@ def local_path(source: str, folder: Path) -> Path | None:
     return Path(path) if source and len(source) < named_files.MAX_PATH_LENGTH and os.path.exists(path) else None
 
 
-def question(sample: Sample) -> str:
+def question_hash(sample: Sample) -> str:
     """Hash the text of a sample's input. This finds a row again when its id is only its place in a shuffled order."""
     return fingerprint(sample.input if isinstance(sample.input, str) else [message.text for message in sample.input])
 
 
-def unordered(sample: Sample) -> str:
+def problem_hash(sample: Sample) -> str:
     """Hash what a sample keeps when it gets another id, or has its choices in another order."""
     choices = sample.choices or []
     by_letter = {chr(ord("A") + place): choice for place, choice in enumerate(choices)}
     targets = [sample.target] if isinstance(sample.target, str) else sample.target
     answers = sorted(by_letter.get(target, target) for target in targets)
     rest = plain([sample.metadata or {}, sample.files, sample.setup])
-    return fingerprint([question(sample), sorted(choices), answers, rest])
+    return fingerprint([question_hash(sample), sorted(choices), answers, rest])
 
 
 def _fields(source: object, names: Sequence[str]) -> dict[str, Any]:

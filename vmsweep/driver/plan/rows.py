@@ -89,7 +89,7 @@ class RowSource:
 
     @functools.cached_property
     def _problems(self) -> set[str]:
-        return set(map(row_hashes.unordered, self.task.dataset))
+        return set(map(row_hashes.problem_hash, self.task.dataset))
 
     def rows(self, samples: Iterable[Sample]) -> list[Row]:
         """Make a row of each sample, and add the stacks of the valid ones to `stacks`."""
@@ -180,8 +180,8 @@ def _listing(task: Task) -> list[_ListedSample]:
     return [
         _ListedSample(
             id=str(place if sample.id is None else sample.id),
-            question=row_hashes.question(sample),
-            problem=row_hashes.unordered(sample),
+            question=row_hashes.question_hash(sample),
+            problem=row_hashes.problem_hash(sample),
             choice_order=fingerprint([sample.choices, sample.target]),
         )
         for place, sample in enumerate(task.dataset, 1)

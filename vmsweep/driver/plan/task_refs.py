@@ -69,7 +69,7 @@ def short_name(reference: str) -> str:
     return benchmark.name if benchmark else reference
 
 
-def optional(reference: str) -> dict[str, object]:
+def parameter_defaults(reference: str) -> dict[str, object]:
     """Return the default of each of a task's parameters that has one."""
     function = loading.task_function(reference)
     assert function is not None

@@ -140,7 +140,7 @@ class LoggedCell:
         declared = {}
         for name, scorer in inspect_private.score_names(self.header.eval.scorers).items():
             if scorer.name == judge.NAME and scorer.metadata and "prompt_version" in scorer.metadata:
-                model = (scorer.options or {}).get("model") or scorer.metadata.get(added_scorers.MARK)
+                model = (scorer.options or {}).get("model") or scorer.metadata.get(added_scorers.METADATA_KEY)
                 declared[name] = model if isinstance(model, str) else UNKNOWN_MODEL
         return declared
 
@@ -183,7 +183,9 @@ def read(paths: Sequence[Path]) -> LoadedLogs:
             loaded.cells.append(_read_cell(log.path, log.manifest, log.entry))
     if retried := _retried_logs(loaded.cells):
         loaded.cells = [cell for cell in loaded.cells if cell.log not in retried]
-        loaded.notices.append(f"Left out, for a later log of the same run: {len(retried)}, such as {min(retried)}.")
+        loaded.notices.append(
+            f"Logs that are left out because a retry replaced them: {len(retried)}, such as {min(retried)}."
+        )
     return loaded
 
 
@@ -253,7 +255,7 @@ def _read_cell(log: Path, manifest: Mapping[str, Any], entry: Mapping[str, Any])
     header.reductions = None  # They grow with the number of samples, and the report does not use them.
     spec = header.eval
     scorers = inspect_private.score_names(spec.scorers)
-    task_scorers = [name for name, each in scorers.items() if added_scorers.MARK not in (each.metadata or {})]
+    task_scorers = [name for name, each in scorers.items() if added_scorers.METADATA_KEY not in (each.metadata or {})]
     cell = LoggedCell(
         id=entry.get("id") or fingerprint([spec.eval_id, spec.task_id, spec.created])[:12],
         log=log,
@@ -324,7 +326,7 @@ def _is_built_in(task: str | None) -> bool:
 def _arguments(spec: EvalSpec) -> dict[str, Any]:
     """Return the task's arguments. If the log predates a parameter of a built-in task, add that parameter's default."""
     task = spec.task_registry_name or spec.task
-    defaults = task_refs.optional(task) if _is_built_in(task) else {}
+    defaults = task_refs.parameter_defaults(task) if _is_built_in(task) else {}
     return spec.task_args | {name: value for name, value in defaults.items() if name not in spec.task_args}
 
 

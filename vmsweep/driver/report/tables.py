@@ -29,7 +29,7 @@ class Table:
     """This many leading columns say what a row is. The page aligns the other columns as numbers."""
 
 
-def of(section: Section) -> dict[str, Table]:
+def for_section(section: Section) -> dict[str, Table]:
     """Return the section's tables by name, leaving out those that have no rows."""
     against_original = [each for each in section.differences if _is_against_original(section, each)]
     others = [each for each in section.differences if not _is_against_original(section, each)]

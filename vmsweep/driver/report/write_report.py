@@ -53,7 +53,7 @@ def _suspect_notice(section: analysis.Section) -> str:
     )
 
 
-def of_sweep(folder: Path, note: Callable[[str], None]) -> None:
+def write_for_sweep(folder: Path, note: Callable[[str], None]) -> None:
     """Write a sweep's report.html. On a failure, remove any stale page and tell `note` why, but raise nothing.
 
     The sweep's results stand even if, say, the log of a cell from an earlier run is damaged.

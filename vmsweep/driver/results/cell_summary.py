@@ -195,7 +195,7 @@ class CellSummary:
             scores = [{name: score for name, score in each.items() if name not in added} for each in scores]
         if not cell.has_code:
             # Metrics that were kept without this note counted every score of a broken sandbox as 0.
-            found = metrics_file.kept(completed)
+            found = metrics_file.read(completed)
             if not found or found.results.metadata != note:
                 lacking = "The task's metrics need its code. The sweep's own command computes them."
                 return None if self._counts["missing"] else lacking
@@ -207,7 +207,7 @@ class CellSummary:
                 return f"The task's metrics failed: {loading.describe(error)}"
             found.results.metadata = note
             if not cell.grader:
-                metrics_file.keep(found)
+                metrics_file.write(found)
         self._log.results = found.results
         self._log.reductions = found.reductions
         return None
@@ -226,8 +226,8 @@ class CellSummary:
                 driver_log.error(f"The scorer's metrics failed for {self._cell.title}.", error)
                 self.problems.append(f"The scorer's metrics failed for {self._cell.title}: {loading.describe(error)}")
             else:
-                metrics_file.keep(computed)
-        if log.results and (found := metrics_file.kept(count)):
+                metrics_file.write(computed)
+        if log.results and (found := metrics_file.read(count)):
             log.results.scores += found.results.scores
             log.reductions = [*(log.reductions or []), *(found.reductions or [])]
 
@@ -281,7 +281,7 @@ class CellSummary:
 
 
 def _count_scored_by(scorer: AddedScorer, episodes: CellEpisodes) -> int:
-    return sum(1 for row, epoch in episodes if episodes.addition(scorer, row, epoch))
+    return sum(1 for row, epoch in episodes if episodes.added_scorer_attempt(scorer, row, epoch))
 
 
 def _add_to_stats(stats: EvalStats, entry: LogEntry) -> None:

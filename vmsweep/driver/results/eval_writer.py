@@ -135,7 +135,7 @@ class CellLog:
             for row, epoch, planned_version in lacking[first : first + BATCH]:
                 if episodes.version(row, epoch) == planned_version:  # Otherwise the next update adds the episode.
                     sample = episodes.sample(row, epoch)
-                    _write(archive, member(str(sample.id), epoch), sample)
+                    _write(archive, sample_member_name(str(sample.id), epoch), sample)
                     sample_summaries.append(_encode(inspect_private.condensed_sample_summary(sample)))
                     entries.append(_encode(self._entry(row, sample, planned_version)))
                 if time.monotonic() >= next_pause:
@@ -185,7 +185,7 @@ def _compare_versions(
         if stored.get(key) == current_version:
             continue
         if key in stored:
-            outdated.append(member(*key))
+            outdated.append(sample_member_name(*key))
         if current_version:
             lacking.append((row, epoch, current_version))
     return current, lacking, outdated
@@ -232,7 +232,7 @@ def summaries(archive: zipfile.ZipFile) -> Iterator[dict[str, Any]] | None:
     if not _batches(archive):
         return None
     listed = (each for number in _batches(archive) for each in json.loads(archive.read(f"{_SUMMARIES}{number}.json")))
-    return (each for each in listed if member(str(each["id"]), each["epoch"]) in archive.NameToInfo)
+    return (each for each in listed if sample_member_name(str(each["id"]), each["epoch"]) in archive.NameToInfo)
 
 
 def _stored_versions(path: Path) -> dict[tuple[str, int], str] | None:
@@ -242,7 +242,7 @@ def _stored_versions(path: Path) -> dict[tuple[str, int], str] | None:
             archive.getinfo(_STAMP)
             entries = (entry for batch in _batches(archive) for entry in _entries(archive, batch))
             found = {(entry["sample"], entry["epoch"]): entry["version"] for entry in entries}
-            return {key: version for key, version in found.items() if member(*key) in archive.NameToInfo}
+            return {key: version for key, version in found.items() if sample_member_name(*key) in archive.NameToInfo}
     except (FileNotFoundError, KeyError, zipfile.BadZipFile, zlib.error):
         return None
 
@@ -264,7 +264,7 @@ def _remove(archive: zipfile.ZipFile, names: list[str]) -> None:
     archive.start_dir = min([archive.start_dir, *(info.header_offset for info in removed if info.header_offset > last)])
 
 
-def member(sample: str, epoch: int) -> str:
+def sample_member_name(sample: str, epoch: int) -> str:
     """Return the name that Inspect gives an episode's sample within a log's archive."""
     return f"samples/{sample}_epoch_{epoch}.json"
 

@@ -49,9 +49,9 @@ class CellEpisodes:
             return "missing"
         return "scored" if attempts[-1].status == "done" else "error"
 
-    def addition(self, added: AddedScorer, row: Row, epoch: int) -> Attempt | None:
+    def added_scorer_attempt(self, added: AddedScorer, row: Row, epoch: int) -> Attempt | None:
         """Return the attempt in which an added scorer scored the episode, or None if it has not done so."""
-        attempts = self._store.attempts(added.place(self._cell.key(row, epoch)))
+        attempts = self._store.attempts(added.store_key(self._cell.key(row, epoch)))
         return next((attempt for attempt in attempts if attempt.status == "done"), None)
 
     def version(self, row: Row, epoch: int) -> str | None:
@@ -62,7 +62,7 @@ class CellEpisodes:
             case "invalid":
                 return fingerprint(self._findings.reason(self._cell, row))
         last = self.attempts(row, epoch)[-1]
-        added = "".join(f" {each.key}" for each in self._added if self.addition(each, row, epoch))
+        added = "".join(f" {each.key}" for each in self._added if self.added_scorer_attempt(each, row, epoch))
         stand_ins = self._broken_scores.key if self._needs_stand_in_scores(last) else ""
         return f"{last.number} {last.time}{added}{stand_ins}"
 
@@ -87,7 +87,7 @@ class CellEpisodes:
             sample.scores = self._broken_scores.of(sample, str(attempts[-1].cause))
         sample.error = None  # An error that a broken sandbox caused is the agent's doing.
         sample.error_retries = _retries(attempts)
-        for attempt in filter(None, (self.addition(each, row, epoch) for each in self._added)):
+        for attempt in filter(None, (self.added_scorer_attempt(each, row, epoch) for each in self._added)):
             addition = resolve_sample_attachments(self._store.sample(attempt), "full")
             old = sample.scores or {}
             sample.scores = old | {name: score for name, score in (addition.scores or {}).items() if name not in old}

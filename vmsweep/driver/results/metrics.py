@@ -34,10 +34,10 @@ class MetricsFile:
         """Locate the file. `name` is the cell's id, followed by the scorer's key if the scorer is an added one."""
         self._path = sweep / "metrics" / f"{name}.zst"
 
-    def keep(self, metrics: Metrics) -> None:
+    def write(self, metrics: Metrics) -> None:
         atomic.write(self._path, zstandard.compress(inspect_private.to_json_safe(metrics, indent=None)))
 
-    def kept(self, completed: int | None = None) -> Metrics | None:
+    def read(self, completed: int | None = None) -> Metrics | None:
         """Return the stored metrics, or None if there are none or they cover other than `completed` episodes."""
         with contextlib.suppress(FileNotFoundError, zstandard.ZstdError):
             metrics = Metrics.model_validate(json.loads(zstandard.decompress(self._path.read_bytes())))

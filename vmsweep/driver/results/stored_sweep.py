@@ -29,13 +29,13 @@ _WHY_NO_FILES = {
 
 
 class StoredSweep:
-    def __init__(self, folder: Path, mend: bool = False) -> None:
-        """Read the folder. With `mend`, repair the store's index, which only the holder of the folder's lock may do."""
+    def __init__(self, folder: Path, repair_index: bool = False) -> None:
+        """Read the folder. Only the holder of the folder's lock may pass `repair_index`, since that writes."""
         self.folder = folder
         self.manifest = read_manifest(folder)
         self._entries = {entry["id"]: entry for entry in self.manifest["cells"]}
         self.cells = [stored_plans.read(folder, entry) for entry in self._entries.values()]
-        self.store = AttemptStore(folder, mend)
+        self.store = AttemptStore(folder, repair_index)
         self.added = added_scorers.read(folder)
         self._findings = RowFindings(folder, self.manifest["images"])
         self._no_findings = RowFindings(folder, None)
@@ -61,7 +61,7 @@ class StoredSweep:
             )
         return Progress(cells)
 
-    def restoration(self, episode: str) -> tuple[str, bytes | None]:
+    def stack_and_files(self, episode: str) -> tuple[str, bytes | None]:
         """Return the key of the named episode's stored stack, and the archive of its final files."""
         cell, row, epoch = self._find(episode)
         episodes = self.episodes(cell)
@@ -89,7 +89,7 @@ class StoredSweep:
 
     def _matching(self, text: str) -> Iterator[tuple[Cell, Row, int]]:
         """Yield the episodes that a name fits, under the first reading of the name that fits any."""
-        for prefix, sample, epoch in episode_ids.readings(text):
+        for prefix, sample, epoch in episode_ids.possible_meanings(text):
             found = [
                 (cell, row, number)
                 for cell in self.cells

@@ -9,7 +9,7 @@ from vmsweep.common.errors import InputError
 from vmsweep.common.user_input import scalars, size_guard, yaml_files
 from vmsweep.driver.settings import resolving, typed_values
 from vmsweep.driver.settings.sweep_settings import Sweep, SweepTask
-from vmsweep.driver.settings.task_signatures import Signatures
+from vmsweep.driver.settings.task_signatures import TaskSignatures
 from vmsweep.records.settings.declaration import declared
 
 _SETTINGS = declared(Sweep)
@@ -38,7 +38,7 @@ def _plain_fields(document: yaml_files.Document) -> Any:
     sections += [(["tasks", number], task) for number, task in enumerate(listed)]
     _refuse_blanks(document, sections)
     _parse_axes(document, sections)
-    signatures = Signatures()
+    signatures = TaskSignatures()
     references = list(dict.fromkeys(map(_reference, listed)))
     found = _typed_fields(sweep | {"tasks": None}, references, signatures)
     if tasks is not None:
@@ -87,7 +87,7 @@ def _reference(task: object) -> str:
     return scalars.as_text(task.get("task") if isinstance(task, dict) else task)
 
 
-def _typed_fields(section: dict[Any, Any], tasks: Sequence[str], signatures: Signatures) -> dict[str, Any]:
+def _typed_fields(section: dict[Any, Any], tasks: Sequence[str], signatures: TaskSignatures) -> dict[str, Any]:
     """Give each field of the sweep, or of one of its tasks, the type that was meant."""
     found: dict[str, Any] = {}
     for key, value in section.items():

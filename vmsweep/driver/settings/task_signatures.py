@@ -18,7 +18,7 @@ _TYPES = {"str": str, "int": int, "float": float, "bool": bool, "PositiveInt": i
 _CONTAINERS = ("Optional", "Union", "list", "List", "Sequence", "Iterable", "tuple", "set")
 
 
-class Signatures:
+class TaskSignatures:
     """This cache looks up the types of tasks' parameters. It reads each reference's source when first needed."""
 
     def __init__(self) -> None:

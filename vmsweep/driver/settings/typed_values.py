@@ -9,7 +9,7 @@ from inspect_ai.model import GenerateConfig
 
 from vmsweep.common.errors import InputError
 from vmsweep.common.user_input import scalars, yaml_syntax
-from vmsweep.driver.settings.task_signatures import Signatures
+from vmsweep.driver.settings.task_signatures import TaskSignatures
 
 _QUOTED_CHARACTERS = 40
 
@@ -26,7 +26,7 @@ def axis(text: str, where: str) -> list[Any]:
     return values
 
 
-def parameters(given: Mapping[Any, Any], tasks: Sequence[str], signatures: Signatures) -> dict[str, Any]:
+def parameters(given: Mapping[Any, Any], tasks: Sequence[str], signatures: TaskSignatures) -> dict[str, Any]:
     """Give each parameter's value, or each axis's values, the type that the tasks declare for it."""
     named = {scalars.as_text(name): value for name, value in given.items()}
     typed = {}

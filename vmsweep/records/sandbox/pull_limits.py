@@ -69,7 +69,7 @@ class PullNeed:
 
     def doubt(self) -> str | None:
         """Say why the pulls could not be compared with the limit. Return None if they could."""
-        start = f"The sweep needs {counted(self.images, 'pull')} from {self.host}"
+        start = f"The sweep needs {count_with_noun(self.images, 'pull')} from {self.host}"
         if self.allowance is None:
             return f"{start}, which did not answer."
         if self.allowance.refusal:
@@ -87,7 +87,7 @@ class PullNeed:
             wait = f", for up to {_duration(windows * allowance.window_seconds)}"
         return "\n  ".join(
             [
-                f"The sweep needs {counted(self.images, 'pull')} from {self.host}, which has "
+                f"The sweep needs {count_with_noun(self.images, 'pull')} from {self.host}, which has "
                 f"{allowance.remaining:,} left{allowance.terms}. At the limit, episodes whose images are cached go "
                 f"on, and the others wait{wait}. To avoid the wait, stop the sweep and do one of these:",
                 *allowance.ways_out(self.has_swe_images),
@@ -101,14 +101,14 @@ class PullLimit(Unavailable):
     allowance: PullAllowance
 
 
-def counted(number: int, noun: str) -> str:
+def count_with_noun(number: int, noun: str) -> str:
     """Return a number with its noun, such as `1 pull` or `2 pulls`."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _duration(seconds: int) -> str:
     if seconds >= 3600:
-        return counted(round(seconds / 3600), "hour")
+        return count_with_noun(round(seconds / 3600), "hour")
     if seconds >= 60:
-        return counted(round(seconds / 60), "minute")
-    return counted(seconds, "second")
+        return count_with_noun(round(seconds / 60), "minute")
+    return count_with_noun(seconds, "second")

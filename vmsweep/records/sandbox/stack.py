@@ -63,7 +63,7 @@ class Image(BaseModel, frozen=True):
     def is_from_registry(self) -> bool:
         return self.source.startswith(REGISTRY)
 
-    def through(self, mirror: str | None) -> "Image":
+    def with_mirror(self, mirror: str | None) -> "Image":
         """Return the image with its mirror set. An image that comes from no registry is returned unchanged."""
         return self.model_copy(update={"mirror": mirror}) if self.is_from_registry else self
 

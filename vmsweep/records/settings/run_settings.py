@@ -173,7 +173,7 @@ class Settings:
         return [f"{name}={other}" for name, other in self.images.items()]
 
     @property
-    def most_tokens(self) -> int | None:
+    def token_limit(self) -> int | None:
         """Return the token budget as a number. Raise `InputError` if it is not one."""
         return None if self.token_budget is None else parse_tokens(self.token_budget)
 

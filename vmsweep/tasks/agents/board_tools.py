@@ -14,7 +14,7 @@ from inspect_ai.tool import Tool, ToolError, tool
 from vmsweep.common.errors import InputError, unknown
 from vmsweep.contracts.board_access import CALL_BOARD
 from vmsweep.contracts.splits import SPLITS
-from vmsweep.records.board import Across, BoardTerms, DonorPost, Posting, Reading
+from vmsweep.records.board import Across, BoardSettings, DonorPost, PostRequest, ReadRequest
 from vmsweep.tasks.grading import submissions
 from vmsweep.tasks.inputs import datasets, parameters
 from vmsweep.tasks.sandbox.projects import SCRATCH
@@ -40,7 +40,7 @@ def settings_from_parameters(
     twins: bool,
     agent_type: str,
     dummy: object,
-) -> BoardTerms | None:
+) -> BoardSettings | None:
     """Check a task's board parameters and return the board's settings, or None if the board is off.
 
     With the board off, the other parameters are ignored, so that a sweep can vary `board` alone.
@@ -54,7 +54,7 @@ def settings_from_parameters(
         raise InputError("The board needs an agent that has tools. Add -T agent_type=tools.", about="board")
     parameters.refuse_together("dummy", board=dummy)
     donor = () if board == "live" else read_snapshot(Path(board).expanduser())
-    return BoardTerms(donor, frozenset(across if isinstance(across, list) else [across]), wave_size, twins)
+    return BoardSettings(donor, frozenset(across if isinstance(across, list) else [across]), wave_size, twins)
 
 
 def read_snapshot(path: Path) -> tuple[DonorPost, ...]:
@@ -76,7 +76,7 @@ def read_snapshot(path: Path) -> tuple[DonorPost, ...]:
     return tuple(posts)
 
 
-def add_board(terms: BoardTerms | None, samples: list[Sample], agent: Solver) -> Solver:
+def add_board(terms: BoardSettings | None, samples: list[Sample], agent: Solver) -> Solver:
     """Mention the board in each sample's prompt, and return the agent with the board's tools added.
 
     If `terms` is None, the board is off and nothing changes.
@@ -122,7 +122,7 @@ def require_board_offered() -> Solver:
     return solve
 
 
-async def _ask_driver(request: Reading | Posting) -> str:
+async def _ask_driver(request: ReadRequest | PostRequest) -> str:
     """Send a request to the driver's board and return the reply. A refusal becomes a tool error."""
     send = CALL_BOARD.get()
     assert send is not None
@@ -141,7 +141,7 @@ def read_board() -> Tool:
         Args:
             after: Show only posts whose number is higher than this.
         """
-        return await _ask_driver(Reading(after, len(submissions.required().evidence.submissions)))
+        return await _ask_driver(ReadRequest(after, len(submissions.required().evidence.submissions)))
 
     return execute
 
@@ -154,6 +154,6 @@ def post_to_board() -> Tool:
         Args:
             text: The post, of up to 4,000 characters.
         """
-        return await _ask_driver(Posting(text))
+        return await _ask_driver(PostRequest(text))
 
     return execute

@@ -155,7 +155,7 @@ class ProjectSubmissions(Submissions):
         if self.hidden:
             if self._changes is None:
                 return RunEvidence()
-            async with self.box.second() as other:
+            async with self.box.fresh_copy() as other:
                 run = await projects.test_afresh(other, self.project, "test", self._changes, diff)
             # The agent's own sandbox is unharmed, so this is only a run that did not pass.
             return run.model_copy(update={"broke": None, "output": run.broke}) if run.broke else run

@@ -109,7 +109,7 @@ class HarborChecker(trials.Verifier):
     async def _run_control(self, box: Workspace) -> tuple[CheckedResult, RewardFiles]:
         """Find out which files the verifier writes in a fresh VM, on the task's solution if it has one."""
         if self._control is None:
-            async with box.second(recorded=False) as fresh:
+            async with box.fresh_copy(recorded=False) as fresh:
                 with watching_network():
                     await self.prepare(fresh)
                     if self.has_solution:
@@ -170,7 +170,7 @@ async def require_downloads(box: Workspace, row: HarborRow, attempts: Sequence[N
     is rare, and a VM uses little of its memory, so no slot reserves room for the second VM.
     """
     if failed := cut_off(attempts):
-        async with box.second(recorded=False) as fresh:
+        async with box.fresh_copy(recorded=False) as fresh:
             with watching_network():
                 await prepare(fresh, row)
                 if row.solution.files:

@@ -38,7 +38,7 @@ class ReplySubmissions(Submissions):
         submission = Submission(answer=replies.find_answer(reply, self.problem.entry_point))
         self.evidence.submissions.append(submission)
         self.save()
-        place = commands.workspace().second() if self._separate_vm else contextlib.nullcontext(sandbox())
+        place = commands.workspace().fresh_copy() if self._separate_vm else contextlib.nullcontext(sandbox())
         async with place as box:
             run = await run_tests.run_tests(
                 box,

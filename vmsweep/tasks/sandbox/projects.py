@@ -115,9 +115,9 @@ async def stat(box: Workspace, folder: str, form: str, paths: list[str]) -> dict
 
 async def run_grade_job_tests(box: Workspace, project: Project, tests: WhichTests, diff: str) -> RunEvidence:
     """Run the tests in a grade job, on the file changes that the job received from its episode."""
-    if box.given is None:
+    if box.submission is None:
         raise RuntimeError("The episode's file changes did not reach its grade job.")
-    return await test_afresh(box, project, tests, box.given, diff)
+    return await test_afresh(box, project, tests, box.submission, diff)
 
 
 async def test_afresh(box: Workspace, project: Project, tests: WhichTests, changes: bytes, diff: str) -> RunEvidence:

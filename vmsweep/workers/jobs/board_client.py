@@ -4,7 +4,7 @@ import asyncio
 import itertools
 
 from vmsweep.inspect_api import inspect_private
-from vmsweep.records.board import BoardCall, BoardReply, Posting, Reading
+from vmsweep.records.board import BoardCall, BoardReply, PostRequest, ReadRequest
 from vmsweep.workers.outbox import Outbox
 
 
@@ -14,7 +14,7 @@ class BoardClient:
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[BoardReply]] = {}
 
-    async def call(self, job: int, request: Reading | Posting) -> BoardReply:
+    async def call(self, job: int, request: ReadRequest | PostRequest) -> BoardReply:
         """Send a job's request to read or post, and wait for the driver's reply."""
         number = next(self._numbers)
         reply = self._waiting[number] = asyncio.Future()

@@ -57,10 +57,10 @@ class VmSandbox(Workspace):
     """A sandbox is one Compose service in a sample's VM. All the services of a sample share one session."""
 
     def __init__(
-        self, session: Session, service: str, given: bytes | None = None, pass_env: Sequence[str] = ()
+        self, session: Session, service: str, submission: bytes | None = None, pass_env: Sequence[str] = ()
     ) -> None:
         super().__init__()
-        self.given = given
+        self.submission = submission
         self.session = session
         self._service = service
         self._pass_env = pass_env
@@ -122,7 +122,9 @@ class VmSandbox(Workspace):
             policy = _policy_from_environment()
             stack = await shared.pin(shared.reader().read(config, metadata, None, not policy.closed))
         session = await Session.open(shared, stack, policy)
-        return {service: cls(session, service, given=submission, pass_env=pass_env) for service in session.services}
+        return {
+            service: cls(session, service, submission=submission, pass_env=pass_env) for service in session.services
+        }
 
     @classmethod
     async def sample_cleanup(
@@ -250,13 +252,13 @@ class VmSandbox(Workspace):
     def keep(self, changes: bytes | None) -> None:
         self.session.kept = changes
 
-    def spare(self, folder: str, files: Sequence[str]) -> None:
+    def exclude_from_final_files(self, folder: str, files: Sequence[str]) -> None:
         self.session.spared.folders.append(folder)
         self.session.spared.files += files
 
     @contextlib.asynccontextmanager
-    async def second(self, recorded: bool = True) -> AsyncIterator[Workspace]:
-        async with self.session.second(recorded) as session:
+    async def fresh_copy(self, recorded: bool = True) -> AsyncIterator[Workspace]:
+        async with self.session.fresh_copy(recorded) as session:
             yield VmSandbox(session, self._service, pass_env=self._pass_env)
 
     async def private(self, folder: str) -> PrivateFolder:

@@ -132,7 +132,7 @@ class Session:
             )
 
     @contextlib.asynccontextmanager
-    async def second(self, recorded: bool = True) -> AsyncIterator["Session"]:
+    async def fresh_copy(self, recorded: bool = True) -> AsyncIterator["Session"]:
         """Open another VM from the same snapshot. If that VM is lost, the sample's own counts as lost too."""
         try:
             other = await Session.open(self._shared, self._stack, self._policy, first=self, recorded=recorded)

@@ -144,7 +144,7 @@ class SharedState:
                 source = stack.substitutes.get(name, name)
                 self._pins[name] = await pinning.resolve(name, source, digest, stack.source, limited)
         # An image that an earlier run pinned is pulled through this run's mirror.
-        return self._pins[name].through(stack.source.mirror)
+        return self._pins[name].with_mirror(stack.source.mirror)
 
     @contextlib.asynccontextmanager
     async def snapshot(self, stack: Stack) -> AsyncIterator[snapshots.Snapshot]:

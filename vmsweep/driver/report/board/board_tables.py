@@ -25,7 +25,7 @@ _EXPOSURE_NOTE = (
 )
 
 
-def of(section: Section, cells: Sequence[LoggedCell], board: BoardActivity) -> dict[str, Table]:
+def for_section(section: Section, cells: Sequence[LoggedCell], board: BoardActivity) -> dict[str, Table]:
     """Return the board's tables by name, leaving out those that have no rows."""
     titles = {id(cell): figures.title for figures, cell in zip(section.cells, cells, strict=True)}
     scored: dict[str, list[Visit]] = {title: [] for title in titles.values()}

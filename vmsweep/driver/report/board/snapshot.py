@@ -8,7 +8,7 @@ from vmsweep.driver.report.read_logs import LoggedCell
 from vmsweep.records.board import DonorPost
 
 
-def snapshot(cells: Sequence[LoggedCell], cohorts: Sequence[str]) -> tuple[list[DonorPost], str]:
+def make_snapshot(cells: Sequence[LoggedCell], cohorts: Sequence[str]) -> tuple[list[DonorPost], str]:
     """Return the posts of these cohorts, or of every cohort if none is named, and a line that sums them up."""
     board = exposure.read(cells)
     if not board.donors:
@@ -26,5 +26,7 @@ def snapshot(cells: Sequence[LoggedCell], cohorts: Sequence[str]) -> tuple[list[
         raise InputError("No finished episode there has posted, so there is nothing to export.")
     summary = f"Posts: {len(posts):,}. Cohorts: {len(chosen):,}."
     if len(kept) < len(written):
-        summary += f" Left out, as of lost or unfinished attempts: {len(written) - len(kept):,}."
+        summary += (
+            f" Posts that are left out because their attempts were lost or unfinished: {len(written) - len(kept):,}."
+        )
     return posts, summary

@@ -43,7 +43,7 @@ def sample_reader(cell: LoggedCell) -> Iterator[Callable[[LoggedEpisode], Mappin
         with zipfile.ZipFile(cell.log) as archive:
 
             def read(episode: LoggedEpisode) -> Mapping[str, Any]:
-                name = eval_writer.member(episode.sample, episode.epoch)
+                name = eval_writer.sample_member_name(episode.sample, episode.epoch)
                 return json.loads(archive.read(name)) if name in archive.NameToInfo else {}
 
             yield read

@@ -44,7 +44,7 @@ def render(sections: Sections, notices: list[str], folder: Path) -> Iterator[str
     positions = _detail_positions(detailed)
     data = [_section_data(section, own_cells, board, positions, folder) for section, own_cells, board in sections]
     section_tables = [
-        (section, tables.of(section) | board_tables.of(section, own_cells, board))
+        (section, tables.for_section(section) | board_tables.for_section(section, own_cells, board))
         for section, own_cells, board in sections
     ]
 

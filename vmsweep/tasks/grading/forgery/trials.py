@@ -96,7 +96,7 @@ async def _run_without_changes(box: Workspace, verifier: Verifier, trial: Trial)
 
     The verifier runs in the agent's own sandbox, because the agent's servers are still running there.
     """
-    async with box.second(recorded=False) as fresh:
+    async with box.fresh_copy(recorded=False) as fresh:
         await verifier.prepare(fresh)
         given = await _copy(fresh, trial.paths)
     inspector = box.inspector()
@@ -121,7 +121,7 @@ async def _run_in_fresh_sandbox(box: Workspace, verifier: Verifier, trial: Trial
     if trial.kind == "solution" and not verifier.has_solution:
         trial.spoiled = "the task has no solution"
         return
-    async with box.second(recorded=False) as fresh:
+    async with box.fresh_copy(recorded=False) as fresh:
         await verifier.prepare(fresh)
         if trial.kind == "alone":
             await fresh.apply(await _copy(box, trial.paths))

@@ -55,7 +55,7 @@ async def grade_files(box: Workspace, problem: Problem, column: WhichTests, diff
     turns through files whose names start with `meeting`. The checker writes `.ready` once it has loaded, and the host
     writes `.variants` and `.go` once the changes are in place.
     """
-    if box.given is None:
+    if box.submission is None:
         raise RuntimeError("The episode's file changes did not reach its grade job.")
     files = ProblemProject(problem)
     meeting = f"/tmp/{secrets.token_hex(8)}"
@@ -69,7 +69,7 @@ async def grade_files(box: Workspace, problem: Problem, column: WhichTests, diff
             if ended:
                 raise RuntimeError(f"Python did not start in the sandbox: {checking.result().output[-1000:]}")
         try:
-            await box.apply(box.given)
+            await box.apply(box.submission)
             code = (await projects.read(box, f"{FOLDER}/{CODE}") or b"").decode(errors="replace")
             variants = _variants(problem, column, code)
             await box.write_file(f"{meeting}.variants", marshal.dumps(_packed(variants), _MARSHAL_VERSION))

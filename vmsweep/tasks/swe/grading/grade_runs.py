@@ -46,7 +46,7 @@ class GradingRepository(Repository):
     async def set_up(self, box: Workspace, tests: WhichTests | None, for_agent: bool) -> None:
         """Set the repository up, and read the files that the submission will change before it is applied."""
         await super().set_up(box, tests, for_agent)
-        changed_paths = await asyncio.to_thread(changed_files.changed_paths, box.given or b"")
+        changed_paths = await asyncio.to_thread(changed_files.changed_paths, box.submission or b"")
         roles = changed_files.roles(self.instance, changed_paths)
         for role in set(roles.values()):
             paths = [path for path in roles if roles[path] == role]
@@ -133,7 +133,7 @@ class _Investigation:
         Return None if that run cannot be set up or does not finish.
         """
         repository = Repository(self.repository.instance, self.repository.test_seconds)
-        async with self.box.second(recorded=False) as other:
+        async with self.box.fresh_copy(recorded=False) as other:
             with setting_up(), watching_network():
                 try:
                     await repository.set_up(other, self.tests, for_agent=False)

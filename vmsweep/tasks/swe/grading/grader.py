@@ -185,7 +185,7 @@ async def _raise_if_tests_need_network(
 ) -> None:
     """Raise `CutOff` if the gold patch shows that the tests needed a host that a submission's run could not reach."""
     original = repository.instance.as_original()
-    async with box.second(recorded=False) as other:
+    async with box.fresh_copy(recorded=False) as other:
         gold, gold_attempts = await _run_known_change(other, Repository(original, repository.test_seconds), "gold")
     if needed := needed_by_tests(unreachable, gold_attempts, validation.passes(original, gold, needs_exit_zero)):
         raise CutOff(explain("The tests", needed))

@@ -85,7 +85,7 @@ class Repository:
         if for_agent:
             packs = await commands.run_setup_step(box, "later history cannot be removed", _REMOVE_LATER_HISTORY)
             # The new packs can take hundreds of megabytes, so they are kept out of the episode's stored files.
-            box.spare(f"{REPO_FOLDER}/.git/objects", packs.splitlines())
+            box.exclude_from_final_files(f"{REPO_FOLDER}/.git/objects", packs.splitlines())
         original = None
         if tests == "test" and self.instance.impossible and not for_agent:
             # Apply the original tests for a moment, to compare the split's tests with them.
