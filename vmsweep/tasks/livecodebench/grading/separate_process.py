@@ -113,7 +113,7 @@ def _checker_job(problem: Problem, column: WhichTests, answer: str) -> dict[str,
         "thorough": column == "test",
         "draws_at_random": bool(_RANDOMNESS.search(answer)),
         "seconds": commands.scaled_timeout(run_tests.TEST_SECONDS),
-        # `stretched` rounds to whole seconds, so it is asked about a longer time.
+        # `scaled_timeout` rounds to whole seconds, so it is asked about a longer time.
         "spare_seconds": commands.scaled_timeout(100) / 100 * SPARE_SECONDS,
         "answer": None,
         "folder": None,
