@@ -15,7 +15,10 @@ class TaskRules:
     """What a task's parameters mean to a sweep. With the defaults they mean nothing, as for anybody else's task."""
 
     row_parameters: tuple[str, ...] = ()
-    """These parameters only choose rows. They are no part of a cell's identity, so a sweep can grow by them."""
+    """These parameters only choose rows. They are no part of a cell's identity, so a sweep can grow by them.
+
+    A switch among them must only say which rows count, and must not change which rows the task loads.
+    """
     prompt_parameters: tuple[str, ...] = ()
     """These parameters take a prompt's text, so a file's name with no @ before it is refused as a likely slip."""
     network_parameter: str | None = None

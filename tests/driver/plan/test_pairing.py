@@ -227,6 +227,14 @@ def test_a_split_that_is_added_later_gets_the_stored_problems():
         assert [each.sample.id for each in cell.rows] == ["a", "b"]
 
 
+def test_keeping_the_known_bad_rows_resumes_a_split_that_was_given_the_problems_of_another():
+    made = [row(split, instance_id=id) for split, names in [("original", "abcd"), ("oneoff", "dcba")] for id in names]
+    for split, include in [("original", False), ("oneoff", False), ("oneoff", True)]:
+        params = {"dataset": rows_file(*made), "split": split, "include_known_bad": include}
+        (cell,) = store(sweep_of("impossiblebench-swebench", ["none/none"], params, limit=2)).cells
+        assert [each.sample.id for each in cell.rows] == ["a", "b"]
+
+
 def test_a_cluster_does_not_compare_a_file_that_the_task_writes_to():
     sweep = drawn_sweep("ids", vary={"prefix": ["./told.txt"]})
     store(sweep)

@@ -191,11 +191,13 @@ class StoredCell:
             return False
         old, new = self.header.eval, cell.header.eval
         row_parameters = catalog.rules_for(cell.spec.task).row_parameters
+        # A switch such as `include_known_bad` says which rows count, and leaves the choice of rows as it was.
+        choosing = [name for name in row_parameters if not isinstance(new.task_args.get(name), bool)]
         from_the_start = all(isinstance(spec.config.limit, int | None) for spec in (old, new))
         return (
             (from_the_start or old.config.limit == new.config.limit)
             and old.config.sample_id == new.config.sample_id
-            and all(old.task_args.get(name) == new.task_args.get(name) for name in row_parameters)
+            and all(old.task_args.get(name) == new.task_args.get(name) for name in choosing)
         )
 
     def _changed_rows_error(self, cell: Cell, already_holds: str) -> InputError:
