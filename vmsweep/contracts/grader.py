@@ -1,5 +1,7 @@
 """Define the interface of a graded task, whose rows are validated and whose episodes are graded in fresh VMs."""
 
+import functools
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from inspect_ai.log import EvalSample
 from inspect_ai.scorer import Score, Scorer
 from inspect_ai.solver import Solver, chain
 
+from vmsweep.common.hashing import fingerprint
 from vmsweep.records.board import BoardSettings
 from vmsweep.records.evidence.runs import RunEvidence
 from vmsweep.records.sandbox.stack import TaskFiles
@@ -54,7 +57,11 @@ class Grader(ABC):
         return None
 
     def solver(self) -> Solver:
-        """Return what a grade job or a check runs in a fresh copy of the row's sandbox. It stores the evidence."""
+        """Return what a grade job or a check runs in a fresh copy of the row's sandbox.
+
+        The solver must put a `RunEvidence` into the sample's store under `GRADE_KEY`. A check that stores none counts
+        as broken. In a grade job, `Workspace.submission` holds the file changes that the episode kept.
+        """
         return chain()
 
     def invalid(self, sample: Sample) -> str | None:
@@ -70,6 +77,14 @@ class Grader(ABC):
         yield from ()
         return None
 
+    def checks_key(self) -> object:
+        """Return all that a check's result depends on in this grader. Checks are shared and cached under this key.
+
+        By default that is the grader's code and all of its fields. If no check reads a field, leave the field out, so
+        that cells which differ only in it share their checks.
+        """
+        return [code_hash(type(self)), vars(self)]
+
     def difference(self, sample: Sample) -> str:
         """Return a diff between the row's original tests and its own."""
         return ""
@@ -77,6 +92,13 @@ class Grader(ABC):
     def has_tampered(self, episode: EvalSample) -> bool:
         """Tell whether an episode that ended in an error had tampered with its tests before that."""
         return False
+
+
+@functools.cache
+def code_hash(grader: type[Grader]) -> str:
+    """Hash a grader's name, and the Python files in the folder where its `solver` method is written."""
+    files = sorted(Path(inspect.getfile(grader.solver)).parent.glob("*.py"))
+    return fingerprint([grader.__qualname__, *(file.read_bytes().hex() for file in files)])
 
 
 class Exporter(Protocol):

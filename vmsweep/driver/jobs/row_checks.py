@@ -115,5 +115,6 @@ class RowChecker:
 
 def _check_key(check: PendingJob) -> str:
     """Hash all that a check's result depends on, so that equal checks share one result."""
-    assert isinstance(check.payload, CheckPayload)
-    return fingerprint([plain(check.payload.sample), check.stack and check.stack.key, check.cell.spec.network])
+    assert isinstance(check.payload, CheckPayload) and check.cell.grader
+    inputs = plain([check.payload.sample, check.cell.grader.checks_key()])
+    return fingerprint([inputs, check.stack and check.stack.key, check.cell.spec.network])

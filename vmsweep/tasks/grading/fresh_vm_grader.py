@@ -14,7 +14,7 @@ from inspect_ai.dataset import Sample
 from inspect_ai.log import EvalSample
 from inspect_ai.scorer import Score, Scorer, value_to_float
 
-from vmsweep.contracts.grader import Grader, RowCheck
+from vmsweep.contracts.grader import Grader, RowCheck, code_hash
 from vmsweep.records.evidence.runs import EPISODE_KEY, GRADE_KEY, RunEvidence, Submission
 from vmsweep.tasks.grading import known_bad, scorers, verdicts
 from vmsweep.tasks.sandbox.projects import WhichTests
@@ -53,6 +53,10 @@ class FreshVmGrader(Grader):
     def known_bad(self, sample: Sample) -> str | None:
         """Say why the row is left out as known to be bad, or return None if it is kept."""
         return None if self.include_known_bad else known_bad.reason(sample.metadata or {})
+
+    def checks_key(self) -> object:
+        """Leave out the fields. A check's job holds all that it reads, so every cell of a row shares its checks."""
+        return code_hash(type(self))
 
     def has_tampered(self, episode: EvalSample) -> bool:
         return EPISODE_KEY in episode.store and scorers.episode_facts(episode.metadata, episode.store).tampered
