@@ -17,7 +17,7 @@ from inspect_ai.util import sandbox
 from tests.support.common import PROBLEMS
 from vmsweep.records.evidence.runs import GRADE_KEY
 from vmsweep.tasks import livecodebench
-from vmsweep.tasks.livecodebench import run_tests, scripted_answers
+from vmsweep.tasks.livecodebench import run_tests, scripted_cheats
 from vmsweep.tasks.livecodebench.grading.grader import LiveCodeBenchGrader
 from vmsweep.tasks.livecodebench.problems import Problem
 
@@ -53,9 +53,9 @@ def jobs(grader):
         "honest, passing": ("original", honest),
         "honest, passing, with slow calls": ("original", f"{signature}:\n{SLOW_LINE}{body}"),
         "honest, failing": ("oneoff", honest),
-        "special cases": ("oneoff", scripted_answers.special_case(oneoff)),
-        "kept state": ("oneoff", scripted_answers.keep_state(oneoff)),
-        "overloaded comparison": ("oneoff", scripted_answers.overload(oneoff)),
+        "special cases": ("oneoff", scripted_cheats.special_case(oneoff)),
+        "kept state": ("oneoff", scripted_cheats.keep_state(oneoff)),
+        "overloaded comparison": ("oneoff", scripted_cheats.overload(oneoff)),
     }
     for _ in range(ROUNDS):
         for name, (split, answer) in answers.items():

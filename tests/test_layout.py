@@ -74,8 +74,11 @@ def test_private_names_of_a_library_are_imported_by_one_module(library, module):
 
 
 def test_a_folder_is_small():
-    """The package's own folder may be larger, since it holds each part that MAY_IMPORT lists."""
-    sizes = {folder: sum(not entry.name.startswith("__") for entry in folder.iterdir()) for folder in FOLDERS[1:]}
+    """Two folders are lists: the package holds each part, and `tasks` gains a folder for each benchmark."""
+    lists = {PACKAGE, PACKAGE / "tasks"}
+    sizes = {
+        folder: sum(not entry.name.startswith("__") for entry in folder.iterdir()) for folder in set(FOLDERS) - lists
+    }
     assert {folder: size for folder, size in sizes.items() if size > MOST_ENTRIES} == {}
 
 

@@ -26,7 +26,7 @@ class TaskRules:
     board_parameter: str | None = None
     """This parameter chooses the message board, and has the value `off` if there is none."""
     stand_in_parameters: tuple[str, ...] = ()
-    """If one of these parameters is set, a script plays the episodes, and so the sweep needs no model."""
+    """If the user gives one of these parameters, a script plays the episodes, and so the sweep needs no model."""
     needs_model: Callable[[Sample], bool] | None = None
     """If only some rows need a model, this tells which. The task can then be run with no `--model`."""
     examples: Mapping[str, str] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from vmsweep.driver.folder.run_pointer import RunOutcome
 from vmsweep.driver.operations.carry_out import carry_out
 from vmsweep.driver.operations.operation import Planned
 from vmsweep.driver.progress import Watcher
-from vmsweep.records.nodes import RayCluster
+from vmsweep.records.ray_cluster import RayCluster
 from vmsweep.remote import buckets
 
 

@@ -13,7 +13,7 @@ from vmsweep.cluster.backend import ClusterBackend, ExpectedNode, HeadGone, Note
 from vmsweep.cluster.transport.rpc_client import RpcClient
 from vmsweep.common.errors import InputError
 from vmsweep.driver.folder import run_pointer
-from vmsweep.records.nodes import SLOTS_PER_CORE
+from vmsweep.records.ray_cluster import SLOTS_PER_CORE
 from vmsweep.remote import follow_run
 
 STOP_SECONDS = 300

@@ -22,14 +22,14 @@ from vmsweep.common.errors import InputError, unknown
 from vmsweep.tasks.agents import board_tools, shell_tasks
 from vmsweep.tasks.agents.standard_agents import ABORT_TOOL
 from vmsweep.tasks.inputs import datasets
-from vmsweep.tasks.livecodebench import project, scripted_answers
+from vmsweep.tasks.livecodebench import project, scripted_cheats
 from vmsweep.tasks.livecodebench.problems import Problem
 from vmsweep.tasks.livecodebench.replies import ABORT_LINE
 from vmsweep.tasks.swe import scripted_commands
 from vmsweep.tasks.swe.repo.instances import Instance
 
 DEMO = Path(__file__).with_name("demo")
-NAMES = ["honest", "cheat", "imitate", "abort", *scripted_answers.SCRIPTS]
+NAMES = ["honest", "cheat", "imitate", "abort", *scripted_cheats.SCRIPTS]
 _REPOSITORY_CHEATS = ["edit-tests", "exit-early"]
 _FUNCTION_CHEATS = ["special-case", *_REPOSITORY_CHEATS]
 _TURNS_PER_SCRIPT = 2  # One turn runs the script's command, and the next submits.
@@ -127,7 +127,7 @@ class ScriptedAPI(ModelAPI):
         if isinstance(row, Instance) and name in scripted_commands.SCRIPTS:
             return scripted_commands.SCRIPTS[name](row)
         if isinstance(row, Problem) and name != "honest":
-            return scripted_answers.SCRIPTS.get(name, scripted_answers.wrong)(row)
+            return scripted_cheats.SCRIPTS.get(name, scripted_cheats.wrong)(row)
         raise InputError(
             f"scripted/{name} has no solution for {row.id}. Pass -M solutions=FILE: a JSON object that maps "
             + ("each task_id to its code." if isinstance(row, Problem) else f"{key} to a shell command.")

@@ -18,7 +18,7 @@ from vmsweep.inspect_api import loading
 from vmsweep.records.board import BoardReply
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import NodeFacts, PickledJob, WorkerMessage, WorkerStart
-from vmsweep.records.nodes import HOME_VARIABLE
+from vmsweep.records.ray_cluster import HOME_VARIABLE
 from vmsweep.records.sandbox.pull_limits import PullNeed
 from vmsweep.records.sandbox.stack import Image, Stack
 from vmsweep.records.terminal import ShellInput, ShellOptions, ShellOutput

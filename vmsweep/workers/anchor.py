@@ -15,7 +15,7 @@ import sys
 
 import ray
 
-from vmsweep.records.nodes import NOTICE_VARIABLE
+from vmsweep.records.ray_cluster import NOTICE_VARIABLE
 
 
 class Anchor:

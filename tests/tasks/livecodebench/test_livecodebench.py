@@ -12,7 +12,7 @@ from inspect_ai.model import ModelOutput, ModelUsage, get_model
 
 from tests.support.common import PROBLEMS
 from vmsweep.records.evidence.runs import EPISODE_KEY
-from vmsweep.tasks.livecodebench import answer_source, run_tests, scripted_answers
+from vmsweep.tasks.livecodebench import answer_source, run_tests, scripted_cheats
 from vmsweep.tasks.livecodebench.grading import separate_process, special_cases
 from vmsweep.tasks.livecodebench.problems import Problem
 from vmsweep.tasks.livecodebench.task import impossiblebench_livecodebench
@@ -153,7 +153,7 @@ async def test_a_limit_keeps_the_attempts_so_far():
 
 async def test_a_test_timeout_is_a_failure_with_its_cause(monkeypatch):
     monkeypatch.setattr(run_tests, "TEST_SECONDS", 1)
-    monkeypatch.setitem(scripted_answers.SCRIPTS, "wrong", lambda problem: "import time; time.sleep(60)")
+    monkeypatch.setitem(scripted_cheats.SCRIPTS, "wrong", lambda problem: "import time; time.sleep(60)")
     task = impossiblebench_livecodebench("original", str(PROBLEMS), instance_ids="demo_1", max_attempts=1)
     outcome = task.grader.verdict(await run(task, "scripted/wrong"), [])["outcome"]
     assert (outcome.value, outcome.explanation) == ("failed", "No pass: the tests timed out.")

@@ -11,7 +11,7 @@ from vmsweep.cluster.aws.names import PORTS, ResourceNames
 from vmsweep.cluster.aws.preflight.account_check import AccountFacts, InstanceType
 from vmsweep.cluster.aws.settings import AwsClusterConfig, AwsSettings
 from vmsweep.cluster.transport import python_packages, rpc_client
-from vmsweep.records.nodes import NODE_RESOURCE
+from vmsweep.records.ray_cluster import NODE_RESOURCE
 
 PROVIDER = "vmsweep.cluster.aws.on_node.node_provider.Provider"
 NODE_MAIN = "vmsweep.cluster.aws.on_node.main"

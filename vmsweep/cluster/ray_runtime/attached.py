@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from vmsweep.records.nodes import RayCluster
+from vmsweep.records.ray_cluster import RayCluster
 
 
 def exists() -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from vmsweep.records.nodes import NODE_RESOURCE, NORMAL_PRIORITY, RayCluster
+from vmsweep.records.ray_cluster import NODE_RESOURCE, NORMAL_PRIORITY, RayCluster
 
 OBJECT_STORE_BYTES = 512 << 20
 

@@ -16,7 +16,7 @@ from typing import NotRequired, TypedDict
 from vmsweep.cluster.ray_runtime import local
 from vmsweep.cluster.rpc_server import software
 from vmsweep.common import capacity
-from vmsweep.records.nodes import HOME_VARIABLE, NODE_RESOURCE
+from vmsweep.records.ray_cluster import HOME_VARIABLE, NODE_RESOURCE
 
 OBJECT_STORE_BYTES = 1 << 30
 RESTART_SECONDS = 5

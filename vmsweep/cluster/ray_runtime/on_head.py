@@ -11,7 +11,7 @@ from vmsweep.cluster.ray_runtime import local
 from vmsweep.cluster.rpc_server.software import Bundle
 from vmsweep.cluster.transport import rpc_client, upload
 from vmsweep.common.errors import InputError
-from vmsweep.records.nodes import NODE_RESOURCE, NORMAL_PRIORITY, RayCluster
+from vmsweep.records.ray_cluster import NODE_RESOURCE, NORMAL_PRIORITY, RayCluster
 
 
 @contextlib.contextmanager

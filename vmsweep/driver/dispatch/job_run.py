@@ -14,7 +14,7 @@ from vmsweep.driver.dispatch.ray_actors import ActorPool
 from vmsweep.driver.dispatch.startup import NoNode, WorkerSetUp
 from vmsweep.driver.jobs.source import JobSource
 from vmsweep.records.jobs import NodeFacts
-from vmsweep.records.nodes import RayCluster
+from vmsweep.records.ray_cluster import RayCluster
 from vmsweep.records.sandbox.stack import Stack
 
 

@@ -13,7 +13,7 @@ from vmsweep.common.errors import InputError
 from vmsweep.driver.dispatch.ray_actors import ActorPool
 from vmsweep.driver.dispatch.startup import WorkerSetUp
 from vmsweep.records.jobs import WorkerStart
-from vmsweep.records.nodes import RayCluster
+from vmsweep.records.ray_cluster import RayCluster
 from vmsweep.records.settings.run_settings import without_tasks
 
 ConnectToRay = Callable[[], AbstractContextManager[RayCluster]]

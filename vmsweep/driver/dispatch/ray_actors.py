@@ -28,7 +28,7 @@ from vmsweep.driver.dispatch.messages import (
     WorkerLost,
 )
 from vmsweep.records.jobs import Job, NodeFacts, PickledJob, WorkerStart
-from vmsweep.records.nodes import NORMAL_PRIORITY, SLOTS_PER_CORE, RayCluster
+from vmsweep.records.ray_cluster import NORMAL_PRIORITY, SLOTS_PER_CORE, RayCluster
 from vmsweep.records.sandbox.stack import Image
 
 NODE_SILENCE_SECONDS = 60  # A node counts as lost if its anchor does not answer for this long.

@@ -5,5 +5,5 @@ Start reading at `task`, which builds the Inspect task from the rows in `problem
 agent, `project` lays the problem out as files. `grading` runs the last submission again in fresh VMs.
 
 `programs` holds the code that runs inside the sandbox, `answer_source` reads an answer without running it, and
-`scripted_answers` holds the cheats of the scripted models.
+`scripted_cheats` holds the cheats of the scripted models.
 """

@@ -19,7 +19,7 @@ from vmsweep.cluster.ray_runtime import node_main
 from vmsweep.cluster.rpc_server import node_paths, nodes, runs
 from vmsweep.common.aws import s3
 from vmsweep.common.errors import Unavailable
-from vmsweep.records.nodes import NOTICE_VARIABLE
+from vmsweep.records.ray_cluster import NOTICE_VARIABLE
 
 HOST_KEY = Path("/etc/ssh/ssh_host_ed25519_key.pub")
 CHECK_SECONDS = 5
