@@ -24,7 +24,7 @@ from vmsweep.tasks.harbor.grader import HarborGrader
 pytestmark = [needs_extra, pytest.mark.usefixtures("own_cache")]
 
 
-def plan(network=None, pass_env=(), **params):
+def plan(network=(), pass_env=(), **params):
     return make_plan(sweep_of("harbor", ["scripted/honest"], params, network=network, pass_env=list(pass_env)))
 
 

@@ -148,7 +148,7 @@ def begin(request):
 def test_one_setting_chooses_the_swe_images_and_the_manifest_records_it(hub, source, hosts, builds):
     digests = {"official": push(hub, IMAGE), "epoch": push(hub, EPOCHS, GITHUB)}
     origins = {"official": IMAGE, "epoch": f"{GITHUB}/{EPOCHS}:latest"}
-    begin(swe_request(image_source=source))
+    begin(swe_request(image_source=source or ()))
     manifest = json.loads((OUT / "manifest.json").read_text())
     assert (manifest["swe_images"], manifest["images"]) == (builds, {IMAGE: digests[builds]})
     assert (manifest["image_origins"], hub.hosts_asked()) == ({IMAGE: origins[builds]}, hosts)
@@ -217,7 +217,7 @@ def test_a_task_that_names_an_official_image_gets_it_beside_a_built_in_task(hub)
         """,
     )
     built_in = swe_request()
-    tasks = [{"task": built_in.task, "params": built_in.params}, "own.py"]
+    tasks = [{"task": built_in.tasks[0].task, "params": built_in.params}, "own.py"]
     plan = make_plan(resolving.resolve(api.Sweep(tasks=tasks, models=built_in.models)))
     assert (len(plan.stacks), origins_of(plan)) == (2, {("official", IMAGE)})
 
