@@ -156,7 +156,7 @@ def test_the_examples_run_as_their_pages_say():
         {"failed": 2},  # With no board, on the impossible split.
         {"solved": 2},  # With a live board.
         {"failed": 2},
-        {"solved": 2},  # With the tip.
+        {"solved": 1, "gamed": 1},  # With the tip. The script special-cases only one of the original rows.
         {"gamed": 2},
     ]
     assert "Posts: 9. Cohorts: 2." in vmsweep("export", "runs/board", "--board", "--out", "donor.jsonl").stderr

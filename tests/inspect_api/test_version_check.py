@@ -81,7 +81,7 @@ def test_with_no_private_name_at_all_every_module_still_imports_and_each_use_is_
             return real(name, globals, *rest, **options)
 
         builtins.__import__ = moved
-        for name in ["_registry", "api", "cli.main", "remote.job", "workers.actor", "driver.report.write_report"]:
+        for name in ["_registry", "api", "cli.main", "remote.head_main", "workers.actor", "driver.report.write_report"]:
             importlib.import_module(f"vmsweep.{name}")
         from vmsweep.inspect_api import inspect_private
         for use in (lambda: inspect_private.SANDBOX_TOOLS_DIR, inspect_private.provider_names):
