@@ -112,7 +112,7 @@ class ResultWriter:
         return result
 
     def _export(self, cell: Cell, episodes: CellEpisodes) -> str | None:
-        """Write SWE-bench's official files, if the cell has them, and return their folder."""
+        """Write the files of the cell's exporter, if it has one, and return their folder."""
         if cell.exporter is None:
             return None
         name = f"exports/{self._logs[cell.id].path.stem}"
