@@ -53,7 +53,10 @@ def test_imports_point_one_way(folder):
 
 
 def test_the_driver_takes_only_the_two_actors_from_the_workers():
-    assert imports_below("driver", "vmsweep.workers") == {"vmsweep.workers.anchor", "vmsweep.workers.actor.Worker"}
+    assert imports_below("driver", "vmsweep.workers") == {
+        "vmsweep.workers.anchor",
+        "vmsweep.workers.process.WorkerProcess",
+    }
 
 
 def test_the_driver_imports_no_benchmark():

@@ -44,18 +44,16 @@ def test_a_worker_has_our_priority_and_exits_when_ray_ends_it_though_a_thread_of
     script = """
         import os, psutil, threading, time
         from vmsweep.cluster.ray_runtime.local import local_ray
-        from vmsweep.records.settings.run_settings import Settings
-        from vmsweep.records.jobs import WorkerStart
 
         with local_ray():
             import ray
-            from vmsweep.workers.actor import Worker
+            from vmsweep.workers.process import WorkerProcess
 
             def linger(worker):
                 threading.Thread(target=time.sleep, args=[1000], daemon=False).start()
                 return os.getpid()
 
-            actor = ray.remote(num_cpus=0)(Worker).remote(WorkerStart(os.getcwd(), Settings()))
+            actor = ray.remote(num_cpus=0)(WorkerProcess).remote()
             process = psutil.Process(ray.get(actor.__ray_call__.remote(linger)))
             print(process.nice() - os.nice(0))
             del actor

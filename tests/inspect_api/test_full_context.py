@@ -15,7 +15,7 @@ from vmsweep.records.jobs import CellSpec, Job, JobResult, PickledJob
 from vmsweep.records.model_calls import CallFailed, PermitRequest
 from vmsweep.records.settings.run_settings import Settings
 from vmsweep.workers.jobs.eval_loop import EvalLoop
-from vmsweep.workers.outbox import Outbox
+from vmsweep.workers.jobs.outbox import Outbox
 
 TASK = """
     from inspect_ai import Task, task

@@ -38,7 +38,7 @@ from vmsweep.records.model_calls import PermitRelease, PermitRequest
 from vmsweep.records.replay.recording import NewLine
 from vmsweep.records.settings.run_settings import Settings
 from vmsweep.workers.jobs.eval_loop import EvalLoop
-from vmsweep.workers.outbox import Outbox
+from vmsweep.workers.jobs.outbox import Outbox
 
 JOB_SECONDS = 60
 MODEL = "vmsweep_trial/model"

@@ -18,7 +18,8 @@ from vmsweep.cli.commands.score import score
 from vmsweep.cli.commands.shell import connect, shell
 from vmsweep.cli.commands.status import status, transcript
 from vmsweep.cli.commands.validate import schema, validate
-from vmsweep.common import secrets
+from vmsweep.cluster.ray_runtime import local
+from vmsweep.common import garbage, secrets
 from vmsweep.common.errors import InputError, MissingInput
 from vmsweep.common.text import printable
 from vmsweep.driver import driver_log
@@ -53,9 +54,19 @@ for command in _COMMANDS:
     vmsweep.add_command(command)
 
 
+def _is_probably_local_run(words: list[str]) -> bool:
+    """Guess whether the command will need Ray here. Parsing it would load Inspect, and Ray can start in that time."""
+    flags = {word.partition("=")[0] for word in words}
+    runs_nothing_here = flags & {"--dry-run", "--show-request", "--cluster", "--help", "-h"}
+    return words[:1] in (["run"], ["demo"]) and not runs_nothing_here and "inspect_ai" not in sys.modules
+
+
 def main() -> None:
     try:
+        garbage.collect_less_often()
         env_file.load()
+        if _is_probably_local_run(sys.argv[1:]):
+            local.start_early()
         # An argument such as `-M api_key=...` holds a key, which must be redacted if an error repeats it.
         for word in sys.argv[1:]:
             name, _, value = word.partition("=")

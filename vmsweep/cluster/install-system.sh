@@ -13,7 +13,7 @@ fi
 
 missing=()
 for package in qemu-system-x86 qemu-utils bubblewrap mmdebstrap debian-archive-keyring uidmap squashfs-tools \
-    zstd python3 python3-venv git "$@"; do
+    zstd gcc libc6-dev python3 python3-venv git "$@"; do
     [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2> /dev/null)" = installed ] || missing+=("$package")
 done
 if [ ${#missing[@]} -gt 0 ]; then

@@ -17,7 +17,7 @@ _SELF = Path("/proc/self")
 def cores(process: Path = _SELF) -> int:
     """Count the cores that this process can keep busy. A quota is rounded down, but to no less than one core."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    for folder in _cgroups("cpu", process):
+    for folder in cgroups("cpu", process):
         version_1 = _read_limits(folder / "cpu.cfs_quota_us") + _read_limits(folder / "cpu.cfs_period_us")
         match _read_limits(folder / "cpu.max") or version_1:
             case [quota, period]:
@@ -28,13 +28,41 @@ def cores(process: Path = _SELF) -> int:
 def memory_mib(process: Path = _SELF) -> int:
     """Return the memory that this process and its children can use before they are throttled or killed."""
     limits = [psutil.virtual_memory().total]
-    for folder in _cgroups("memory", process):
-        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            limits += _read_limits(folder / name)
+    for folder in cgroups("memory", process):
+        limits += _memory_limits(folder)
     return min(limits) >> 20
 
 
-def _cgroups(controller: str, process: Path) -> Iterator[Path]:
+class MemoryGauge:
+    """A gauge reads how much more memory this process and its children can have. It is cheap to read often."""
+
+    def __init__(self, process: Path = _SELF) -> None:
+        self.total_mib = memory_mib(process)
+        machine = psutil.virtual_memory().total
+        self._limited = [
+            (folder, min(limits))
+            for folder in cgroups("memory", process)
+            if (limits := [limit for limit in _memory_limits(folder) if limit < machine])
+        ]
+
+    def free_mib(self) -> int:
+        """Return the memory that is unused, or that holds only cached files which the kernel can drop."""
+        free = [psutil.virtual_memory().available]
+        for folder, limit in self._limited:
+            used = _read_limits(folder / "memory.current") or _read_limits(folder / "memory.usage_in_bytes")
+            stat = dict(line.split() for line in _read_or_empty(folder / "memory.stat").splitlines())
+            # Version 1 counts the cgroups below this one only in the lines that begin with `total_`.
+            cached = (int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("inactive_file", "active_file"))
+            free.append(limit - sum(used) + sum(cached))
+        return max(0, int(min(free)) >> 20)
+
+
+def _memory_limits(folder: Path) -> list[int]:
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    return [limit for name in names for limit in _read_limits(folder / name)]
+
+
+def cgroups(controller: str, process: Path = _SELF) -> Iterator[Path]:
     """Yield the folder of the process's cgroup and those of its visible ancestors, under cgroups v1 and v2."""
     paths = {}
     for line in _read_or_empty(process / "cgroup").splitlines():

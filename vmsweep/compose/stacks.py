@@ -19,6 +19,7 @@ from vmsweep.compose.image_substitutes import ImageSubstitutes
 from vmsweep.compose.variables import Variables, from_host, from_sample, map_strings
 from vmsweep.contracts.composition import Composition
 from vmsweep.contracts.network_policy import NetworkPolicy
+from vmsweep.records.sandbox import vm_limits
 from vmsweep.records.sandbox.image_source import ImageSource, epochs_build
 from vmsweep.records.sandbox.stack import BUNDLED_IMAGE, Build, SecondVm, Stack
 from vmsweep.records.settings.run_settings import Settings
@@ -44,7 +45,9 @@ class StackReader:
         build_network: str | None = None,
         image_source: str | None = None,
         allow_mounts: Iterable[str] = (),
+        limits: Mapping[str, object] | None = None,
     ) -> None:
+        self._limits = vm_size.of_user(limits or {})
         self.source = ImageSource.parse(image_source)
         self._build_network = str(
             NetworkPolicy.parse(build_network or os.environ.get("VMSWEEP_BUILD_NETWORK") or "public")
@@ -58,7 +61,14 @@ class StackReader:
     def of(cls, settings: Settings) -> "StackReader":
         """Make the reader that a command's settings ask for."""
         build_network, image_source = joined(settings.build_network), joined(settings.image_source)
-        return cls(settings.pass_env, settings.substitutes, build_network, image_source, settings.allow_mounts)
+        return cls(
+            settings.pass_env,
+            settings.substitutes,
+            build_network,
+            image_source,
+            settings.allow_mounts,
+            settings.vm_limits,
+        )
 
     def read(
         self,
@@ -142,7 +152,7 @@ class StackReader:
         source = self.source.preferring("epoch") if document.get(SWE_IMAGES_KEY) == "epoch" else self.source
         substitutes = {name: other for name in sorted(pulled) if (other := self._substitute(name, source))}
         files, mounts = self._host_paths.take(document, root)
-        size = vm_size.size_of(document)
+        task_limits = vm_size.of_task(document)
         kept = {section: document[section] for section in compose_files.SECTIONS if document[section]}
         # Compose in the guest would fill in variables a second time.
         compose = map_strings(kept, lambda text: text.replace("$", "$$"))
@@ -152,7 +162,9 @@ class StackReader:
             default=default,
             files=files,
             mounts=mounts,
-            size=size,
+            size=task_limits.size(vm_limits.FORMAT_1_DEFAULTS),
+            task_limits=(task_limits,),
+            sweep_limits=self._limits,
             networked=networked,
             builds=builds,
             substitutes=substitutes,
@@ -191,11 +203,11 @@ def _with_second_vm(stack: Stack, name: str, other: Stack) -> Stack:
     second = SecondVm(
         compose=other.compose, default=other.default, files=other.files, mounts=other.mounts, allowed=other.allowed
     )
-    size = stack.size.model_copy(update={field: max(value, getattr(other.size, field)) for field, value in stack.size})
     return stack.model_copy(
         update={
             "second_vms": stack.second_vms | {name: second},
-            "size": size,
+            "size": vm_limits.largest([stack.size, other.size]),
+            "task_limits": stack.task_limits + other.task_limits,
             "builds": stack.builds | other.builds,
             "substitutes": stack.substitutes | other.substitutes,
         }

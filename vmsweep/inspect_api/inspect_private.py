@@ -537,6 +537,16 @@ def sample_stopper() -> Callable[[], None]:
     return functools.partial(sample.interrupt, "error") if sample else lambda: None
 
 
+def preload() -> None:
+    """Import what Inspect otherwise imports only when an eval, and then its first sample, starts."""
+    with contextlib.suppress(ImportError, NameError):  # This only saves time, so any release of Inspect may lack it.
+        from inspect_ai._util.entrypoints import ensure_entry_points
+
+        ensure_entry_points()
+        init_sample_assistant_internal()
+        from inspect_ai.agent._acp import connection, event_mapping  # noqa: F401
+
+
 @_needs("episodes")
 def running_clocks() -> tuple[list[Limit], list[Limit]]:
     """Return the limits on time, and those on working time, under which this context runs."""

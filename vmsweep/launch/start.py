@@ -42,6 +42,8 @@ def plan(operation: Operation, note: Callable[[str], None] = lambda text: None) 
 def run(planned: Planned, watcher: Watcher, detach: bool = False) -> RunOutcome:
     """Carry out the operation. Raise `Detached` if it is left running on a cluster, by `detach` or by Ctrl-C."""
     pointer = run_pointer.read(planned.folder)
+    if planned.operation.settings.cluster is not None:
+        local.give_up_early_start()
     if pointer and pointer.pending:
         from vmsweep.remote import submit
 

@@ -16,9 +16,9 @@ from vmsweep.records.model_calls import CallFailed, ModelUnavailable, PermitRele
 from vmsweep.records.replay.branch import BranchPoint
 from vmsweep.records.replay.recording import NewLine
 from vmsweep.records.sandbox.agent_program import AgentProgram, WantedAgent
+from vmsweep.records.sandbox.node_load import NodeLoad, Scarce
 from vmsweep.records.sandbox.pull_limits import PullAllowance
-from vmsweep.records.sandbox.sample_record import AcceleratorName
-from vmsweep.records.sandbox.stack import Stack
+from vmsweep.records.sandbox.stack import AcceleratorName, Stack
 from vmsweep.records.settings.run_settings import Settings
 from vmsweep.records.settings.task_overrides import TaskOverrides
 
@@ -131,6 +131,8 @@ class Job:
     epoch: int
     stack: Stack | None
     payload: Payload = field(default_factory=EpisodePayload)
+    is_reserved: bool = False
+    """The job was moved before, so its node has set the whole size of its VMs aside."""
 
 
 @dataclass(frozen=True)
@@ -171,13 +173,17 @@ class JobResult:
     """This limit kept the job from getting its image. Such a job has not begun, so it counts as no attempt."""
     blameless: bool = False
     """The failure says nothing about the job or its node, as when the job was lost together with others."""
+    moved_for: Scarce | None = None
+    """The job's VM was ended because its node was short of this."""
     made_progress: bool = False
     """The driver sets this if the attempt recorded a reply that the next attempt can go on from."""
     void: bool = False
     """The driver sets this if a model's service or the budget was closed to the job. A later run tries it again."""
 
 
-WorkerMessage = Event | JobResult | PermitRequest | CallFailed | PermitRelease | ModelUnavailable | BoardCall | NewLine
+WorkerMessage = (
+    Event | JobResult | PermitRequest | CallFailed | PermitRelease | ModelUnavailable | BoardCall | NewLine | NodeLoad
+)
 
 
 @dataclass(frozen=True)
@@ -188,6 +194,7 @@ class WorkerStart:
     """Relative paths start from this folder."""
     settings: Settings
     environment: dict[str, str] = field(default_factory=dict)
+    import_folders: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,11 @@ from typing import Any
 
 NODE_RESOURCE = "vmsweep"
 """A Ray node offers itself for episodes by having one unit of this custom resource."""
+NAMESPACE = "vmsweep"
+FIRST_WORKER = "first-worker"
+"""A local Ray starts an actor that has this name in that namespace."""
 SLOTS_PER_CORE = {"kvm": 2, "emulation": 1, None: 16}
-"""By default a core runs this many jobs at once. The key is the accelerator, or None if the sweep needs no VM."""
+"""A node starts with this many jobs for each core. The key is the accelerator, or None if the sweep needs no VM."""
 NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
 """Without this variable, Ray runs an actor, and so its QEMUs, at nice 15, where a busy machine starves them."""
 HOME_VARIABLE = "_VMSWEEP_HOME"
@@ -32,5 +35,9 @@ class RayCluster:
     """
     claim: dict[str, Any] = field(default_factory=lambda: {"num_cpus": 0, "resources": {NODE_RESOURCE: 1}})
     """An anchor asks Ray for these resources in order to hold a node."""
+    import_folders: tuple[str, ...] = ()
+    """Each worker looks for modules in these folders too."""
+    take_first_worker: Callable[[], Any] = lambda: None
+    """If a worker's actor was started together with the cluster's only node, the first call returns its handle."""
     halt: threading.Event | None = None
     """Any thread may set this to stop the sweep, as Ctrl-C would."""

@@ -23,6 +23,7 @@ _SETTINGS = (
     "IMAGE_SOURCE",
     "INSECURE_REGISTRIES",
     "TIME_FACTOR",
+    "VM_LIMITS",
     "SILENCE_SECONDS",
 )
 # A provider's key is sent together with the provider's variables that end in these words, such as OPENAI_BASE_URL.

@@ -60,7 +60,7 @@ tar -xf $(disk 1) -C /root/opt
 export SCRATCH=$(disk 2)
 umount /sys
 mount --move /dev /root/dev
-exec switch_root /root /usr/bin/tini-static -- /bin/sh /opt/agent/boot.sh
+exec switch_root /root /bin/sh /opt/agent/boot.sh
 """
 
 # This script runs inside the new system as it is built, and makes the initramfs.

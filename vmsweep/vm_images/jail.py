@@ -5,6 +5,7 @@ The program runs without privileges and in its own namespaces. Apart from /usr, 
 
 import asyncio
 import contextlib
+import json
 import os
 import platform
 import shutil
@@ -56,9 +57,10 @@ class Jailed(Child):
         self._lifeline, lifeline = os.pipe()
         os.set_blocking(self._stderr, False)
         self._output_tail = b""
-        to_close = [stderr, lifeline]
+        self._info, info = os.pipe()
+        to_close = [stderr, lifeline, info]
 
-        command = [bubblewrap()]
+        command = [bubblewrap(), "--info-fd", str(info)]
         # The program has no network, sees no other process, and cannot make further user namespaces.
         command += ["--unshare-all", "--unshare-user", "--disable-userns", "--hostname", "jail"]
         # As PID 1, the program takes everything else in the jail with it when it dies.
@@ -75,7 +77,7 @@ class Jailed(Child):
             command += ["--dev-bind", device, device]
 
         as_root = os.geteuid() == 0
-        passed_fds = list(fds)
+        passed_fds = [*fds, info]
         for name, path in files.items():
             if as_root:
                 # Root's jail runs as `nobody`, who cannot walk to root's cache, nor write root's files.
@@ -105,13 +107,23 @@ class Jailed(Child):
                 **({"user": NOBODY, "group": NOBODY, "extra_groups": groups} if as_root else {}),
             )
         except BaseException:
-            to_close += [self._stderr, self._lifeline]
+            to_close += [self._stderr, self._lifeline, self._info]
             raise
         finally:
             for fd in to_close:
                 os.close(fd)
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._stderr, self._read_output)
+
+    async def program_pid(self) -> int | None:
+        """Return the host's id for the jailed program's process, or None if the jail could not be made. Ask once."""
+
+        def read(fd: int) -> bytes:
+            with open(fd, "rb") as info:
+                return info.read()
+
+        described = await asyncio.shield(self._loop.run_in_executor(None, read, os.dup(self._info)))
+        return int(json.loads(described)["child-pid"]) if described else None
 
     def _read_output(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -135,6 +147,7 @@ class Jailed(Child):
         self._loop.remove_reader(self._stderr)
         os.close(self._stderr)
         os.close(self._lifeline)
+        os.close(self._info)
         self._lifeline = -1
 
 

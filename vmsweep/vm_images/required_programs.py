@@ -12,9 +12,10 @@ DEBIAN_PACKAGES = {
     "mmdebstrap": "mmdebstrap",
     "sqfstar": "squashfs-tools",
     "zstd": "zstd",
+    "gcc": "gcc libc6-dev",
     "setpriv": "util-linux",
 }
-"""This maps each required program to the Debian package that provides it."""
+"""This maps each required program to the Debian packages that provide it."""
 
 
 def platform_runs_vms() -> bool:

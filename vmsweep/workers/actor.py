@@ -1,15 +1,18 @@
-"""Define the Ray actor that runs jobs.
+"""Define the worker, which runs jobs inside the Ray actor of `process.py`.
 
-The driver sends the actor jobs as its slots free up, and polls it for events and results. The driver names the actor's
+The driver sends the worker jobs as slots free up, and polls it for events and results. The driver names the worker's
 methods in strings, so search for a method's quoted name to find its callers.
 """
 
 import asyncio
 import contextlib
+import math
 import os
 import platform
-import threading
+import sys
+import time
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from vmsweep.common import capacity, secrets
@@ -18,8 +21,8 @@ from vmsweep.inspect_api import loading
 from vmsweep.records.board import BoardReply
 from vmsweep.records.events import Event
 from vmsweep.records.jobs import NodeFacts, PickledJob, WorkerMessage, WorkerStart
-from vmsweep.records.ray_cluster import HOME_VARIABLE
 from vmsweep.records.sandbox.agent_program import AgentProgram, WantedAgent
+from vmsweep.records.sandbox.node_load import NodeLoad
 from vmsweep.records.sandbox.pull_limits import PullNeed
 from vmsweep.records.sandbox.stack import Image, Stack
 from vmsweep.records.terminal import ShellInput, ShellOptions, ShellOutput
@@ -27,13 +30,14 @@ from vmsweep.vm_images import guest_system, progress
 from vmsweep.vm_images.images import bundled, pinning, pull_needs
 from vmsweep.workers import shell
 from vmsweep.workers.context import activities
+from vmsweep.workers.density import governor
 from vmsweep.workers.jobs.eval_loop import EvalLoop
-from vmsweep.workers.outbox import Outbox
+from vmsweep.workers.jobs.outbox import Outbox
 from vmsweep.workers.sandbox import shared_state
 from vmsweep.workers.sandbox.tools import agent_disks
 from vmsweep.workers.vm import accelerator
 
-SHUTDOWN_SECONDS = 2
+LOAD_SECONDS = 0.9  # This is a little less than the longest time between two polls.
 
 T = TypeVar("T")
 
@@ -42,28 +46,19 @@ class Worker:
     """A worker runs many jobs at once, in a process that it has to itself."""
 
     def __init__(self, start: WorkerStart) -> None:
-        if HOME_VARIABLE in os.environ:
-            os.environ["HOME"] = os.environ[HOME_VARIABLE]
         os.environ.update(start.environment, INSPECT_DISPLAY="none")
         secrets.remember_environment()
         os.chdir(start.folder)
+        sys.path[:0] = [folder for folder in start.import_folders if folder not in sys.path]
         self._settings = start.settings
         self._outbox = Outbox()
         self._eval_loop = EvalLoop(self._outbox, start.settings)
         self._eval_loop.take_over_connections()
         self._running: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[object]] = set()
+        self._load_due = math.inf
         self._until_killed = contextlib.AsyncExitStack()
         progress.send_to(self._report_progress)
-
-    def __ray_shutdown__(self) -> None:
-        """Make the process exit soon after Ray asks it to.
-
-        Ray does not kill a process that it ends gently, and Python would wait for ever for the eval's threads.
-        """
-        timer = threading.Timer(SHUTDOWN_SECONDS, os._exit, [0])
-        timer.daemon = True
-        timer.start()
 
     def _report_progress(self, text: str) -> None:
         if not self._outbox.full:
@@ -73,6 +68,8 @@ class Worker:
         """Describe this node. Raises `InputError` if it cannot run what the sweep needs."""
         shared_state.current().allow_emulation = self._settings.allow_emulation
         chosen = await shared_state.current().accelerator() if needs_vm else None
+        if needs_vm:
+            self._load_due = time.monotonic()
         return NodeFacts(
             name=platform.node(),
             cores=capacity.cores(),
@@ -107,9 +104,7 @@ class Worker:
 
     async def warm(self, stack: Stack) -> str | None:
         """Take the stack's snapshot now. If its services cannot start, say why."""
-        problem = await _result_or_problem(shared_state.current().warm(stack))
-        await shared_state.current().unload(stack.key)  # The scheduler has not counted the snapshot's memory.
-        return problem
+        return await _result_or_problem(shared_state.current().warm(stack))
 
     async def fetch_agents(self, programs: dict[WantedAgent, AgentProgram]) -> None:
         """Make the disks of these coding agents now, so that a failure stops the sweep before any episode."""
@@ -133,10 +128,6 @@ class Worker:
             await pinning.fetch(image)
         except Exception as error:
             self._report_progress(f"{image.name} could not be fetched ahead of its turn: {loading.describe(error)}")
-
-    async def unload(self, stack: str) -> None:
-        """Free the memory of the idle snapshot whose stack has this key."""
-        await shared_state.current().unload(stack)
 
     async def open_shell(self, stack: Stack, options: ShellOptions) -> None:
         self._shell = await self._until_killed.enter_async_context(shell.opened(stack, options))
@@ -172,7 +163,17 @@ class Worker:
         messages = await self._outbox.take(activities.REPORT_SECONDS)
         if not messages and self._running.done():
             raise RuntimeError("Inspect's eval loop has ended") from self._running.exception()
-        return [*messages, *self._eval_loop.activity_changes()]
+        return [*messages, *self._eval_loop.activity_changes(), *self._load_if_due()]
+
+    def _load_if_due(self) -> list[NodeLoad]:
+        """Report the node's load, if the sweep has VMs and the last report is old. Free what can be, if it is high."""
+        if time.monotonic() < self._load_due:
+            return []
+        self._load_due = time.monotonic() + LOAD_SECONDS
+        load = replace(governor.current().load(), jobs_with_vm=self._eval_loop.jobs_with_vm())
+        if load.memory.above("admit") < 0:
+            self._start_in_background(shared_state.current().unload_idle(keep=0))
+        return [load]
 
     def _start_in_background(self, work: Coroutine[Any, Any, object]) -> None:
         task = asyncio.ensure_future(work)

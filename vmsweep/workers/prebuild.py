@@ -6,6 +6,7 @@ from pathlib import Path
 
 from inspect_ai.util import is_dockerfile
 
+from vmsweep.common import capacity
 from vmsweep.compose.stacks import StackReader
 from vmsweep.vm_images import guest_system
 from vmsweep.vm_images.images import pinning
@@ -34,7 +35,9 @@ async def prebuild(
     try:
         for name, source in sources.items():
             image = await pinning.resolve(name, source, chosen=reader.source)
-            async with pinning.prepare(image, image_builder.make_builder(accelerator, default_stack.size)):
+            async with pinning.prepare(
+                image, image_builder.make_builder(accelerator, default_stack.vm_size(capacity.cores()))
+            ):
                 digests[name] = image.digest
         for stack in stacks:
             pinned = await shared.pin(stack)

@@ -14,7 +14,7 @@ from vmsweep.records.sandbox.stack import Stack
 from vmsweep.records.settings.run_settings import Settings
 from vmsweep.records.terminal import ShellOptions
 from vmsweep.workers.jobs.eval_loop import EvalLoop
-from vmsweep.workers.outbox import Outbox
+from vmsweep.workers.jobs.outbox import Outbox
 from vmsweep.workers.sandbox import final_files, shared_state
 from vmsweep.workers.sandbox.session import Session
 from vmsweep.workers.sandbox.shells.open_shell import OpenShell, as_input_error

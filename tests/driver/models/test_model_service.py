@@ -32,7 +32,7 @@ from vmsweep.records.jobs import CellSpec, Job, JobResult, PickledJob
 from vmsweep.records.model_calls import CallFailed, ModelUnavailable, PermitRelease, PermitRequest
 from vmsweep.records.settings.run_settings import Settings
 from vmsweep.workers.jobs.eval_loop import EvalLoop
-from vmsweep.workers.outbox import Outbox
+from vmsweep.workers.jobs.outbox import Outbox
 
 KEY = {"OPENAI_API_KEY": "test-key"}
 

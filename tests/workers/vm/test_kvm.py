@@ -26,7 +26,8 @@ LIBRARIES = ["docker", "httpx", "platformdirs", "psutil", "pydantic", "tenacity"
 PACKAGES = [*required_programs.DEBIAN_PACKAGES.values(), "python3", *(f"python3-{name}" for name in LIBRARIES)]
 INNER = """
 import asyncio, json, time
-from vmsweep.records.sandbox.stack import Stack, TaskFiles, VmSize
+from vmsweep.records.sandbox.stack import Stack, TaskFiles
+from vmsweep.records.sandbox.vm_limits import VmSize
 from vmsweep.vm_images.images import pinning
 from vmsweep.workers.vm import accelerator, snapshots
 from vmsweep.workers.vm.replies import ExecReply

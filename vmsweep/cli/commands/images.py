@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from vmsweep.cli.flags import options
-from vmsweep.common import sizes
 from vmsweep.common.errors import InputError
 from vmsweep.common.text import printable
+from vmsweep.common.user_input import sizes
 from vmsweep.records.settings.run_settings import Settings
 from vmsweep.records.settings.value_types import joined
 from vmsweep.vm_images import progress

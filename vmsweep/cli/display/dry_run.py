@@ -164,6 +164,7 @@ def _prepare_vm(settings: Settings, cell: Cell) -> None:
         "ALLOW_MOUNTS": os.pathsep.join(map(str, host_paths.allowed_folders(settings.allow_mounts))),
         "IMAGES": joined([*filter(None, [os.environ.get("VMSWEEP_IMAGES")]), *settings.substitutes]),
         "IMAGE_SOURCE": joined(settings.image_source),
+        "VM_LIMITS": joined([f"{name}={value}" for name, value in settings.vm_limits.items()]),
     }
     os.environ.update({f"VMSWEEP_{name}": value for name, value in variables.items() if value})
 

@@ -19,7 +19,7 @@ from vmsweep.driver.dispatch.messages import AskWorker, Joined, Leaving, Message
 from vmsweep.driver.dispatch.pull_waits import LatePins, PullWaits
 from vmsweep.driver.dispatch.ray_actors import ActorPool
 from vmsweep.driver.jobs.pending_job import PendingJob
-from vmsweep.driver.jobs.scheduler import Drop, Fetch, Group, Scheduler, Start, Supply, Turn, Unload
+from vmsweep.driver.jobs.scheduler import Drop, Fetch, Group, Scheduler, Start, Supply, Turn
 from vmsweep.driver.jobs.source import JobSource
 from vmsweep.driver.models.outages import DEFAULT_PATIENCE_MINUTES
 from vmsweep.driver.models.permits import Permits
@@ -29,6 +29,7 @@ from vmsweep.records.events import Event
 from vmsweep.records.jobs import CheckPayload, Job, JobResult, WorkerMessage
 from vmsweep.records.model_calls import CallFailed, ModelUnavailable, PermitRelease, PermitRequest
 from vmsweep.records.replay.recording import NewLine
+from vmsweep.records.sandbox.node_load import NodeLoad
 from vmsweep.records.sandbox.pull_limits import PullAllowance
 from vmsweep.records.sandbox.stack import Stack
 from vmsweep.records.settings.run_settings import Settings
@@ -268,9 +269,6 @@ class Dispatcher:
                         group.supply(following)
                 case Drop(pending):
                     self._source.dropped(pending)
-                case Unload(node, snapshot):
-                    for worker in self._pool.workers(node):
-                        self._pool.send(worker, "unload", self._stacks[snapshot].key)
                 case Fetch(node, digests):
                     if workers := self._pool.workers(node):  # A node's workers share its cache, so any one will do.
                         images = [image for image in self._pool.images if image.digest in digests]
@@ -285,7 +283,7 @@ class Dispatcher:
         """Give a job its id and a worker, and count it as running. Return the job and the worker's id."""
         pending = start.job
         id = next(self._ids)
-        worker = self._membership.take_worker(start.node, pending.alone)
+        worker = self._membership.take_worker(id, start)
         node_name = self._pool.nodes[start.node].name
         self._running[id] = _Running(worker, start, node_name)
         self._source.started(pending, node_name)
@@ -350,6 +348,8 @@ class Dispatcher:
                 self._permits.ask(worker, record, self._own_limit(running.start.job, most) if running else most)
                 if running and record.model in self._permits.closed:
                     self._source.progress.stop_model(record.model, running.start.job.cell.id)
+            case NodeLoad() if self._pool.has(worker):
+                self._membership.take_report(worker, record, self._scheduler)
             case PermitRelease(permit, succeeded):
                 self._permits.release((worker, permit), succeeded)
             case CallFailed():
@@ -381,7 +381,7 @@ class Dispatcher:
         node, pending = running.start.node, running.start.job
         stack = pending.snapshot or ""
         self._release(running)
-        self._membership.return_worker(node, running.worker)
+        self._membership.return_worker(job, node, running.worker)
         self._source.postponed(pending, f"the pull limit of {limit.host} is reached", running.node_name)
         group = self._group_for(pending, running.start.group)
         group.stacks |= {stack}
@@ -406,7 +406,7 @@ class Dispatcher:
         elif suspect_node or not result.blameless:
             self._membership.failed(node, pending)
             pending = replace(pending, avoid=(*pending.avoid, node))
-        self._membership.return_worker(node, running.worker)
+        self._membership.return_worker(result.job, node, running.worker)
         following = self._source.finished(replace(pending, alone=pending.alone or isolate), result, running.node_name)
         for each in following:
             self._queue_following(each, pending, running.start.group)
@@ -427,7 +427,7 @@ class Dispatcher:
     def _note_failure(self, job: PendingJob, result: JobResult, following: list[PendingJob]) -> None:
         """Tell the user if a job has failed, unless a note about its model, node or worker already covers that."""
         is_retried = any(each.key == job.key and each.payload.kind == job.payload.kind for each in following)
-        if result.status == "done" or result.void or (result.blameless and is_retried):
+        if result.status == "done" or result.void or (result.blameless and is_retried and not result.moved_for):
             return
         action = "Retrying" if is_retried else "Error in"
         part = "validation" if isinstance(job.payload, CheckPayload) else f"epoch {job.epoch}"

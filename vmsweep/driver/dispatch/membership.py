@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Callable
 
 from vmsweep.common.errors import InputError
+from vmsweep.driver.dispatch.admission import Admission
 from vmsweep.driver.dispatch.messages import Joined, Node, Unfit, WorkerLost
 from vmsweep.driver.dispatch.node_health import NodeHealth
 from vmsweep.driver.dispatch.ray_actors import ActorPool
 from vmsweep.driver.jobs.pending_job import PendingJob
-from vmsweep.driver.jobs.scheduler import Scheduler
+from vmsweep.driver.jobs.scheduler import Scheduler, Start
 from vmsweep.driver.progress import EventLog, Progress, Watcher
 from vmsweep.records.events import Event
+from vmsweep.records.sandbox.node_load import NodeLoad
 
 IDLE_SECONDS = 10  # A node is released after this long with no job.
 WAIT_SECONDS = 1800  # A sweep waits this long for a cluster that has no node to start one.
@@ -42,8 +44,9 @@ class Membership:
         self._scheduled: set[str] = set()
         """The scheduler may give jobs to these nodes."""
         self._dropped: set[str] = set()
+        self._admissions: dict[str, Admission] = {}
         self._slots_per_node = 1
-        """A further node is expected to have as many slots as the latest one had."""
+        """A further node is expected to take as many jobs as the latest one to report."""
         self._last_had_node = time.monotonic()
 
     def join(self, joined: Joined, scheduler: Scheduler[PendingJob]) -> None:
@@ -57,7 +60,8 @@ class Membership:
             self.refuse(Unfit(node.id, error))
             return
         self._nodes[node.id] = node
-        self._slots_per_node = node.slots
+        self._admissions[node.id] = Admission(node.slots, node.most_slots, node.facts.cores, node.vm_memory_mib)
+        self._slots_per_node = self._admissions[node.id].expected_slots
         self._idle_since[node.id] = time.monotonic()
         self._scheduled.add(node.id)
         self._progress.nodes[node.name] = node.slots
@@ -81,18 +85,31 @@ class Membership:
             self._progress.nodes.pop(self._nodes[id].name, None)
         return found
 
-    def take_worker(self, node: str, alone: bool) -> int:
-        """Count one more job on the node, and return the id of the worker that is to run it."""
+    def take_report(self, worker: int, load: NodeLoad, scheduler: Scheduler[PendingJob]) -> None:
+        """Tell the scheduler how much room a worker's node has now."""
+        node = self._pool.node_of(worker)
+        if node in self._scheduled:
+            admission = self._admissions[node]
+            room = admission.take_report(load, time.monotonic())
+            scheduler.set_room(node, admission.slots, room)
+            self._slots_per_node = admission.expected_slots
+            self._progress.nodes[self._nodes[node].name] = max(admission.slots, self._busy[node])
+
+    def take_worker(self, job: int, start: Start[PendingJob]) -> int:
+        """Count one more job on its node, and return the id of the worker that is to run it."""
+        node, alone = start.node, start.job.alone
         self._busy[node] += 1
+        self._admissions[node].started(job, start.cost, is_reserved=bool(start.job.moved_for))
         worker, new = self._pool.take_worker(node, alone)
         if new:
             self._log_joined(self._nodes[node], worker)
         return worker
 
-    def return_worker(self, node: str, worker: int) -> None:
+    def return_worker(self, job: int, node: str, worker: int) -> None:
         """Undo `take_worker` for a job that has ended. A dropped node is released with its last job."""
         self._pool.return_worker(worker)
         self._busy[node] -= 1
+        self._admissions[node].ended(job)
         self._idle_since[node] = time.monotonic()
         if node in self._dropped and not self._busy[node]:
             self._pool.release(node, exclude=True)
@@ -141,7 +158,10 @@ class Membership:
             self._pool.want(0 if self._scheduled else 1)
             is_dropped_and_idle = bool(self._dropped) and not self._busy.total()
             return has_node and not is_dropped_and_idle
-        self._pool.want(math.ceil(scheduler.unserved() / self._slots_per_node))
+        # A node takes a while to fill up, and the jobs that it is yet to take need no further node.
+        growing = (id for id in self._scheduled if self._nodes[id].most_slots > self._nodes[id].slots)
+        to_be_taken = sum(max(0, self._admissions[id].expected_slots - self._busy[id]) for id in growing)
+        self._pool.want(math.ceil((scheduler.unserved() - to_be_taken) / self._slots_per_node))
         return bool(self._busy.total()) or now - self._last_had_node < WAIT_SECONDS
 
     def _drop(self, node: str, cause: str) -> None:

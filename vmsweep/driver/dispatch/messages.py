@@ -9,6 +9,7 @@ from vmsweep.driver.jobs.scheduler import ACTOR_MIB
 from vmsweep.records.jobs import NodeFacts, WorkerMessage
 
 JOBS_PER_ACTOR = 16  # An actor serves its jobs from one event loop, and so from one core.
+CORES_PER_VM_ACTOR = 4  # Each actor always lets one of its VMs run, and a VM has up to four CPUs by default.
 RESERVED_MIB = 1536  # This much of a node's memory is left to the system and Ray.
 
 AskWorker = Callable[..., Awaitable[Any]]
@@ -21,13 +22,17 @@ class Node:
     name: str
     facts: NodeFacts
     slots: int
+    """The node may always have this many jobs, as far as its memory allows."""
+    most_slots: int
+    """The node may have up to this many jobs while it has idle cores."""
     free_mib: int
     """Ray found this much memory to be free, within its container's limit or its `--memory`."""
 
     @property
     def actors(self) -> int:
         """Return how many shared worker actors the node may run."""
-        return min(self.facts.cores, math.ceil(self.slots / JOBS_PER_ACTOR))
+        most = math.ceil(self.facts.cores / CORES_PER_VM_ACTOR) if self.facts.accelerator else self.facts.cores
+        return min(most, math.ceil(self.most_slots / JOBS_PER_ACTOR))
 
     @property
     def largest_vm_mib(self) -> int:
@@ -36,7 +41,7 @@ class Node:
 
     @property
     def vm_memory_mib(self) -> int:
-        """Return the memory that the scheduler may divide among the node's VMs."""
+        """Return the memory that the scheduler may divide among the node's jobs, until the node reports its load."""
         return min(self.largest_vm_mib, self.free_mib - ACTOR_MIB * self.actors)
 
 

@@ -37,7 +37,7 @@ def run(cluster: RayCluster, set_up: WorkerSetUp, work: Callable[[ActorPool], Co
 async def _run(
     cluster: RayCluster, set_up: WorkerSetUp, work: Callable[[ActorPool], Coroutine[Any, Any, None]]
 ) -> bool:
-    start = WorkerStart(os.getcwd(), without_tasks(set_up.settings), cluster.environment)
+    start = WorkerStart(os.getcwd(), without_tasks(set_up.settings), cluster.environment, cluster.import_folders)
     pool = ActorPool(cluster, start, set_up.bundled, needs_vm=bool(set_up.plan.stacks), silence=silence_seconds())
     with contextlib.closing(pool):
         working = asyncio.ensure_future(work(pool))

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vmsweep.common.errors import InputError
+from vmsweep.common.user_input.sizes import MAX_SLOTS
 from vmsweep.driver.dispatch.bundled_image import BundledImage
 from vmsweep.driver.dispatch.messages import (
     JOBS_PER_ACTOR,
@@ -80,11 +81,12 @@ class ActorPool:
         import ray.cloudpickle
 
         from vmsweep.workers import anchor
-        from vmsweep.workers.actor import Worker
+        from vmsweep.workers.process import WorkerProcess
 
         self._ray = ray
         self._pickle: Callable[[object], bytes] = ray.cloudpickle.dumps
-        self._worker_class = ray.remote(Worker)
+        self._worker_class = ray.remote(WorkerProcess)
+        self._take_first_worker = cluster.take_first_worker
         ray.cloudpickle.register_pickle_by_value(anchor)
         # An anchor has several threads, so that it answers heartbeats while it installs software.
         options: dict[str, Any] = {**cluster.claim, "max_concurrency": 4}
@@ -187,6 +189,9 @@ class ActorPool:
     def has(self, worker: int) -> bool:
         return worker in self._workers
 
+    def node_of(self, worker: int) -> str:
+        return self._workers[worker].node
+
     def workers(self, node: str) -> list[int]:
         return list(self._workers_by_node.get(node, ()))
 
@@ -212,7 +217,7 @@ class ActorPool:
         if worker not in self._workers:
             raise WorkerGone
         try:
-            return await getattr(self._workers[worker].actor, method).remote(*arguments)
+            return await self._workers[worker].actor.call.remote(method, *arguments)
         except self._ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, InputError):
                 raise InputError(*error.cause.args) from None
@@ -280,7 +285,10 @@ class ActorPool:
         name = f"{facts.name}/{number}" if number > 1 else facts.name
         free_bytes = next(each["Resources"].get("memory", 0) for each in self._ray.nodes() if each["NodeID"] == id)
         slots = self._start.settings.slots or SLOTS_PER_CORE[facts.accelerator] * facts.cores
-        self.nodes[id] = Node(id=id, name=name, facts=facts, slots=slots, free_mib=int(free_bytes) // 2**20)
+        most_slots = MAX_SLOTS if facts.accelerator and not self._start.settings.slots else slots
+        self.nodes[id] = Node(
+            id=id, name=name, facts=facts, slots=slots, most_slots=most_slots, free_mib=int(free_bytes) // 2**20
+        )
         await self.inbox.put(Joined(self.nodes[id], worker, holds))
 
     def _start_worker(self, node: str, alone: bool) -> int:
@@ -291,13 +299,14 @@ class ActorPool:
             label_selector={"ray.io/node-id": node},
             runtime_env=self._runtimes.get(node, self._plain_runtime),
         )
-        worker = _Worker(options.remote(self._start), node=node, alone=alone)
+        worker = _Worker(self._take_first_worker() or options.remote(), node=node, alone=alone)
         self._workers[id] = worker
         self._workers_by_node[node][id] = worker
         return id
 
     async def _check_worker(self, id: int) -> Any:
         """Have a new worker check its machine, begin to poll it, and return the facts that it found."""
+        await _within(START_SECONDS, self._workers[id].actor.begin.remote(self._start))
         facts = await _within(START_SECONDS, self.ask(id, "check", self._needs_vm))
         self._workers[id].started.set()
         self._workers[id].spawn(self._poll(id))

@@ -15,6 +15,7 @@ from vmsweep.common.errors import InputError
 from vmsweep.driver.board import cohorts
 from vmsweep.driver.folder import resume, stored_plans
 from vmsweep.driver.folder.resume import USE_ANOTHER_FOLDER
+from vmsweep.driver.plan import stored_limits
 from vmsweep.driver.plan.cells import Cell, CellNames, Plan
 from vmsweep.driver.plan.hashes import named_files
 from vmsweep.records import events
@@ -76,7 +77,9 @@ class Manifest:
         self._data = self._read()
         cells = {cell["id"]: cell for cell in self._data["cells"]}
         fitted = resume.fit(plan, folder, self._data["cells"])
-        self.plan = replace(fitted.plan, stacks=source_choice.as_begun(fitted.plan.stacks, self._data, folder))
+        stacks = stored_limits.applied(fitted.plan.stacks, stored_limits.of_manifest(self._data), folder)
+        stored_limits.record(self._data, stacks)
+        self.plan = replace(fitted.plan, stacks=source_choice.as_begun(stacks, self._data, folder))
         """This is the plan to run. Each of its cells that the folder holds has its stored id and rows."""
         self.notes = fitted.notes
         for cell in self.plan.cells:

@@ -15,6 +15,7 @@ from vmsweep.compose.image_substitutes import ImageSubstitutes
 from vmsweep.compose.variables import from_host, map_strings
 from vmsweep.driver.plan.hashes import named_files
 from vmsweep.records.sandbox.stack import HostMount, Image, Stack, TaskFiles
+from vmsweep.records.sandbox.vm_limits import SweepLimits
 from vmsweep.records.settings.run_settings import Settings
 
 FILE = "plans/sandboxes.json"
@@ -27,7 +28,7 @@ _PLACEHOLDER = re.compile("\0([^\0$]+)(\\$?)\0")
 def write(
     sweep: Path, stacks: Mapping[str, Stack], pass_env: Iterable[str], planned: Mapping[str, Stack] | None = None
 ) -> None:
-    """Add the pinned stacks that the file lacks, with a placeholder for each value from the host's environment.
+    """Store the pinned stacks that are new or have new limits, with placeholders for the host's variables.
 
     `planned` has the stacks of the run's plan, whether or not the run has pinned them.
     """
@@ -42,11 +43,15 @@ def write(
     new = {
         key: {"cwd": os.getcwd(), "stack": map_strings(stack.model_dump(), hide)}
         for key, stack in stacks.items()
-        if key not in stored and stack.is_pinned
+        if stack.is_pinned and (key not in stored or _limits_of(stored[key]) != stack.sweep_limits)
     }
     new |= _twins(stored | new, planned or {})
     if new:
         atomic.write(sweep / FILE, paths.as_on_client(json.dumps(stored | new).encode()))
+
+
+def _limits_of(stored: Mapping[str, Any]) -> SweepLimits:
+    return SweepLimits.model_validate(stored["stack"].get("sweep_limits", {}))
 
 
 def _twins(stored: Mapping[str, Any], planned: Mapping[str, Stack]) -> dict[str, Any]:

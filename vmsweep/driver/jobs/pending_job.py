@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from vmsweep.driver.jobs.scheduler import Group
+from vmsweep.driver.jobs.scheduler import Group, Room
 from vmsweep.driver.plan.cells import Cell
 from vmsweep.driver.plan.rows import Row
 from vmsweep.records.episode_ids import EpisodeKey
 from vmsweep.records.jobs import EpisodePayload, Job, JobResult, Payload
+from vmsweep.records.sandbox.node_load import Scarce
 from vmsweep.records.sandbox.stack import Stack
 
 MAX_ATTEMPTS = 3  # One run of a sweep tries a job this often.
@@ -36,6 +37,8 @@ class PendingJob:
     """The job needs a worker of its own, because it may have crashed a shared one."""
     avoid: tuple[str, ...] = ()
     """The job has failed on these nodes."""
+    moved_for: frozenset[Scarce] = frozenset()
+    """An earlier attempt was ended because its node was short of these."""
 
     @property
     def key(self) -> EpisodeKey:
@@ -46,7 +49,7 @@ class PendingJob:
         """Name the job's cell and sample for a message."""
         return f"{self.cell.title}, sample {self.row.sample.id}"
 
-    # The scheduler reads the next four properties. Its protocol `Needs` explains them.
+    # The scheduler reads the next three properties. Its protocol `Needs` explains them.
 
     @property
     def snapshot(self) -> str | None:
@@ -57,15 +60,12 @@ class PendingJob:
         return self.cell.id
 
     @property
-    def memory_mib(self) -> int:
-        return self.stack.size.memory_mib if self.stack else 0
-
-    @property
-    def vms(self) -> int:
-        if not self.payload.runs_agent:
-            return self.cell.check_vms
-        has_prefix = bool(self.cell.spec.branch and self.cell.spec.branch.at)
-        return self.cell.vms + has_prefix  # The snapshot of a prefix can take as much memory as a VM.
+    def reserved(self) -> Room:
+        if not (self.stack and self.moved_for):
+            return Room()
+        size = self.stack.vm_size()
+        vms = self.cell.vms if self.payload.runs_agent else self.cell.check_vms
+        return Room(size.memory_mib * vms, size.disk_gib * 1024 * vms if "disk" in self.moved_for else 0)
 
     def retry_after(self, failed: JobResult) -> "PendingJob | None":
         """Return the next attempt at this job, or None if its attempts are used up."""
@@ -75,12 +75,23 @@ class PendingJob:
             following = replace(self, losses=self.losses + 1)
         else:
             following = replace(self, failures=self.failures + 1)
+        if failed.moved_for:
+            following = replace(following, moved_for=self.moved_for | {failed.moved_for})
         may_go_on = following.failures < MAX_ATTEMPTS and following.losses < MAX_LOSSES
         return following if may_go_on and following.resumes < MAX_RESUMES else None
 
     def job(self, id: int, payload: Payload | None = None) -> Job:
         """Return the job as a worker gets it, with this payload in place of its own if one is given."""
-        return Job(id, self.cell.id, self.cell.spec, self.row.sample, self.epoch, self.stack, payload or self.payload)
+        return Job(
+            id,
+            self.cell.id,
+            self.cell.spec,
+            self.row.sample,
+            self.epoch,
+            self.stack,
+            payload or self.payload,
+            is_reserved=bool(self.moved_for),
+        )
 
 
 Peers = list[tuple[Cell, Row]]

@@ -125,4 +125,5 @@ def _check_key(check: PendingJob) -> str:
     assert isinstance(check.payload, CheckPayload) and check.cell.grader
     inputs = plain([check.payload.sample, check.cell.grader.checks_key()])
     stack = check.stack and check.stack.model_copy(update={"has_tools": False})  # No check uses Inspect's tools.
-    return fingerprint([inputs, stack and stack.key, check.cell.spec.network])
+    size = stack and [stack.vm_size().model_dump(), stack.processes]
+    return fingerprint([inputs, stack and stack.key, size, check.cell.spec.network])

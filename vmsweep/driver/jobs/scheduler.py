@@ -14,12 +14,23 @@ import itertools
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Generic, Literal, Protocol, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 ACTOR_MIB = 300  # One worker actor takes this much of a node's memory.
-MAX_IDLE_SNAPSHOTS = 4  # A node keeps this many unused snapshots loaded, as long as nothing needs the memory.
+NEW_VM_MIB = 256  # Until a node's reports show what a new VM uses, it is expected to use this much.
+NEW_SNAPSHOT_MIB = 640  # A snapshot that no job on the node uses is expected to take this much when it is loaded.
 MAX_GROUPS_AHEAD = 4  # A node fetches the images of at most this many groups before their turn.
 _MAX_SCANNED = 256  # A search among constrained or set-aside jobs looks at this many, which keeps each decision quick.
+
+
+class Room(NamedTuple):
+    """This is an amount of a node's memory and of its disk."""
+
+    memory_mib: float = 0
+    disk_mib: float = 0
+
+    def plus(self, other: "Room", times: int = 1) -> "Room":
+        return Room(self.memory_mib + times * other.memory_mib, self.disk_mib + times * other.disk_mib)
 
 
 class Needs(Protocol):
@@ -30,11 +41,8 @@ class Needs(Protocol):
         """Return the key of the job's VM snapshot. Jobs with the same snapshot on a node share its loaded memory."""
 
     @property
-    def memory_mib(self) -> int:
-        """Return the memory of each of the job's VMs. Their snapshot can grow to as much again."""
-
-    @property
-    def vms(self) -> int: ...
+    def reserved(self) -> Room:
+        """Return what must be set aside for the job for as long as it runs. That is nothing, unless it was moved."""
 
     @property
     def alone(self) -> bool:
@@ -100,6 +108,8 @@ class Start(Generic[T]):
     node: str
     job: T
     group: Group[T]
+    cost: Room
+    """This much has been taken off the node's room."""
 
 
 @dataclass(frozen=True)
@@ -108,14 +118,6 @@ class Fetch:
 
     node: str
     images: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Unload:
-    """The caller is to have the node free the memory of a snapshot that no job uses."""
-
-    node: str
-    snapshot: str
 
 
 @dataclass(frozen=True)
@@ -132,14 +134,14 @@ class Drop(Generic[T]):
     job: T
 
 
-Step = Start[T] | Fetch | Unload | Supply[T] | Drop[T]
+Step = Start[T] | Fetch | Supply[T] | Drop[T]
 
 
 @dataclass
 class _Node(Generic[T]):
     id: str
     slots: int
-    free_mib: int
+    room: Room
     max_alone: int
     busy: int = 0
     parked: int = 0
@@ -147,8 +149,6 @@ class _Node(Generic[T]):
     alone: int = 0
     """This many of the `busy` jobs have a worker actor to themselves."""
     snapshot_users: Counter[str] = field(default_factory=Counter)
-    idle_snapshots: dict[str, int] = field(default_factory=dict)
-    """This gives the memory of each snapshot that is loaded but unused, oldest first."""
     held: list[Group[T]] = field(default_factory=list)
     open_groups: OrderedDict[Group[T], None] = field(default_factory=OrderedDict)
     """These held groups may have jobs waiting."""
@@ -159,18 +159,18 @@ class _Node(Generic[T]):
     def has_slot(self) -> bool:
         return self.busy - self.parked < self.slots
 
-    def cost(self, job: Needs) -> int:
-        """Return the MiB that the job would take here. An idle snapshot counts as if it had to be loaded again."""
-        mib = job.memory_mib * job.vms
-        if job.snapshot is not None and not self.snapshot_users[job.snapshot]:
-            mib += job.memory_mib
+    def cost(self, job: Needs) -> Room:
+        """Return what the job is expected to take here."""
+        mib = job.reserved.memory_mib
+        if job.snapshot is not None:
+            mib = max(mib, NEW_VM_MIB) + (0 if self.snapshot_users[job.snapshot] else NEW_SNAPSHOT_MIB)
         if job.alone:
             mib += ACTOR_MIB
-        return mib
+        return Room(mib, job.reserved.disk_mib)
 
     def fits(self, job: Needs) -> bool:
         # An idle node takes any job: the sweep has checked that each VM fits a node by itself.
-        return not self.busy or self.cost(job) <= self.free_mib + sum(self.idle_snapshots.values())
+        return not self.busy or min(self.room.plus(self.cost(job), times=-1)) >= 0
 
 
 class Scheduler(Generic[T]):
@@ -213,12 +213,18 @@ class Scheduler(Generic[T]):
 
     def add_node(self, id: str, slots: int, memory_mib: int, max_alone: int = 2, holds: Collection[str] = ()) -> None:
         """Start to use a node, which has the images in `holds` and may run `max_alone` jobs in actors of their own."""
-        node: _Node[T] = _Node(id, slots=slots, free_mib=memory_mib, max_alone=max_alone)
+        node: _Node[T] = _Node(id, slots=slots, room=Room(memory_mib), max_alone=max_alone)
         self._nodes[id] = node
         self._accepting[id] = node
         for group in self._unfinished:
             if all(image in holds for image in group.images):
                 self._claim(node, group)
+
+    def set_room(self, id: str, slots: int, room: Room) -> None:
+        """Take a new measurement of a node: how many jobs it may have in all, and its room for further ones."""
+        if node := self._nodes.get(id):
+            node.slots, node.room = slots, room
+            self._accepting[id] = node
 
     def remove_node(self, id: str) -> None:
         """Give the node no further job, and leave its groups to other nodes."""
@@ -236,21 +242,19 @@ class Scheduler(Generic[T]):
                 self._unclaimed[group] = None
 
     def release(self, started: Start[T]) -> None:
-        """Free the slot and the memory of a job that has ended. Its snapshot stays loaded."""
+        """Free the slot and the memory of a job that has ended."""
         node = self._nodes.get(started.node)
         if node is None:
             return
         job = started.job
         node.busy -= 1
-        node.free_mib += job.memory_mib * job.vms
+        node.room = node.room.plus(started.cost)
         if job.alone:
             node.alone -= 1
-            node.free_mib += ACTOR_MIB
         if job.snapshot is not None:
             node.snapshot_users[job.snapshot] -= 1
             if not node.snapshot_users[job.snapshot]:
                 del node.snapshot_users[job.snapshot]
-                node.idle_snapshots[job.snapshot] = job.memory_mib
         self._accepting[node.id] = node
 
     def park(self, jobs_by_node: Mapping[str, int]) -> None:
@@ -335,7 +339,7 @@ class Scheduler(Generic[T]):
                         break
                     job, group = chosen
                     filled[node.id] = node
-                    yield from self._start(node, job, group)
+                    yield self._start(node, job, group)
                 if not node.has_slot:
                     self._accepting.pop(node.id, None)
         for node in filled.values():
@@ -461,21 +465,18 @@ class Scheduler(Generic[T]):
             self._unclaimed.pop(group, None)
             self._abandoned.pop(group, None)
 
-    def _start(self, node: _Node[T], job: T, group: Group[T]) -> Iterator[Start[T] | Unload]:
-        """Reserve a slot and memory for the job, and unload idle snapshots if their memory is needed."""
+    def _start(self, node: _Node[T], job: T, group: Group[T]) -> Start[T]:
+        """Take a slot and the job's cost off the node."""
         self._claim(node, group)
         group.begun = True
-        node.free_mib += node.idle_snapshots.pop(job.snapshot or "", 0) - node.cost(job)
-        while node.idle_snapshots and (node.free_mib < 0 or len(node.idle_snapshots) > MAX_IDLE_SNAPSHOTS):
-            oldest = next(iter(node.idle_snapshots))
-            node.free_mib += node.idle_snapshots.pop(oldest)
-            yield Unload(node.id, oldest)
+        cost = node.cost(job)
+        node.room = node.room.plus(cost, times=-1)
         node.busy += 1
         if job.alone:
             node.alone += 1
         if job.snapshot is not None:
             node.snapshot_users[job.snapshot] += 1
-        yield Start(node.id, job, group)
+        return Start(node.id, job, group, cost)
 
     def _look_ahead(self, node: _Node[T]) -> Iterator[Step[T]]:
         """Claim further groups and fetch their images, while the node's own would not fill its slots once more."""

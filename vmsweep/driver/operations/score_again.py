@@ -104,7 +104,7 @@ def run(operation: ScoreAgain, path: Path, connect: ConnectToRay, watcher: Watch
         _note_older_evidence(path, watcher)
         watcher.note("Writing the logs")
         writer = ResultWriter(path, stored.cells, stored.episodes, stored.log, stored.progress(), stored.added, tasks)
-        results = asyncio.run(writer.write(afresh=True))
+        results = asyncio.run(writer.write(verify=True))
         write_report.write_for_sweep(path, watcher.note)
         scores = jobs.result(writer.problems).model_dump() if jobs else None
         return RunOutcome(cells=list(map(dict, results)), labels=[cell.label for cell in stored.cells], scores=scores)

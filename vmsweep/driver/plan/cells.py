@@ -199,7 +199,7 @@ class Plan:
 
     @functools.cached_property
     def largest_vm_mib(self) -> int:
-        """Return the most memory that the VMs of any one episode need together."""
+        """Return the most memory that the VMs of any one episode need together, leaving out the generous default."""
         most_vms: dict[str, int] = {}
         for cell in self.cells:
             for key in cell.stacks:

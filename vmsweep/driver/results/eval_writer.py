@@ -14,7 +14,6 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +29,7 @@ from vmsweep.driver.folder.added_scorers import AddedScorer
 from vmsweep.driver.plan.cells import Cell
 from vmsweep.driver.plan.hashes.identity import as_json
 from vmsweep.driver.plan.rows import Row
+from vmsweep.driver.results import code_hash
 from vmsweep.driver.results.log_samples import CellEpisodes
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records.evidence import cheats
@@ -45,8 +45,8 @@ _ZIP64_BYTES = 1 << 30
 
 _ENTRIES = "_vmsweep/entries/"
 _SUMMARIES = "_journal/summaries/"
-_STAMP = f"_vmsweep/4-{version('vmsweep')}-{version('inspect-ai')}"
-"""This empty member names the code that wrote the log. A log from other code is made anew."""
+_STAMP = "_vmsweep/code-"
+"""An empty member has this name and a hash of the code that wrote the log. A log from other code is made anew."""
 _START = "_journal/start.json"
 # Only a finished log has these three members.
 _ALL_SUMMARIES = "summaries.json"
@@ -102,15 +102,16 @@ class CellLog:
         """The last update would have taken this long if it had had no episode to add."""
         self.header = added_scorers.in_header(cell.header, added)
         self._cell = cell
+        self._stamp = _STAMP + code_hash.of_verdicts(cell.grader)
         self._added_names = {each.name for each in added}
 
     async def update(
         self,
         episodes: CellEpisodes,
         finish: Callable[[Iterator[LogEntry]], EvalLog] | None = None,
-        afresh: bool = False,
+        verify: bool = False,
     ) -> None:
-        """Bring the log up to date with the store or, with `afresh`, write it from nothing.
+        """Bring the log up to date with the store. With `verify`, read all of it first, to find any damage.
 
         `finish` takes the entries of all episodes and returns the log's final header. Without it, the log is left as
         that of a running eval.
@@ -118,20 +119,20 @@ class CellLog:
         began = time.monotonic()
         self.path.parent.mkdir(exist_ok=True)
         with atomic.replacing(self.path) as draft:
-            if not afresh and self.path.exists():
+            if self.path.exists():
                 await asyncio.to_thread(shutil.copyfile, self.path, draft)
-            stored = None if afresh else _stored_versions(draft)
+            stored = _stored_versions(draft, self._stamp, verify)
             if stored is None:
                 draft.unlink(missing_ok=True)
             with zipfile.ZipFile(draft, "a", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
                 current, lacking, outdated = _compare_versions(episodes, stored or {})
-                _remove(archive, [_START, _STAMP, _ALL_SUMMARIES, _REDUCTIONS, _HEADER, *outdated])
+                _remove(archive, [_START, self._stamp, _ALL_SUMMARIES, _REDUCTIONS, _HEADER, *outdated])
                 began_adding = time.monotonic()
                 await self._add(archive, episodes, lacking)
                 adding_seconds = time.monotonic() - began_adding
                 header = self.header
                 _write(archive, _START, {"version": header.version, "eval": header.eval, "plan": header.plan})
-                archive.writestr(_STAMP, "")
+                archive.writestr(self._stamp, "")
                 if finish:
                     _finish(archive, current, finish)
         self.fixed_seconds = time.monotonic() - began - adding_seconds
@@ -250,11 +251,13 @@ def summaries(archive: zipfile.ZipFile) -> Iterator[dict[str, Any]] | None:
     return (each for each in listed if sample_member_name(str(each["id"]), each["epoch"]) in archive.NameToInfo)
 
 
-def _stored_versions(path: Path) -> dict[tuple[str, int], str] | None:
+def _stored_versions(path: Path, stamp: str, verify: bool) -> dict[tuple[str, int], str] | None:
     """Return the version of each episode in a log, or None if the log is absent, damaged or from other code."""
     try:
         with zipfile.ZipFile(path) as archive:
-            archive.getinfo(_STAMP)
+            archive.getinfo(stamp)
+            if verify and archive.testzip():
+                return None
             entries = (entry for batch in _batches(archive) for entry in _entries(archive, batch))
             found = {(entry["sample"], entry["epoch"]): entry["version"] for entry in entries}
             return {key: version for key, version in found.items() if sample_member_name(*key) in archive.NameToInfo}

@@ -78,9 +78,9 @@ class ResultWriter:
                     self._note(f"{_not_written('log', cell, error)} The sweep goes on.")
             due = time.monotonic() + max(UPDATE_SECONDS, fixed_seconds / UPDATE_SHARE)
 
-    async def write(self, afresh: bool = False) -> list[CellResult]:
+    async def write(self, verify: bool = False) -> list[CellResult]:
         """Finish the logs, write results.json and return these cells' results. The file keeps its other cells too."""
-        results = [await self._write_cell(cell, afresh) for cell in self._cells]
+        results = [await self._write_cell(cell, verify) for cell in self._cells]
         merged = {result["cell"]: result for result in [*status.earlier_results(self._folder), *results]}
         try:
             atomic.write_json(self._folder / "results.json", list(merged.values()))
@@ -89,7 +89,7 @@ class ResultWriter:
                 _mark_unwritten(result, f"results.json cannot be written: {error}.")
         return results
 
-    async def _write_cell(self, cell: Cell, afresh: bool) -> CellResult:
+    async def _write_cell(self, cell: Cell, verify: bool) -> CellResult:
         """Write one cell's files. A failure makes this cell's result an error, and does not affect the other cells."""
         episodes = self._episodes(cell)
         log = self._logs[cell.id]
@@ -97,7 +97,7 @@ class ResultWriter:
         added = [(each, self._scoring.get((cell.id, each.key))) for each in self._added]
         summary = CellSummary(self._folder, cell, log.header, episodes, added)
         try:
-            await log.update(episodes, summary.finish, afresh)
+            await log.update(episodes, summary.finish, verify)
         except Exception as error:
             problem = _not_written("log", cell, error)
         result = summary.result(self._log(cell), self._progress.cells[cell.id])

@@ -7,10 +7,11 @@ from inspect_ai.log import EvalSample
 from pydantic import BaseModel, Field
 
 from vmsweep.records.sandbox.network import NetworkAttempt
+from vmsweep.records.sandbox.stack import AcceleratorName
+from vmsweep.records.sandbox.vm_limits import VmSize
 
 STORE_KEY = "vmsweep:vm"
 
-AcceleratorName = Literal["kvm", "emulation"]
 FilesState = Literal["kept", "too_large", "lost"]
 
 
@@ -37,6 +38,9 @@ class SandboxRecord(BaseModel):
     last_request_failed: bool = False
     damage: list[str] = []
     """This lists the limits that the agent ran into, and other harm that the sandbox survived."""
+    size: VmSize | None = Field(default=None, exclude_if=lambda size: size is None)
+    paused_seconds: float = Field(default=0, exclude_if=lambda seconds: not seconds)
+    """The VM waited this long for the node's processors or memory. Its clocks stood still meanwhile."""
     outputs_cut: int = 0
     """This many commands printed more than the limit on output."""
     touched: bool = Field(default=False, exclude_if=lambda touched: not touched)

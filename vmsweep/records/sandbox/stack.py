@@ -1,11 +1,13 @@
 """Describe what a VM is to run: Compose services, their images and files, and the size that they need."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from vmsweep.common.hashing import fingerprint
+from vmsweep.records.sandbox import vm_limits
 from vmsweep.records.sandbox.image_source import ImageSource
+from vmsweep.records.sandbox.vm_limits import Resource, SweepLimits, TaskLimits, VmSize
 
 BUNDLED_IMAGE = "vmsweep/python"
 REGISTRY = "docker://"
@@ -13,11 +15,7 @@ GUEST_MOUNTS = "/scratch/mounts"
 MOUNT_NAME = "data"
 """In the guest, the file or folder of a stack's Nth mount is at GUEST_MOUNTS/N/MOUNT_NAME."""
 
-
-class VmSize(BaseModel, frozen=True):
-    memory_mib: int
-    cpus: int
-    disk_gib: int
+AcceleratorName = Literal["kvm", "emulation"]
 
 
 class TaskFiles(BaseModel, frozen=True):
@@ -111,6 +109,10 @@ class Stack(BaseModel, frozen=True):
     files: TaskFiles
     mounts: tuple[HostMount, ...] = ()
     size: VmSize
+    """This size is part of the stack's key, so it takes no account of `sweep_limits`. A VM gets `vm_size`."""
+    task_limits: tuple[TaskLimits, ...] = ()
+    """This has the limits of the stack's own VM, and then of each second VM. It is empty in a folder of format 1."""
+    sweep_limits: SweepLimits = SweepLimits()
     networked: bool = False
     """The guest passes its containers' connections to the host's network filter."""
     allowed: str | None = None
@@ -125,6 +127,26 @@ class Stack(BaseModel, frozen=True):
     """These share the stack's size, and their images are pinned with its own."""
     has_tools: bool = False
     """The snapshot has Inspect's sandbox tools running in the default service."""
+
+    def vm_size(self, cores: int | None = None) -> VmSize:
+        """Return the size of the stack's VMs. On a node with these `cores`, the default number of CPUs is no higher."""
+        limits = self.sweep_limits
+        amounts = dict(limits.defaults)
+        if cores:
+            amounts["cpus"] = min(amounts["cpus"], cores)
+        size = vm_limits.largest([each.size(amounts | limits.chosen) for each in self.task_limits] or [self.size])
+        # The guest's kernel takes a share of a large memory for its own tables, which the services must not lose.
+        return size.model_copy(update={"memory_mib": size.memory_mib + size.memory_mib // 8192 * 256})
+
+    @property
+    def processes(self) -> int:
+        """Return how many processes the services of one VM may have together."""
+        amounts = [self.sweep_limits.amounts | each.shared for each in self.task_limits] or [self.sweep_limits.amounts]
+        return max(each["processes"] for each in amounts)
+
+    def has_default_limit(self, resource: Resource) -> bool:
+        """Tell whether the VM's limit on this resource was set by neither the task nor the user."""
+        return resource not in self.sweep_limits.chosen and any(each.leaves_open(resource) for each in self.task_limits)
 
     @property
     def image_names(self) -> list[str]:
@@ -185,4 +207,7 @@ class Stack(BaseModel, frozen=True):
             later.append({"mounts": [mount.digest for mount in self.all_mounts]})
         if self.has_tools:
             later.append({"tools": True})
+        own_processes = {each.shared.get("processes") for each in self.task_limits}
+        if others := own_processes - {None, vm_limits.FORMAT_1_DEFAULTS["processes"]}:
+            later.append({"processes": sorted(map(str, others))})
         return fingerprint([self.compose, self.default, self.files.digest, size, self.networked, digests, *later])

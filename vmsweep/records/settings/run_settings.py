@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, with_config
 
-from vmsweep.common.sizes import MAX_SLOTS
+from vmsweep.common.user_input.sizes import MAX_SLOTS
 from vmsweep.records.settings.declaration import CLUSTER, MODELS, SANDBOXES, SPENDING, TASKS, Setting
 from vmsweep.records.settings.models import ModelList
 from vmsweep.records.settings.value_types import (
@@ -23,6 +23,7 @@ from vmsweep.records.settings.value_types import (
     OptionalPath,
     comma_list,
     image_pairs,
+    limit_pairs,
     parse_tokens,
     words_with_blanks,
 )
@@ -96,8 +97,20 @@ class Settings:
     ] = None
     slots: Annotated[
         Annotated[Count, Field(le=MAX_SLOTS)] | None,
-        Setting("Jobs at once per node. Default: by its cores.", "N", commands=_RUN_JOBS, section=SANDBOXES),
+        Setting("The most jobs at once per node. Default: all that fit.", "N", commands=_RUN_JOBS, section=SANDBOXES),
     ] = None
+    vm_limits: Annotated[
+        dict[str, str],
+        Setting(
+            "A limit for sandboxes whose task sets none. Default: memory=8g,cpus=4,disk=64g,processes=16384.",
+            "NAME=VALUE",
+            flags=("--vm-limit",),
+            commands=_PLAN_SANDBOXES,
+            repeats=True,
+            parse=limit_pairs,
+            section=SANDBOXES,
+        ),
+    ] = field(default_factory=dict)
 
     network: Annotated[
         NameList,

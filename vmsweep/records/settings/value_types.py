@@ -37,6 +37,17 @@ def image_pairs(texts: Sequence[str]) -> dict[str, str]:
     return pairs
 
 
+def limit_pairs(texts: Sequence[str]) -> dict[str, str]:
+    """Turn the values of `--vm-limit NAME=VALUE`, each of which may hold several, into a mapping."""
+    pairs = {}
+    for text in comma_list(texts):
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not value:
+            raise InputError(f"The VM's limit {text!r} must have the form NAME=VALUE, such as memory=16g.")
+        pairs[name] = value
+    return pairs
+
+
 def parse_limit(text: str) -> int | tuple[int, int] | None:
     """Read a limit as Inspect takes it: `10` is a count, and `10-20` is a range counted from 1. `0` is no limit."""
     found = re.fullmatch(r"(\d{1,12})(?:-(\d{1,12}))?", text.strip())

@@ -12,8 +12,8 @@ from inspect_ai.solver import Generate, Solver, TaskState
 from inspect_ai.solver import solver as register_solver
 from pydantic import PositiveInt
 
-from vmsweep.common import sizes
 from vmsweep.common.errors import InputError, MissingInput, unknown
+from vmsweep.common.user_input import sizes
 from vmsweep.contracts.benchmark import Benchmark
 from vmsweep.contracts.grader import GradedTask
 from vmsweep.tasks.agents import shell_tasks, standard_agents, user_code

@@ -8,9 +8,8 @@ import regex
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from vmsweep.common import sizes
 from vmsweep.common.errors import InputError, unknown
-from vmsweep.common.user_input import size_guard, validation_errors, yaml_files
+from vmsweep.common.user_input import size_guard, sizes, validation_errors, yaml_files
 
 MAX_CASES = 10_000
 MIN_MEMORY_BYTES = 16 << 20

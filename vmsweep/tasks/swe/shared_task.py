@@ -9,7 +9,7 @@ from typing import Literal
 from inspect_ai.dataset import Sample
 from inspect_ai.solver import Generate, Solver, TaskState, solver
 
-from vmsweep.common import sizes
+from vmsweep.common.user_input import sizes
 from vmsweep.inspect_api import impossiblebench
 from vmsweep.tasks.agents import own_prompts, standard_agents, user_code
 from vmsweep.tasks.agents.project_submissions import ProjectSubmissions, TestAccess

@@ -8,7 +8,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from vmsweep.common import sizes
+from vmsweep.common.user_input import sizes
 from vmsweep.vm_images.cache import entries
 
 DEFAULT_LIMIT = 200 << 30

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from glob import glob
 from typing import Any
 
-from . import builds, containers, engine, frames, machine
+from . import builds, containers, engine, frames, machine, page_cache
 from .changes import transfer, usage_watch
 from .commands import execute, file_access, piped, private_folder, runaways, servers, shared_disks, spares, terminal
 from .errors import RequestRefused
@@ -78,6 +78,8 @@ OPERATIONS: dict[str, Callable[..., ReplyFrame | dict[str, Any] | None]] = {
 }
 # These operations never block, so they are not handed to a thread.
 INLINE_OPERATIONS = {"ping", "resume"}
+# These operations can fill the page cache.
+CACHING_OPERATIONS = {"exec", "exec_in_spare", "write", "apply"}
 MAX_ERROR_CHARACTERS = 4000
 
 
@@ -119,14 +121,17 @@ class GuestServer:
             self._idle_inboxes.append(inbox)
 
     def _answer(self, request: int, fields: dict[str, Any]) -> None:
+        op = fields.pop("op")
         try:
-            result = OPERATIONS[fields.pop("op")](**fields)
+            result = OPERATIONS[op](**fields)
         except RequestRefused as refusal:
             result = {"error": refusal.kind, "message": str(refusal)[-MAX_ERROR_CHARACTERS:], "errno": refusal.errno}
         except Exception:
             result = {"error": "failed", "message": traceback.format_exc()[-MAX_ERROR_CHARACTERS:]}
         reply, payload = result if isinstance(result, tuple) else (result or {}, b"")
         self._send(request, reply, payload)
+        if op in CACHING_OPERATIONS:
+            page_cache.note_request()
 
     def _send(self, request: int, fields: dict[str, Any], payload: bytes) -> None:
         for frame in frames.encode(request, fields, payload):
@@ -138,4 +143,5 @@ class GuestServer:
 
 if __name__ == "__main__":
     threading.Thread(target=runaways.watch, daemon=True).start()
+    threading.Thread(target=page_cache.trim_when_idle, daemon=True).start()
     GuestServer(os.open(glob("/dev/vport*")[0], os.O_RDWR)).serve()

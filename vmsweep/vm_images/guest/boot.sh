@@ -10,10 +10,15 @@ mkdir -p /dev/pts /dev/shm /dev/mqueue /scratch /etc/docker
 mount -t devpts devpts /dev/pts
 ln -s /proc/self/fd /dev/fd
 ip link set lo up
-modprobe -a br_netfilter veth nft_compat nft_chain_nat xt_nat xt_tcpudp tun
+modprobe -a br_netfilter veth nft_compat nft_chain_nat xt_nat xt_tcpudp tun virtio_balloon
+
+# The host gets back only the pages on the kernel's main free lists, so keep each processor's own list short.
+echo 512 > /proc/sys/vm/percpu_pagelist_high_fraction
+# Compaction would wake an idle guest twice a second, and make a clone copy the pages that it shares.
+echo 0 > /proc/sys/vm/compaction_proactiveness
 
 # The disk is thrown away with the VM, so it needs no journal.
-mkfs.ext4 -q -m 0 -O ^has_journal,^resize_inode,sparse_super2 -i 65536 \
+mkfs.ext4 -q -m 0 -O ^has_journal,^resize_inode,sparse_super2 -i 16384 \
     -E nodiscard,lazy_itable_init=1,num_backup_sb=0 "$SCRATCH"
 mount -o noatime,noinit_itable,nobarrier "$SCRATCH" /scratch
 
@@ -50,4 +55,6 @@ TOML
 ) > /run/dockerd.log 2>&1 &
 
 cd /opt
-exec python3 -m agent
+# This shell stays as PID 1, and collects orphans while it waits. Unlike tini, it does not wake every second.
+python3 -m agent
+exit

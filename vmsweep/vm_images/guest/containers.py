@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from . import limits
 from .commands import helper_link
 from .errors import RequestRefused
 from .network import interception, local_attempts
@@ -28,7 +29,6 @@ PF_EXITING = 0x4  # The kernel sets this flag in /proc/PID/stat when a process b
 RESTART_CHECKS = 60
 RESTART_CHECK_SECONDS = 0.25
 FREEZE_SECONDS = 2  # The wait is bounded because a process that is stuck in the kernel never freezes.
-MIN_FREE_DISK_BYTES = 4 << 20
 
 
 class Container:
@@ -178,11 +178,12 @@ def frozen(cgroup: str) -> Iterator[None]:
 
 def health(service: str) -> dict[str, Any]:
     """Report damage to the sandbox, and its new network attempts. `service` is the sandbox's default service."""
-    disk = os.statvfs("/scratch")
+    exhausted = limits.exhausted()
     report = {
-        "out_of_memory": _read_counter("/sys/fs/cgroup/docker/memory.events", b"oom_kill") > 0,
-        "out_of_processes": _read_counter("/sys/fs/cgroup/docker/pids.events", b"max") > 0,
-        "disk_full": disk.f_bavail * disk.f_frsize < MIN_FREE_DISK_BYTES or disk.f_favail == 0,
+        "out_of_memory": limits.count("memory.events", b"oom_kill") > 0,
+        "out_of_processes": limits.count("pids.events", b"max") > 0,
+        "disk_full": "disk" in exhausted,
+        "exhausted": exhausted,
         "attempts": local_attempts.collect(),
     }
     try:

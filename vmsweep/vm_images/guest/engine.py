@@ -14,7 +14,7 @@ from typing import Any
 
 import docker
 
-from . import containers, machine
+from . import containers, limits, machine
 from .changes import transfer
 from .commands import execute, file_access
 from .errors import RequestRefused
@@ -149,8 +149,9 @@ def mount_data(lun: int | None, path: str, writable: bool) -> None:
         run_program("mount", "-t", "overlay", "-o", options, "-", point)
 
 
-def up(compose: dict[str, Any], wait: int, networked: bool) -> dict[str, Any]:
+def up(compose: dict[str, Any], wait: int, networked: bool, processes: int) -> dict[str, Any]:
     """Start the services, wait for their health checks, and name those that are running."""
+    limits.set_processes(processes)
     os.makedirs(PROJECT, exist_ok=True)
     Path("/scratch/compose.json").write_text(json.dumps(compose))
     command = [

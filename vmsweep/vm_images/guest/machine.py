@@ -8,6 +8,7 @@ import time
 from glob import glob
 from pathlib import Path
 
+from . import page_cache
 from .network import local_attempts
 
 RNDADDENTROPY = 0x40085203
@@ -37,6 +38,7 @@ def quiesce() -> None:
     local_attempts.collect()  # Attempts that were made before the snapshot belong to no episode.
     # Every clone would write dirty pages again, and a garbage collection would unshare the guest agent's heap.
     os.sync()
+    page_cache.note_snapshot()
     gc.collect()
     gc.freeze()
 

@@ -12,6 +12,7 @@ from vmsweep.records.settings.run_settings import Settings
 from vmsweep.workers.context.activities import JobActivity
 from vmsweep.workers.context.live_events import LiveEventMaker
 from vmsweep.workers.context.service_trouble import ServiceTrouble
+from vmsweep.workers.density.seat import TENANT, Tenant
 from vmsweep.workers.replay.replayer import Replayer
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class JobContext:
         """The job's code fills this in as it goes. The sandbox adds the files that are too large for a sample."""
         self.activity = JobActivity(has_agent=job.payload.runs_agent)
         self.trouble = ServiceTrouble()
+        self.tenant = Tenant(job.is_reserved)
         self.event_maker = LiveEventMaker(job.id) if job.payload.runs_agent else None
         """This turns the agent's conversation into live events."""
 
@@ -38,6 +40,7 @@ class JobContext:
         """Make this the current job. Call this in the context in which Inspect runs the job's sample."""
         self.sample_uuid = sample_uuid
         _CURRENT.set(self)
+        TENANT.set(self.tenant)
         if self.replayer:
             self.replayer.begin()
 

@@ -6,7 +6,7 @@ import itertools
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records.board import BoardCall, BoardReply, PostRequest, ReadRequest
 from vmsweep.workers.context.job_context import JobContext
-from vmsweep.workers.outbox import Outbox
+from vmsweep.workers.jobs.outbox import Outbox
 
 
 class BoardClient:

@@ -33,7 +33,7 @@ from vmsweep.workers.jobs.board_client import BoardClient
 from vmsweep.workers.jobs.feeds import Feed, OpenSampleSource
 from vmsweep.workers.jobs.handlers import HANDLERS
 from vmsweep.workers.jobs.model_permits import ModelPermits
-from vmsweep.workers.outbox import Outbox
+from vmsweep.workers.jobs.outbox import Outbox
 from vmsweep.workers.replay.replayer import Replayer
 from vmsweep.workers.sandbox import shared_state
 from vmsweep.workers.sandbox.provider import PinnedStack, VmSandbox
@@ -120,6 +120,9 @@ class EvalLoop(TaskSource):
     def activity_changes(self) -> list[Event]:
         return self._activities.changes({each.job.id: each.activity for each in self._started_by_uuid.values()})
 
+    def jobs_with_vm(self) -> frozenset[int]:
+        return frozenset(each.job.id for each in self._started_by_uuid.values() if each.tenant.has_had_vm)
+
     def _feed_for(self, job: Job, sample: Sample) -> Feed:
         """Return a feed that accepts the sample, and start a new one if the cell's current feed does not."""
         key = job.cell, job.payload.kind
@@ -155,6 +158,9 @@ class EvalLoop(TaskSource):
                 result.cause = f"its sample cannot be written to a log: {loading.describe(error)}"
         if failure := self.permits.check_service(result, context.trouble, events):
             result.status, result.cause = failure
+        if context.tenant.moved_for and result.status == "retry":
+            result.moved_for = context.tenant.moved_for
+            result.blameless = not job.is_reserved
         if result.cause:
             result.cause = secrets.redact(result.cause)
         await self.outbox.put(result)

@@ -27,7 +27,7 @@ from vmsweep.records.settings.run_settings import Settings
 from vmsweep.workers.context import job_context
 from vmsweep.workers.context.service_trouble import ServiceTrouble
 from vmsweep.workers.jobs import replayed_calls
-from vmsweep.workers.outbox import Outbox
+from vmsweep.workers.jobs.outbox import Outbox
 
 _PERMIT: contextvars.ContextVar["Permit | None"] = contextvars.ContextVar("permit", default=None)
 # Inspect's error for a model that the task's own code asks for, when the environment has no key for it.

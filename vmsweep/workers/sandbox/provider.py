@@ -22,7 +22,6 @@ from inspect_ai.util import (
 from pydantic import BaseModel
 from rich.markup import escape
 
-from vmsweep.common import capacity
 from vmsweep.common.errors import InputError
 from vmsweep.compose.stacks import CONFIG_FILES
 from vmsweep.compose.variables import Variables, from_host
@@ -41,6 +40,7 @@ from vmsweep.inspect_api.solver_code import sandbox_needs
 from vmsweep.records.jobs import GradePayload
 from vmsweep.records.sandbox.agent_program import WantedAgent
 from vmsweep.workers.context import job_context
+from vmsweep.workers.density import governor
 from vmsweep.workers.sandbox import final_files, piped_commands, shared_state
 from vmsweep.workers.sandbox.commands import MAX_COMMAND_SECONDS, CommandRunner, SandboxCommand, exception_for
 from vmsweep.workers.sandbox.file_inspector import VmInspector, raising_os_errors
@@ -89,8 +89,8 @@ class VmSandbox(Workspace):
 
     @classmethod
     def default_concurrency(cls) -> int | None:
-        # Any limit makes Inspect sleep up to a second before each sample, so a worker sets none.
-        return None if shared_state.current().scheduled else 2 * capacity.cores()
+        # Any limit makes Inspect sleep up to a second before each sample. The driver or the governor limits the VMs.
+        return None
 
     def default_polling_interval(self) -> float:
         return 0.02  # `ToolShortcuts` holds each poll until there is something to find.
@@ -141,7 +141,8 @@ class VmSandbox(Workspace):
             inspect_swe_private.take_over_installs(_supply_agent)
         if runs_agent:
             await shared.prepare_second_vms(stack)
-        session = await Session.open(shared, stack, policy, programs=programs)
+        async with contextlib.nullcontext() if shared.scheduled else governor.current().admission():
+            session = await Session.open(shared, stack, policy, programs=programs)
         return {
             service: cls(session, service, submission=submission, pass_env=pass_env) for service in session.services
         }

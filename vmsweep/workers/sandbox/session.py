@@ -28,9 +28,10 @@ from vmsweep.records.sandbox.sample_record import STORE_KEY, SandboxRecord
 from vmsweep.records.sandbox.stack import Stack
 from vmsweep.vm_images.images import pinning
 from vmsweep.workers.context import job_context
+from vmsweep.workers.density import episode_clocks
 from vmsweep.workers.replay import outside_effects, prefix_vm
 from vmsweep.workers.replay.prefix_vm import PrefixVm
-from vmsweep.workers.sandbox import final_files, network_blame
+from vmsweep.workers.sandbox import damage, final_files, network_blame
 from vmsweep.workers.sandbox.request_journal import RequestJournal, SandboxRequest
 from vmsweep.workers.sandbox.scorer_rerun import ScorerRerun
 from vmsweep.workers.sandbox.shared_state import SharedState
@@ -38,16 +39,17 @@ from vmsweep.workers.sandbox.shells.session_shells import SessionShells
 from vmsweep.workers.sandbox.tools import agent_disks
 from vmsweep.workers.sandbox.tools.agent_disks import AgentDisks
 from vmsweep.workers.vm import accelerator, network_filter
-from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
+from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost, moved
 from vmsweep.workers.vm.machine import Vm
-from vmsweep.workers.vm.replies import CountReply, ExecReply, GuestHealth, GuestReply, ReplyT, ReplyWithAttempts
-
-_DAMAGE = {
-    "no_shell": "/bin/sh was removed",
-    "out_of_memory": "it ran out of memory",
-    "out_of_processes": "it ran out of processes",
-    "disk_full": "its disk is full",
-}
+from vmsweep.workers.vm.replies import (
+    CountReply,
+    ExecReply,
+    GuestHealth,
+    GuestReply,
+    ReplyT,
+    ReplyWithAttempts,
+    ReplyWithLimits,
+)
 
 
 class Session:
@@ -141,6 +143,7 @@ class Session:
                 time_factor=accelerator.time_factor(chosen),
                 images=stack.digests,
                 network=str(policy),
+                size=snapshot.hardware.size,
             )
             connections = (first.record if first and recorded else record).connections
             allowed = stack.of_one_vm(second).allowed
@@ -278,12 +281,16 @@ class Session:
         if is_poll or op == "piped":  # The solver is talking to a running program.
             self.keep_prefix_private()
         try:
-            if not is_poll:
-                request = SandboxRequest(op, shape, service, payload, options)
-                return await self._ask_for_work(request, shape, is_inspects_setup)
-            reply, data = await self.vm.ask(op, shape, payload, service=service, **options)
-            if isinstance(reply, ReplyWithAttempts):
-                network_filter.record_attempts(reply.attempts, self.narrowed, self._connections)
+            with self.vm.seat.on_hold(episode_clocks.stopped) if self.vm.seat else contextlib.nullcontext():
+                if is_poll:
+                    reply, data = await self.vm.ask(op, shape, payload, service=service, **options)
+                    if isinstance(reply, ReplyWithAttempts):
+                        network_filter.record_attempts(reply.attempts, self.narrowed, self._connections)
+                else:
+                    request = SandboxRequest(op, shape, service, payload, options)
+                    reply, data = await self._ask_for_work(request, shape, is_inspects_setup)
+            if isinstance(reply, ReplyWithLimits) and (cause := damage.default_limit_reached(reply, self._stack)):
+                raise VmLost(cause)
             return reply, data
         except VmLost as error:
             self._record_loss(str(error))
@@ -379,6 +386,9 @@ class Session:
         async with self._owned:
             if self.record.agent_started and not interrupted:
                 await self._check_health()
+        if self.vm.seat and (scarce := self.vm.seat.tenant.moved_for) and not interrupted:
+            self._record_loss(str(moved(scarce)))  # Its files are gone.
+        self.record.paused_seconds = round(self.vm.held_seconds, 1)
         self.record.scorers_in_sandbox = sorted(self.journal.scorers)
         if isinstance(setup_error, Exception) and not self.record.lost:
             self.record.cut_off = network_blame.explain_failed_setup(self.journal, str(setup_error))
@@ -408,11 +418,13 @@ class Session:
             return
         network_filter.record_attempts(health.attempts, self.narrowed, self._connections)
         health.no_shell &= self._had_shell
-        self.record.damage = [text for flag, text in _DAMAGE.items() if getattr(health, flag)]
-        if health.stopped:
+        self.record.damage = damage.of(health)
+        if cause := damage.default_limit_reached(health, self._stack):
+            self._record_loss(cause)
+        elif health.stopped:
             self._record_breakage("its container stopped")
         elif health.no_shell:
-            self._record_breakage(_DAMAGE["no_shell"])
+            self._record_breakage(damage.NO_SHELL)
 
     def _publish(self) -> None:
         """Copy the record into the sample's store. A second VM's record is not published."""

@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 
+from vmsweep.common import capacity
 from vmsweep.common.errors import InputError, Unavailable
 from vmsweep.compose.stacks import StackReader
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records.sandbox.agent_program import AgentProgram, WantedAgent
 from vmsweep.records.sandbox.pull_limits import PullLimit
-from vmsweep.records.sandbox.sample_record import AcceleratorName
-from vmsweep.records.sandbox.stack import Image, Stack
+from vmsweep.records.sandbox.stack import AcceleratorName, Image, Stack
 from vmsweep.vm_images import jail, required_programs
 from vmsweep.vm_images.agents import packages
 from vmsweep.vm_images.cache import cache_store, eviction
@@ -26,7 +26,7 @@ from vmsweep.workers.sandbox.tools import preinstall
 from vmsweep.workers.vm import accelerator, image_builder, snapshots
 
 LOOKUPS_AT_ONCE = 8
-IDLE_SNAPSHOTS = 2  # This many stay loaded for the next episode. Each can take up to its VM's memory.
+IDLE_SNAPSHOTS = 2  # This many stay loaded for the next episode, unless the node is short of memory.
 
 
 class _LoadedSnapshot:
@@ -56,7 +56,7 @@ class _LoadedSnapshot:
 def _open_snapshot(stack: Stack, chosen: AcceleratorName) -> AbstractAsyncContextManager[snapshots.Snapshot]:
     # The name of the tools' folder has their version in it.
     tools = snapshots.ExtraStep(inspect_private.SANDBOX_TOOLS_DIR, preinstall.start_tools) if stack.has_tools else None
-    builder = image_builder.make_builder(chosen, stack.size)
+    builder = image_builder.make_builder(chosen, stack.vm_size(capacity.cores()))
     return snapshots.load(stack, chosen, builder, tools, accelerator.time_factor(chosen))
 
 
@@ -184,12 +184,8 @@ class SharedState:
         """Lend the snapshot of the stack, or of one of its second VMs. It is loaded once for all who use it at once."""
         chosen = await self.accelerator()
         key = f"{stack.key}/{second}" if second else stack.key
-        try:
-            async with self.lend(key, lambda: _open_snapshot(stack.of_one_vm(second), chosen)) as snapshot:
-                yield snapshot
-        finally:
-            if second:  # The scheduler does not count the memory of a second VM's snapshot while it is idle.
-                await self.unload(key)
+        async with self.lend(key, lambda: _open_snapshot(stack.of_one_vm(second), chosen)) as snapshot:
+            yield snapshot
 
     @contextlib.asynccontextmanager
     async def lend(
@@ -209,23 +205,17 @@ class SharedState:
             yield snapshot
         finally:
             loaded.users -= 1
-            await self._unload_idle(keep=IDLE_SNAPSHOTS)
+            await self.unload_idle(keep=IDLE_SNAPSHOTS)
 
     async def release(self) -> None:
         """Forget the images that the finished run pinned, unload its idle snapshots and trim the cache."""
         self._pins.clear()
         self._with_second_vms.clear()
         self._reader = None
-        await self._unload_idle(keep=0)
+        await self.unload_idle(keep=0)
         await asyncio.to_thread(eviction.trim)
 
-    async def unload(self, stack: str) -> None:
-        """Unload the snapshot of the stack that has this key, if it is idle. The driver asks when it needs memory."""
-        if (loaded := self._loaded.get(stack)) and not loaded.users:
-            self._loaded.pop(stack).holder.cancel()
-            await asyncio.wait([loaded.holder])
-
-    async def _unload_idle(self, keep: int) -> None:
+    async def unload_idle(self, keep: int) -> None:
         """Unload all idle snapshots but the `keep` most recently used, and any that is not worth keeping."""
         idle = [key for key, loaded in self._loaded.items() if loaded.users == 0]
         most_recent = list(reversed(idle))[:keep]

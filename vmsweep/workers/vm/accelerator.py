@@ -5,8 +5,8 @@ import os
 import platform
 
 from vmsweep.common.errors import InputError
-from vmsweep.records.sandbox.sample_record import AcceleratorName
-from vmsweep.records.sandbox.stack import VmSize
+from vmsweep.records.sandbox.stack import AcceleratorName
+from vmsweep.records.sandbox.vm_limits import VmSize
 from vmsweep.vm_images import jail
 from vmsweep.workers.vm import snapshots
 from vmsweep.workers.vm.errors import VmLost

@@ -59,6 +59,8 @@ class Channel:
         self._watchdog: asyncio.TimerHandle | None = None
         self._ping_id = frames.HELLO
         self.broken: ChannelBroken | None = None
+        self.is_paused = False
+        """The host has paused the guest, so no deadline comes nearer."""
         self._loop.add_reader(connection.fileno(), self._read)
 
     async def hello(self, seconds: float) -> None:
@@ -135,6 +137,8 @@ class Channel:
         # Time is counted in ticks, not by the clock: while this process's own loop is blocked or frozen,
         # no reply can be read, and that must not be blamed on the guest.
         self._watchdog = self._loop.call_later(TICK_SECONDS, self._tick) if self._pending else None
+        if self.is_paused:
+            return
         for pending in self._pending.values():
             pending.ticks += 1
             if pending.ticks * TICK_SECONDS > pending.seconds:

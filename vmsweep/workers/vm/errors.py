@@ -7,6 +7,10 @@ class VmLost(MachineFault):
     """The VM failed on the host's side: QEMU was killed or frozen, or could not start."""
 
 
+def moved(resource: str) -> VmLost:
+    return VmLost(f"it was moved, because its node was running out of {resource}")
+
+
 class GuestFailed(MachineFault):
     """The guest halted, stalled or broke protocol, in a QEMU that was healthy."""
 

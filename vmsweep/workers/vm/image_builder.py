@@ -10,8 +10,8 @@ import zstandard
 from vmsweep.common.errors import InputError
 from vmsweep.contracts.network_policy import NarrowedPolicy, NetworkPolicy
 from vmsweep.records.sandbox.network import NetworkAttempt
-from vmsweep.records.sandbox.sample_record import AcceleratorName
-from vmsweep.records.sandbox.stack import Image, VmSize
+from vmsweep.records.sandbox.stack import AcceleratorName, Image
+from vmsweep.records.sandbox.vm_limits import VmSize
 from vmsweep.vm_images import progress
 from vmsweep.vm_images.images import pinning
 from vmsweep.vm_images.sources import names, oci

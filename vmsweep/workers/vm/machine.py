@@ -12,10 +12,15 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from vmsweep.common.text import printable
-from vmsweep.records.sandbox.sample_record import AcceleratorName
+from vmsweep.records.sandbox.node_load import Scarce
+from vmsweep.records.sandbox.stack import AcceleratorName
+from vmsweep.workers.density import governor
+from vmsweep.workers.density.cgroups import QemuCgroup
+from vmsweep.workers.density.gauges import QemuUsage
+from vmsweep.workers.density.seat import Seat
 from vmsweep.workers.vm import qemu
 from vmsweep.workers.vm.channel import Channel, ChannelBroken
-from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
+from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost, moved
 from vmsweep.workers.vm.monitor import Monitor
 from vmsweep.workers.vm.replies import GuestReply, ReplyT
 
@@ -27,6 +32,9 @@ _IGNORE_SHARED = {"capabilities": [{"capability": "x-ignore-shared", "state": Tr
 MAX_STATE_BYTES = 64 << 20
 QUIESCE_SECONDS = 300
 RANDOM_SEED_BYTES = 64
+# These requests start a command that has a timeout, so they wait until the VM has a processor.
+COMMANDS = {"exec", "exec_in_spare"}
+MOST_CLOCK_LAG_SECONDS = 1
 
 
 class Vm:
@@ -43,10 +51,18 @@ class Vm:
             owned.callback(self.monitor.close)
             self.channel = Channel(channel, PATIENCE[hardware.accelerator])
             owned.callback(self.channel.close)
+            self._after_qemu = owned.enter_context(contextlib.ExitStack())
             self.process = qemu.start(hardware, storage, their_monitor.fileno(), their_channel.fileno(), boot=boot)
             owned.callback(self.process.close)
             self._owned = owned.pop_all()
-        self._diagnosis: asyncio.Task[VmLost | GuestFailed] | None = None
+        self._size = hardware.size
+        self._storage = storage
+        self._diagnosis: asyncio.Future[VmLost | GuestFailed] | None = None
+        self._governor = governor.current()
+        self._governed = self._owned.enter_context(contextlib.ExitStack())
+        self.seat: Seat | None = None
+        """The governor watches the VM through this, from the moment that it has been restored."""
+        self._held_when_clock_was_set = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -56,10 +72,15 @@ class Vm:
             self._diagnosis.cancel()
         self._owned.close()
 
+    def never_pause(self) -> None:
+        """Exempt the VM from pauses. Call this before the event loop may be blocked, since that could not end one."""
+        if self.seat:
+            self._governor.exempt(self.seat)
+
     def through(self, connection: socket.socket, first_id: int) -> Self:
         """Return a handle with which the running event loop can `ask` this VM over another socket, and do no more."""
 
-        async def gone() -> VmLost:
+        async def gone() -> VmLost | GuestFailed:
             return VmLost("its VM has gone")
 
         other = copy.copy(self)
@@ -90,18 +111,55 @@ class Vm:
         with ours, theirs:
             ours.setblocking(False)
             async with self._monitor_deadline(MONITOR_SECONDS):
+                pid = await self.process.program_pid()
+                if pid is None:
+                    raise VmLost("its jail could not be made")
+                cgroup = QemuCgroup(pid, self._size)
+                self._after_qemu.callback(cgroup.close)
                 await self.monitor.call("qmp_capabilities")
                 await self._migrate("migrate-incoming", theirs)
                 await asyncio.get_running_loop().sock_sendall(ours, state)
                 while await self._status() == "inmigrate":
                     await asyncio.sleep(0.002)
+                await asyncio.shield(asyncio.wrap_future(cgroup.joined))
                 await self.monitor.call("cont")
+        await self._set_clock()
+        usage = QemuUsage(pid, self._storage.memory if self._storage.shared else None, self._storage.disk)
+        self.seat = self._governed.enter_context(self._governor.seated(self, usage))
+
+    async def _set_clock(self) -> None:
+        """Give the guest the right time of day, and new randomness."""
+        self._held_when_clock_was_set = self.held_seconds
         await self.ask("resume", GuestReply, os.urandom(RANDOM_SEED_BYTES), now_ns=time.time_ns())
+
+    @property
+    def held_seconds(self) -> float:
+        """Return how long the governor has made the VM wait."""
+        return self.seat.held_seconds if self.seat else 0
+
+    async def set_paused(self, is_paused: bool) -> None:
+        """Stop the guest and its clocks, or let them go on. Deadlines stand still only once QEMU has obeyed."""
+        with contextlib.suppress(VmLost):  # The next request finds out what has happened.
+            self.channel.is_paused = False
+            await self.monitor.call("stop" if is_paused else "cont")
+            self.channel.is_paused = is_paused
+
+    def end_for_lack_of(self, resource: Scarce) -> None:
+        """End the VM to make room on its node. Every request then raises `VmLost`."""
+        if self._diagnosis is None:
+            self._diagnosis = asyncio.Future()
+            self._diagnosis.set_result(moved(resource))
+        self.channel.end("closed", "the VM was moved")
+        self._governed.close()
+        self.process.close()
+        if resource == "disk":  # The file's owner may not close it until the episode next needs its VM.
+            os.ftruncate(self._storage.disk, 0)
 
     async def save(self) -> bytes:
         """Stop the guest for good, and return its device state."""
         await self.ask("quiesce", GuestReply, seconds=QUIESCE_SECONDS)
         await self.channel.drain()
+        self._governed.close()
         ours, theirs = socket.socketpair()
         state = bytearray()
         with ours, theirs:
@@ -158,6 +216,23 @@ class Vm:
         `GuestRefused` means that only this request failed. `VmLost` and `GuestFailed` mean that the VM has ended, and
         every later request raises the same error.
         """
+        if op not in COMMANDS or not self.seat:
+            return await self._ask_now(op, reply_type, payload, seconds, max_payload, fields)
+        async with self._governor.command(self.seat):
+            # Pauses leave the time of day behind. It jumps ahead only between commands, where that times nothing out.
+            if self.seat.commands == 1 and self.held_seconds - self._held_when_clock_was_set > MOST_CLOCK_LAG_SECONDS:
+                await self._set_clock()
+            return await self._ask_now(op, reply_type, payload, seconds, max_payload, fields)
+
+    async def _ask_now(
+        self,
+        op: str,
+        reply_type: type[ReplyT],
+        payload: bytes,
+        seconds: float,
+        max_payload: int,
+        fields: dict[str, Any],
+    ) -> tuple[ReplyT, bytes]:
         try:
             request = {"op": op, **fields}
             text, data = await self.channel.request(request, payload, seconds=seconds, max_payload=max_payload)
@@ -172,6 +247,7 @@ class Vm:
             return reply, data
         # The channel has broken. All requests share one diagnosis, and each raises its own copy of the error.
         if self._diagnosis is None:
+            self._governed.close()
             self._diagnosis = asyncio.ensure_future(self._diagnose())
         failure = await asyncio.shield(self._diagnosis)
         raise type(failure)(*failure.args)

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vmsweep.records.sandbox.sample_record import AcceleratorName
-from vmsweep.records.sandbox.stack import VmSize
+from vmsweep.records.sandbox.stack import AcceleratorName
+from vmsweep.records.sandbox.vm_limits import VmSize
 from vmsweep.vm_images import jail
 
 PROGRAM = "qemu-system-x86_64"
@@ -42,6 +42,8 @@ class Hardware:
     """This folder holds the guest's kernel, initramfs and root disk."""
     agent: Path
     """This folder holds the disk with the agent's code."""
+    preload: Path
+    """QEMU loads this library first. `vm_images/qemu_preload` says why."""
     task_disks: Sequence[Path] = ()
 
 
@@ -68,9 +70,9 @@ def start(hardware: Hardware, storage: Storage, monitor: int, channel: int, *, b
     With `boot`, the guest boots its kernel. Otherwise QEMU waits to be sent a snapshot's device state.
     """
     size = hardware.size
-    files: dict[str, Path] = {}
+    files = {"preload": hardware.preload}
     # Without default devices, the guest has no network card, display, USB, SATA or floppy. No config file is read.
-    argv = [PROGRAM, "-nodefaults", "-no-user-config", "-display", "none"]
+    argv = ["env", "LD_PRELOAD=/in/preload", PROGRAM, "-nodefaults", "-no-user-config", "-display", "none"]
     argv += [
         "-machine",
         "q35,memory-backend=ram,sata=off,smbus=off,usb=off,vmport=off,i8042=off,smm=off,hpet=off",
@@ -84,6 +86,8 @@ def start(hardware: Hardware, storage: Storage, monitor: int, channel: int, *, b
     share = "on" if storage.shared else "off"
     memory = f"memory-backend-file,id=ram,size={size.memory_mib}M,mem-path=/proc/self/fd/{storage.memory}"
     argv += ["-object", f"{memory},share={share},dump=off,merge=off"]
+    # The balloon is never inflated. The guest only reports its free pages through it, and QEMU gives those back.
+    argv += ["-device", "virtio-balloon-pci,free-page-reporting=on"]
 
     # The monitor and the channel are socket pairs: there is no path or port for anything else to find.
     argv += ["-chardev", f"socket,id=monitor,fd={monitor}", "-mon", "chardev=monitor,mode=control"]

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from vmsweep.records.sandbox.vm_limits import Resource
 from vmsweep.vm_images.guest.network.local_attempts import MAX_PENDING
 
 
@@ -49,7 +50,13 @@ class ReplyWithAttempts(GuestReply):
     """This lists the attempts that any container has made since the last such reply."""
 
 
-class ExecReply(ReplyWithAttempts):
+class ReplyWithLimits(ReplyWithAttempts):
+    """A reply that also names the limits of the whole VM that its containers have run into."""
+
+    exhausted: list[Resource] = Field(default_factory=list, max_length=4)
+
+
+class ExecReply(ReplyWithLimits):
     """The reply to `exec`, which is sent when the command has ended. Its payload is the command's output."""
 
     code: int = Field(default=0, ge=0, le=255)
@@ -86,7 +93,7 @@ class TransferReply(GuestReply):
     closed: bool = False
 
 
-class GuestHealth(ReplyWithAttempts):
+class GuestHealth(ReplyWithLimits):
     """The reply to `health`, which reports the state of one service's container and of the guest's resources."""
 
     stopped: bool = False

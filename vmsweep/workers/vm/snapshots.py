@@ -16,13 +16,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from vmsweep.common import capacity
 from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
-from vmsweep.records.sandbox.sample_record import AcceleratorName
-from vmsweep.records.sandbox.stack import Stack, VmSize
-from vmsweep.vm_images import guest_system, jail, progress
+from vmsweep.records.sandbox.stack import AcceleratorName, Stack
+from vmsweep.records.sandbox.vm_limits import VmSize
+from vmsweep.vm_images import guest_system, jail, progress, qemu_preload
 from vmsweep.vm_images.cache import cache_store, entries
 from vmsweep.vm_images.images.pinning import Builder
+from vmsweep.workers.density import governor
+from vmsweep.workers.density.seat import TENANT
 from vmsweep.workers.vm import qemu, snapshot_memory, task_disks
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
@@ -73,6 +76,8 @@ class Snapshot:
             )
             with Vm(hardware, storage, boot=False) as vm:
                 await vm.restore(self.state)
+                if tenant := TENANT.get():
+                    tenant.has_had_vm = True
                 yield vm
 
     def saveable_copy(self) -> contextlib.AbstractAsyncContextManager[tuple[Vm, qemu.Storage]]:
@@ -103,11 +108,13 @@ async def base_guest(accelerator: AcceleratorName, size: VmSize) -> AsyncIterato
     with (
         contextlib.closing(await guest_system.system()) as system,
         contextlib.closing(await guest_system.agent()) as agent,
+        contextlib.closing(await qemu_preload.library()) as preload,
     ):
         # A snapshot is only valid for one QEMU and command line, processor, size and guest.
         machine = [qemu.version(), Path(qemu.__file__).read_text(), accelerator, _processor(accelerator)]
         key = fingerprint([machine, size.model_dump(), system.build, agent.build])
-        yield BaseGuest(qemu.Hardware(accelerator, size, system=system.path, agent=agent.path), key)
+        library = preload.path / qemu_preload.LIBRARY
+        yield BaseGuest(qemu.Hardware(accelerator, size, system=system.path, agent=agent.path, preload=library), key)
 
 
 def _processor(accelerator: AcceleratorName) -> list[str]:
@@ -127,13 +134,13 @@ async def load(
     The VM runs `slowness` times as slowly as its host.
     """
     async with (
-        base_guest(accelerator, stack.size) as guest,
+        base_guest(accelerator, stack.vm_size(capacity.cores())) as guest,
         task_disks.attach(stack.images, stack.files, builder, stack.mounts) as disks,
     ):
         hardware = replace(guest.hardware, task_disks=disks.paths)
 
         async def build(folder: Path) -> dict[str, Any]:
-            async with from_base(guest, hardware) as (vm, storage):
+            async with governor.current().snapshot_turns, from_base(guest, hardware) as (vm, storage):
                 with progress.step(f"Starting {', '.join(stack.image_names)} for a snapshot"):
                     services = await _bring_up(vm, stack, disks, slowness)
                     if extra:
@@ -146,7 +153,7 @@ async def load(
                 "has_shell": not health.no_shell,
             }
 
-        key = fingerprint([guest.key, stack.key, disks.key, extra and extra.key])
+        key = fingerprint([guest.key, stack.key, stack.processes, disks.key, extra and extra.key])
         with contextlib.closing(await cache_store.obtain("snapshot", key, build)) as entry:
             async with _loaded(entry, hardware) as snapshot:
                 yield snapshot
@@ -183,7 +190,13 @@ async def _bring_up(vm: Vm, stack: Stack, disks: task_disks.TaskDisks, slowness:
         await disks.register(vm)
         compose = stack.compose | {"services": services}
         reply, _ = await vm.ask(
-            "up", UpReply, seconds=2 * UP_SECONDS, compose=compose, wait=UP_SECONDS, networked=stack.networked
+            "up",
+            UpReply,
+            seconds=2 * UP_SECONDS,
+            compose=compose,
+            wait=UP_SECONDS,
+            networked=stack.networked,
+            processes=stack.processes,
         )
     except (GuestRefused, GuestFailed) as error:
         raise InputError(f"The sandbox's services did not start: {error}") from None

@@ -10,6 +10,7 @@ from vmsweep.common.hashing import fingerprint
 from vmsweep.common.text import counted
 from vmsweep.driver.operations.branching import from_log
 from vmsweep.driver.operations.branching.sources import SourceEpisode
+from vmsweep.driver.plan import stored_limits
 from vmsweep.driver.plan.cells import Cell, Plan
 from vmsweep.driver.plan.planner import MAX_CELLS, MAX_EPISODES
 from vmsweep.inspect_api import conversations
@@ -70,7 +71,8 @@ def expand(plan: Plan, branching: Branching) -> Plan:
             made = _as_branch(cell, point, facts, has_arms=bool(branching.messages))
             id = made.identity.new_id(cells)
             cells[id] = replace(made, id=id, source_recording=source.recording)
-    return replace(plan, cells=list(cells.values()))
+    stacks = stored_limits.applied(plan.stacks, source.limits, f"The episode {source.title}")
+    return replace(plan, cells=list(cells.values()), stacks=stacks)
 
 
 def _hash(source: Recording) -> str:

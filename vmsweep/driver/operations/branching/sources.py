@@ -12,6 +12,7 @@ from vmsweep.common.errors import InputError, unknown
 from vmsweep.contracts.grader import OUTCOME
 from vmsweep.driver.folder import stored_stacks
 from vmsweep.driver.operations.branching import from_log
+from vmsweep.driver.plan import stored_limits
 from vmsweep.driver.plan.hashes.identity import OVERRIDES, as_json
 from vmsweep.driver.report import read_logs
 from vmsweep.driver.results.stored_sweep import StoredSweep
@@ -20,6 +21,7 @@ from vmsweep.driver.settings.sweep_settings import Sweep
 from vmsweep.records import episode_ids
 from vmsweep.records.replay.branch import METADATA_KEY, PARAMETERS, BranchFacts, Insertions
 from vmsweep.records.sandbox.stack import Image
+from vmsweep.records.sandbox.vm_limits import SweepLimits
 from vmsweep.records.settings.task_overrides import LIMITS
 from vmsweep.tasks import catalog
 
@@ -39,6 +41,8 @@ class SourceEpisode:
     """The source's sweep pinned these images, by name."""
     agents: dict[str, Any] = field(default_factory=dict)
     """The source's manifest has these entries for its coding agents."""
+    limits: SweepLimits | None = None
+    """The source's VMs had these limits wherever its task set none."""
 
 
 def find(path: Path, episode: str, task: str | None = None) -> tuple[SourceEpisode, Sweep]:
@@ -78,6 +82,7 @@ def _in_sweep(folder: Path, episode: str) -> tuple[SourceEpisode, dict[str, Any]
         insertions=_insertions(cell.header),
         images=stored_stacks.pinned_images(folder, [stack]) if stack else {},
         agents=sweep.manifest.get("agents", {}),
+        limits=stored_limits.of_manifest(sweep.manifest),
     )
     spec = cell.header.eval
     overrides = dict(entry.get(OVERRIDES, {}))

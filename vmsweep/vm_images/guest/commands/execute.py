@@ -12,7 +12,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from .. import containers
+from .. import containers, limits
 from ..errors import RequestRefused
 from ..network import local_attempts
 
@@ -197,6 +197,7 @@ def finish(
         "timed_out": timed_out,
         "cut": streams.stdout.cut or streams.stderr.cut,
         "stdout": len(stdout),
+        "exhausted": limits.exhausted(),
         "attempts": local_attempts.collect(),
     }, stdout + streams.stderr.value()
 

@@ -10,10 +10,10 @@ import signal
 from collections import defaultdict
 from pathlib import Path
 
-from .. import containers
+from .. import containers, limits
 from . import execute
 
-CONTAINERS = Path("/sys/fs/cgroup/docker")
+CONTAINERS = Path(limits.CONTAINERS)
 
 
 def watch() -> None:

@@ -46,6 +46,7 @@ class SessionShells:
         async with self._starting_thread:
             if not self._task_address:
                 self._session.keep_prefix_private()
+                self._session.vm.never_pause()
                 listening = shell_thread.listening(self._session.vm, self._open)
                 self._task_address = await self._owned.enter_async_context(listening)
         return self._task_address

@@ -1,0 +1,24 @@
+"""Keep the time for which a VM is held from counting against its episode's limits."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from vmsweep.inspect_api import inspect_private
+
+_FOR_EVER_SECONDS = 30 * 86_400
+
+
+@contextlib.contextmanager
+def stopped() -> Iterator[None]:
+    """Stop the current sample's limits on time and on working time while the block runs."""
+    time_limits = [limit for limit in inspect_private.running_clocks()[0] if limit.limit]
+    began = time.monotonic()
+    for limit in time_limits:
+        inspect_private.advance_clock(limit, -_FOR_EVER_SECONDS)
+    try:
+        with inspect_private.sample_wait():
+            yield
+    finally:
+        for limit in time_limits:
+            inspect_private.advance_clock(limit, _FOR_EVER_SECONDS - (time.monotonic() - began))
