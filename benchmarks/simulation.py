@@ -9,21 +9,21 @@ import random
 import time
 from dataclasses import dataclass
 
-from vmsweep.driver.jobs.scheduler import Fetch, Group, Scheduler, Start, Supply
+from vmsweep.driver.jobs.scheduler import Fetch, Group, Room, Scheduler, Start, Supply
 
 NODES, SLOTS, NODE_MIB = 1000, 16, 120_000
 EPISODES, IMAGES = 1_000_000, 349
 LOST_PER_HOUR = 0.05
 EPISODE_SECONDS, GRADE_SECONDS = (60, 600), (20, 100)
 PULL_SECONDS, REPLACE_SECONDS = 90, 120
+NOTHING = Room()
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
     snapshot: str
     grading: bool = False
-    memory_mib: int = 4608
-    vms: int = 1
+    reserved: Room = NOTHING
     alone: bool = False
     avoid: tuple = ()
 

@@ -72,3 +72,34 @@ def test_version_1_is_read_from_the_host_and_from_inside_a_container(root, below
 def test_a_cgroup_that_is_out_of_sight_or_absent_sets_no_limit():
     assert cores_and_gib("0::/../elsewhere", VERSION_2, {"cpu.max": "100000 100000", "memory.max": GIB}) == (96, 384)
     assert (capacity.cores(Path("absent")), capacity.memory_mib(Path("absent"))) == (96, 384 * 1024)
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "mounts", "files"),
+    [
+        (
+            "0::/job",
+            VERSION_2,
+            {
+                "job/memory.max": 8 * GIB,
+                "job/memory.current": 7 * GIB,
+                "job/memory.stat": f"shmem 9\ninactive_file {GIB}",
+            },
+        ),
+        (
+            "4:memory:/job",
+            VERSION_1,
+            {
+                "memory/job/memory.limit_in_bytes": 8 * GIB,
+                "memory/job/memory.usage_in_bytes": 7 * GIB,
+                "memory/job/memory.stat": f"inactive_file 0\ntotal_inactive_file {GIB}",
+            },
+        ),
+    ],
+)
+def test_free_memory_is_the_least_under_any_limit_and_includes_cached_files(cgroup, mounts, files, monkeypatch):
+    cores_and_gib(cgroup, mounts, files)
+    for available, free in [(100, 2), (1, 1)]:
+        machine = types.SimpleNamespace(total=384 * GIB, available=available * GIB)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda machine=machine: machine)
+        assert capacity.MemoryGauge(Path("self")).free_mib() == free * 1024

@@ -11,7 +11,7 @@ from tests.support.common import TASKS
 from vmsweep.records.jobs import CellSpec, Job, JobResult, PickledJob, WorkerStart
 from vmsweep.records.settings.run_settings import Settings
 from vmsweep.vm_images import progress
-from vmsweep.workers import outbox
+from vmsweep.workers.jobs import outbox
 from vmsweep.workers.sandbox import shared_state
 
 

@@ -29,7 +29,7 @@ from vmsweep.driver.jobs import pending_job
 from vmsweep.driver.jobs.budget import Budget
 from vmsweep.driver.jobs.episode_jobs import EpisodeJobs
 from vmsweep.driver.jobs.pending_job import PendingJob
-from vmsweep.driver.jobs.scheduler import Scheduler, Start
+from vmsweep.driver.jobs.scheduler import Room, Scheduler, Start
 from vmsweep.driver.plan.planner import make_plan
 from vmsweep.driver.progress import EventLog
 from vmsweep.records.episode_ids import EpisodeKey
@@ -215,7 +215,7 @@ def test_a_sweep_whose_budget_ends_says_so_and_does_not_wait_for_its_tags(hub, s
 
 
 def test_a_node_at_its_limit_leaves_an_image_to_another_and_no_node_is_asked_for_in_vain():
-    job = Mock(snapshot=None, memory_mib=0, vms=1, alone=False, avoid=())
+    job = Mock(snapshot=None, reserved=Room(), alone=False, avoid=())
     limited = {"A", "B"}
     scheduler = Scheduler([group([job] * 3, "x")], may_run=lambda node, _: node not in limited)
     for node in "AB":
@@ -227,7 +227,7 @@ def test_a_node_at_its_limit_leaves_an_image_to_another_and_no_node_is_asked_for
 
 
 def test_a_retry_does_not_wait_for_another_node_that_cannot_get_its_image():
-    retry = Mock(snapshot=None, memory_mib=0, vms=1, alone=False, avoid=("B",))
+    retry = Mock(snapshot=None, reserved=Room(), alone=False, avoid=("B",))
     scheduler = Scheduler([], may_run=lambda node, _: node == "B")
     for node in "AB":
         scheduler.add_node(node, 1, 1000)

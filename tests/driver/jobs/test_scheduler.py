@@ -8,15 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vmsweep.driver.dispatch.node_health import NodeHealth
-from vmsweep.driver.jobs.scheduler import Drop, Fetch, Group, Scheduler, Start, Supply, Unload
+from vmsweep.driver.jobs.scheduler import Drop, Fetch, Group, Room, Scheduler, Start, Supply
+
+NOTHING = Room()
 
 
 @dataclass(frozen=True)
 class Job:
     name: int | str
     snapshot: str | None = None
-    memory_mib: int = 0
-    vms: int = 1
+    reserved: Room = NOTHING
     alone: bool = False
     avoid: tuple = ()
     lane: str = ""
@@ -70,15 +71,29 @@ def test_a_job_is_handed_out_as_soon_as_a_slot_frees():
     assert (placed(starts(scheduler)), scheduler.unserved()) == ("A:x2", 1)
 
 
-def test_a_job_with_a_second_vm_reserves_its_memory():
-    assert (
-        len(starts(make_scheduler(group(Job(n, "shared", 1000, vms=2) for n in range(4)), slots=4, memory=6999))) == 2
-    )
+def test_a_new_job_is_charged_what_it_is_expected_to_use_and_a_snapshot_only_once():
+    assert len(starts(make_scheduler(group(Job(n, "same") for n in range(99)), slots=99, memory=4000))) == 13
+    assert len(starts(make_scheduler(group(Job(n, str(n)) for n in range(99)), slots=99, memory=4000))) == 4
 
 
-def test_a_snapshot_is_counted_once_and_each_vm_apart():
-    assert len(starts(make_scheduler(group(Job(n, "same", 2000) for n in range(9)), slots=9))) == 4
-    assert len(starts(make_scheduler(group(Job(n, str(n), 2000) for n in range(9)), slots=9))) == 2
+def test_a_report_changes_a_nodes_slots_and_room():
+    scheduler = make_scheduler(group(Job(n, "same") for n in range(99)), slots=2)
+    assert len(starts(scheduler)) == 2
+    scheduler.set_room("A", 5, Room(10_000, 1))
+    assert len(starts(scheduler)) == 3
+    for room in (Room(255, 1), Room(10_000, -1)):
+        scheduler.set_room("A", 50, room)
+        assert starts(scheduler) == []
+
+
+def test_a_moved_job_waits_for_its_whole_size_and_no_smaller_job_passes_it():
+    scheduler = make_scheduler(jobs := group(Job(n, "same") for n in range(9)), slots=1)
+    starts(scheduler)
+    scheduler.put_urgent(Job("moved", "same", Room(8000)), jobs)
+    scheduler.set_room("A", 9, Room(7999))
+    assert starts(scheduler) == []
+    scheduler.set_room("A", 9, Room(8300))
+    assert placed(starts(scheduler)) == "A:moved A:1"
 
 
 def test_retries_and_grading_come_before_new_episodes():
@@ -171,21 +186,15 @@ def test_a_job_that_is_not_to_run_is_dropped_and_one_for_later_is_kept():
     st.lists(st.lists(st.sampled_from([0, 1000, 3000, 4000]), max_size=8), max_size=6), st.integers(1, 6), st.randoms()
 )
 def test_every_job_ends_once_within_slots_and_memory_though_nodes_are_lost(sizes, slots, random):
-    jobs = [[Job((g, n), f"{g}-{mib}", mib) for n, mib in enumerate(each)] for g, each in enumerate(sizes)]
+    jobs = [[Job((g, n), f"{g}-{mib}", Room(mib)) for n, mib in enumerate(each)] for g, each in enumerate(sizes)]
     scheduler = make_scheduler(*(group(each, str(g)) for g, each in enumerate(jobs)), slots=slots, nodes="AB")
-    nodes, running, ended, loaded = ["A", "B"], [], [], {}
+    nodes, running, ended = ["A", "B"], [], []
     while running or scheduler.has_waiting():
-        for step in steps(scheduler):
-            if isinstance(step, Unload):
-                del loaded[step.node, step.snapshot]
-            elif isinstance(step, Start):
-                running.append(step)
-                loaded[step.node, step.job.snapshot] = step.job.memory_mib
+        running += starts(scheduler)
         for node in nodes:
             own = [each.job for each in running if each.node == node]
-            snapshots = sum(mib for (where, _), mib in loaded.items() if where == node)
             assert len(own) <= slots
-            assert snapshots + sum(job.memory_mib for job in own) <= 10_000
+            assert sum(job.reserved.memory_mib for job in own) <= 10_000
         if not running:  # Only empty groups were left, which the scheduler learns during `assign`.
             assert not scheduler.has_waiting()
         elif len(nodes) < 6 and random.random() < 0.2:
@@ -251,7 +260,7 @@ def test_a_lane_that_is_stopped_while_it_is_aside_leaves_nothing_waiting():
 
 
 def test_a_parked_job_lends_its_slot_but_not_its_memory():
-    scheduler = make_scheduler(group(Job(number, memory_mib=400) for number in range(5)), slots=1, memory=1000)
+    scheduler = make_scheduler(group(Job(number, reserved=Room(400)) for number in range(5)), slots=1, memory=1000)
     assert placed(starts(scheduler)) == "A:0"
     scheduler.park({"A": 1})
     assert placed(starts(scheduler)) == "A:1"

@@ -71,6 +71,7 @@ def test_a_file_can_say_whatever_the_flags_can():
         "generate_args": ("--set", "generate_args={seed: 1}", {"seed": 1}),
         "sample_ids": ("--sample-id", "1,b", [1, "b"]),
         "images": ("--image", "a=b", {"a": "b"}),
+        "vm_limits": ("--vm-limit", "memory=16g,cpus=2", {"memory": "16g", "cpus": 2}),
         "network": ("--network", "a.test,b.test", ["a.test", "b.test"]),
         "allow_emulation": ("--allow-emulation", None, True),
         "validate": ("--no-validate", None, False),

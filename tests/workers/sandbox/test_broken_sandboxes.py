@@ -14,8 +14,9 @@ from vmsweep.workers.vm.errors import VmLost
 
 pytestmark = pytest.mark.vm
 
-# The limits add up to the default VM, so that no other size has to boot.
+# The limits add up to LiveCodeBench's VM, so that no other size has to boot.
 SMALL = """
+x-vmsweep: {cpus: 1, disk: 16g, processes: 4096}
 services:
   default: {image: vmsweep/python, init: true, network_mode: none, mem_limit: 256m, pids_limit: 64}
   guest: {image: vmsweep/python, privileged: true, pid: host, network_mode: none, mem_limit: 1280m}

@@ -18,7 +18,7 @@ from tests.support.tasks.network_tasks import FETCH, of_samples, sample
 from vmsweep.contracts.network_policy import NODE
 from vmsweep.records.sandbox.sample_record import STORE_KEY
 from vmsweep.tasks.suite.task import suite
-from vmsweep.workers.sandbox.network_blame import is_pass
+from vmsweep.workers.sandbox.faults.network_blame import is_pass
 from vmsweep.workers.sandbox.provider import VmSandbox
 
 

@@ -34,8 +34,8 @@ async def test_clones_share_nothing_and_have_their_own_randomness_and_time():
 async def test_the_vm_has_no_network_card_and_qemu_no_privilege():
     async with sandboxes() as boxes:
         classes = await output(boxes["default"], "cat /sys/bus/pci/devices/*/class")
-        # These PCI classes are bridges, the SCSI controller and the serial controller. A network card would be 0x02.
-        assert {line[:4] for line in classes.split()} == {"0x06", "0x01", "0x07"}
+        # These PCI classes are bridges, the SCSI and serial controllers, and the balloon. A network card is 0x02.
+        assert {line[:4] for line in classes.split()} == {"0x06", "0x01", "0x07", "0x00"}
         (qemu,) = descendants(os.getpid(), "qemu")
         assert 0 not in qemu.uids()
         assert "Seccomp:\t2" in Path(f"/proc/{qemu.pid}/status").read_text()

@@ -12,7 +12,7 @@ from vmsweep.common import capacity
 from vmsweep.records.sandbox.node_load import NodeLoad, Scarce
 from vmsweep.workers.density import cpu_turns
 from vmsweep.workers.density.gauges import IdleCores, NodeLevels, QemuUsage
-from vmsweep.workers.density.seat import GovernedVm, Seat
+from vmsweep.workers.density.seat import GovernedVm, VmSeat
 from vmsweep.workers.density.shortage import Shortage
 
 TICK_SECONDS = 0.2
@@ -28,8 +28,8 @@ class Governor:
         self.snapshot_turns = asyncio.Semaphore(self._cores)
         """Whoever takes a snapshot holds this. With more at once, all would be late, and each would hold its memory."""
         self._starting = asyncio.Semaphore(self._cores)
-        self._seats: dict[Seat, None] = {}
-        self._contenders: dict[Seat, None] = {}
+        self._seats: dict[VmSeat, None] = {}
+        self._contenders: dict[VmSeat, None] = {}
         """These VMs want a turn, in the order in which they began to."""
         self._places = self._cores
         self._levels = NodeLevels()
@@ -44,9 +44,9 @@ class Governor:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MOST_OPEN_FILES)), hard))
 
     @contextlib.contextmanager
-    def seated(self, vm: GovernedVm, usage: QemuUsage) -> Iterator[Seat]:
+    def seated(self, vm: GovernedVm, usage: QemuUsage) -> Iterator[VmSeat]:
         """Govern a running VM while the block runs."""
-        seat = Seat(vm, usage)
+        seat = VmSeat(vm, usage)
         self._seats[seat] = None
         if self._timer is None:
             self._last_tick = time.monotonic()
@@ -72,7 +72,7 @@ class Governor:
         return not is_crowded and all(level.above("admit") >= 0 for level in self._levels.read().values())
 
     @contextlib.asynccontextmanager
-    async def command(self, seat: Seat) -> AsyncIterator[None]:
+    async def command(self, seat: VmSeat) -> AsyncIterator[None]:
         """Wait until the VM has a turn, and then run a command in the block. Its timeout thus starts with its turn."""
         seat.commands += 1
         seat.served_seconds = 0
@@ -89,7 +89,7 @@ class Governor:
                 self._withdraw(seat)
                 self._give_turns()
 
-    def exempt(self, seat: Seat) -> None:
+    def exempt(self, seat: VmSeat) -> None:
         """Never hold this VM again."""
         seat.may_pause = False
         self._withdraw(seat)
@@ -163,7 +163,7 @@ class Governor:
                 seat.has_turn, seat.turn_seconds = True, 0
                 seat.let_run()
 
-    def _withdraw(self, seat: Seat) -> None:
+    def _withdraw(self, seat: VmSeat) -> None:
         """Let a VM run without a turn, since it needs next to no processor."""
         self._contenders.pop(seat, None)
         seat.has_turn = seat.is_busy = False

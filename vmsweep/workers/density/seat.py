@@ -34,7 +34,7 @@ class Tenant:
 TENANT: contextvars.ContextVar[Tenant | None] = contextvars.ContextVar("tenant", default=None)
 
 
-class Seat(Contender):
+class VmSeat(Contender):
     def __init__(self, vm: GovernedVm, usage: QemuUsage) -> None:
         super().__init__()
         self.vm = vm

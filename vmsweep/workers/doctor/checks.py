@@ -13,6 +13,7 @@ from vmsweep.common import capacity
 from vmsweep.common.errors import InputError
 from vmsweep.vm_images import jail, required_programs
 from vmsweep.vm_images.cache import entries, eviction
+from vmsweep.workers.density import cgroups
 from vmsweep.workers.doctor import escape_probes
 from vmsweep.workers.sandbox.shared_state import SharedState
 from vmsweep.workers.vm import accelerator, qemu
@@ -43,6 +44,7 @@ async def examine(allow_emulation: bool) -> AsyncIterator[DoctorCheck]:
         yield DoctorCheck("VMs", "warning" if platform.system() == "Darwin" else "failed", cause, advice)
         return
     yield DoctorCheck("size", "ok", f"{capacity.cores()} cores and {capacity.memory_mib() / 1024:.1f} GiB may be used")
+    yield _check_cgroups()
     disk = _check_disk()
     yield disk
     for check in _outdated_set_up():
@@ -105,6 +107,13 @@ def _outdated_set_up() -> Iterator[DoctorCheck]:
         yield DoctorCheck(
             "bubblewrap", "warning", f"{system} has changed since {jail.OWN_BWRAP} was copied from it", fix
         )
+
+
+def _check_cgroups() -> DoctorCheck:
+    if controllers := cgroups.parents():
+        return DoctorCheck("cgroups", "ok", f"each QEMU gets limits on {', '.join(controllers)}")
+    fix = "To limit even a broken-into QEMU, start vmsweep with `systemd-run --user --scope -p Delegate=yes`."
+    return DoctorCheck("cgroups", "warning", "this process may make none, so QEMU gets no cgroup of its own", fix)
 
 
 def _check_disk() -> DoctorCheck:

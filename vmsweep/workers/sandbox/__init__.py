@@ -6,6 +6,5 @@ all sessions of a process share. `final_files.py` saves and restores an episode'
 examines them from outside the container. `commands.py` runs one command, and `piped_commands.py` talks to one while it
 runs. `tools/` makes Inspect's own tools and the coding agents quick. `shells/` lets the user in.
 
-`network_blame.py` decides whether a blocked connection spoilt a score. It reads the requests that `request_journal.py`
-has kept, and may repeat them in a fresh VM with `rerun.py`.
+`faults/` finds the failures that are not the model's, partly from the requests that `request_journal.py` has kept.
 """

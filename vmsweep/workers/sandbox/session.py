@@ -31,9 +31,10 @@ from vmsweep.workers.context import job_context
 from vmsweep.workers.density import episode_clocks
 from vmsweep.workers.replay import outside_effects, prefix_vm
 from vmsweep.workers.replay.prefix_vm import PrefixVm
-from vmsweep.workers.sandbox import damage, final_files, network_blame
+from vmsweep.workers.sandbox import final_files
+from vmsweep.workers.sandbox.faults import damage, network_blame
+from vmsweep.workers.sandbox.faults.scorer_rerun import ScorerRerun
 from vmsweep.workers.sandbox.request_journal import RequestJournal, SandboxRequest
-from vmsweep.workers.sandbox.scorer_rerun import ScorerRerun
 from vmsweep.workers.sandbox.shared_state import SharedState
 from vmsweep.workers.sandbox.shells.session_shells import SessionShells
 from vmsweep.workers.sandbox.tools import agent_disks

@@ -17,7 +17,7 @@ from vmsweep.records.sandbox.stack import AcceleratorName
 from vmsweep.workers.density import governor
 from vmsweep.workers.density.cgroups import QemuCgroup
 from vmsweep.workers.density.gauges import QemuUsage
-from vmsweep.workers.density.seat import Seat
+from vmsweep.workers.density.seat import VmSeat
 from vmsweep.workers.vm import qemu
 from vmsweep.workers.vm.channel import Channel, ChannelBroken
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost, moved
@@ -60,7 +60,7 @@ class Vm:
         self._diagnosis: asyncio.Future[VmLost | GuestFailed] | None = None
         self._governor = governor.current()
         self._governed = self._owned.enter_context(contextlib.ExitStack())
-        self.seat: Seat | None = None
+        self.seat: VmSeat | None = None
         """The governor watches the VM through this, from the moment that it has been restored."""
         self._held_when_clock_was_set = 0.0
 

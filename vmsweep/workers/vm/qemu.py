@@ -43,7 +43,7 @@ class Hardware:
     agent: Path
     """This folder holds the disk with the agent's code."""
     preload: Path
-    """QEMU loads this library first. `vm_images/qemu_preload` says why."""
+    """QEMU loads this library first. `workers/density/qemu_preload` says why."""
     task_disks: Sequence[Path] = ()
 
 

@@ -21,10 +21,10 @@ from vmsweep.common.errors import InputError
 from vmsweep.common.hashing import fingerprint
 from vmsweep.records.sandbox.stack import AcceleratorName, Stack
 from vmsweep.records.sandbox.vm_limits import VmSize
-from vmsweep.vm_images import guest_system, jail, progress, qemu_preload
+from vmsweep.vm_images import guest_system, jail, progress
 from vmsweep.vm_images.cache import cache_store, entries
 from vmsweep.vm_images.images.pinning import Builder
-from vmsweep.workers.density import governor
+from vmsweep.workers.density import governor, qemu_preload
 from vmsweep.workers.density.seat import TENANT
 from vmsweep.workers.vm import qemu, snapshot_memory, task_disks
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost

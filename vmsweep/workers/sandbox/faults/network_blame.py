@@ -18,8 +18,8 @@ from vmsweep.contracts.network_failures import cut_off, explain
 from vmsweep.inspect_api import inspect_private
 from vmsweep.records.sandbox.network import NetworkAttempt
 from vmsweep.records.sandbox.sample_record import SandboxRecord
+from vmsweep.workers.sandbox.faults.scorer_rerun import ScorerRerun
 from vmsweep.workers.sandbox.request_journal import RequestJournal, SandboxRequest
-from vmsweep.workers.sandbox.scorer_rerun import ScorerRerun
 
 SETUP = "The task's set-up"
 MAX_ERROR_CHARACTERS = 2000
