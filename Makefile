@@ -26,13 +26,15 @@ check: linux .venv/.installed
 test-slow: system-test .venv/.installed
 	$(BIN)/pytest -m "slow and not kvm"
 
-# Test the KVM probe, a snapshot, a restore and a command under KVM, inside an emulated outer VM.
+# Test the KVM probe, a snapshot, a restore, a command, freed memory and a pause under KVM, inside an emulated outer VM.
 test-kvm: system-test .venv/.installed
 	$(BIN)/pytest -s -m kvm
 
 # Run this as root, because the sandbox benchmark starts a native Docker Engine to compare with.
 bench: system-test .venv/.installed
 	$(BIN)/python -m benchmarks.sandbox
+	$(BIN)/python -m benchmarks.density
+	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.agents
 	$(BIN)/python -m benchmarks.grading
 	$(BIN)/python -m benchmarks.forgery

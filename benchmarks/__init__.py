@@ -4,6 +4,7 @@
 figures.
 
 - `sandbox` compares the VM sandbox with Inspect's Docker sandbox.
+- `density` counts the episodes that one machine holds, and `startup` times the start of a sweep.
 - `grading` and `forgery` time the cheat checks for LiveCodeBench and for Harbor.
 - `sweeps` times whole sweeps of the tasks in `tasks`, and `simulation` runs the scheduler on a simulated cluster.
 - `replay` measures recording, resuming and branching.

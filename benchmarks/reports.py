@@ -5,6 +5,7 @@ Usage: python -m benchmarks.reports [PROBLEMS]. docs/reference/performance.md gi
 
 import contextlib
 import random
+import shutil
 import sys
 import tempfile
 import time
@@ -36,9 +37,14 @@ def main(problems: int) -> None:
         "out", rows, lambda cell, *_: rng.choice(PLAYS[cell.spec.params["split"]]), models=MODELS, epochs=EPOCHS
     )
     print(f"{problems * len(MODELS) * len(PLAYS) * EPOCHS:,} episodes")
-    for command in (["report", "out"], ["export", "out", "--format", "parquet"], ["score", "out"]):
-        seconds, peak_mb = timed(BIN / "vmsweep", *command)
-        print(f"vmsweep {command[0]}: {seconds:.1f} s, {peak_mb} MB")
+    seconds = {}
+    for name, *flags in (["report"], ["export", "--format", "parquet"], ["score"]):
+        seconds[name], peak_mb = timed(BIN / "vmsweep", name, "out", *flags)
+        print(f"vmsweep {name}: {seconds[name]:.1f} s, {peak_mb} MB")
+    print(f"score against report: {seconds['score'] / seconds['report']:.1f} (goal 3)")
+    shutil.rmtree("out/logs")  # Every verdict is then derived again, as it is after an upgrade.
+    again, _ = timed(BIN / "vmsweep", "score", "out")
+    print(f"vmsweep score, deriving every verdict: {again:.1f} s, or {again / seconds['report']:.1f} reports")
     time_page(Path("out/report.html").absolute())
 
 

@@ -30,7 +30,8 @@ BASH = ["bash", "-c", "echo hi"]
 BUSY = "import time; t = time.perf_counter(); sum(i * i for i in range(3_000_000)); print(time.perf_counter() - t)"
 # Each goal is the highest acceptable ratio of the VM sandbox's time to Docker's.
 GOALS = {
-    "fresh sandbox, to the first result": 0.5,
+    "fresh sandbox, to the first result": 0.15,
+    "of which before the command": None,
     "true": 0.6,
     "bash -c 'echo hi'": 0.8,
     "write a small file": 0.5,
@@ -62,7 +63,8 @@ async def one_round(provider, config, times, *, cpu_bound):
         await provider.sample_cleanup("bench", config, environments, False)
 
     with timed("fresh sandbox, to the first result"):
-        environments = await provider.sample_init("bench", config, {})
+        with timed("of which before the command"):
+            environments = await provider.sample_init("bench", config, {})
         box = environments["default"]
         assert (await box.exec(["true"])).success
     for _ in range(5):
@@ -120,14 +122,27 @@ async def idle(_):
             boxes.append((await running.enter_async_context(sandboxes()))["default"])
             await boxes[-1].exec(BASH)
         vms = descendants(os.getpid(), "qemu")
-        await asyncio.sleep(10)
-        before = cpu_seconds(vms)
         await asyncio.sleep(20)
-        cores = (cpu_seconds(vms) - before) / 20
+        before = cpu_seconds(vms)
+        await asyncio.sleep(40)
+        cores = (cpu_seconds(vms) - before) / 40
         private = [vm.memory_full_info().uss / 1e6 for vm in vms]
         answered = sum([await output(box, "echo 1") == "1" for box in boxes])
-    print(f"\n{len(vms)} idle VMs after 30 s: {cores:.2f} cores in all; {answered} then answered")
+    print(f"\n{len(vms)} idle VMs: {cores / len(vms):.2%} of a core each (goal 0.3%); {answered} then answered")
     print(f"Private memory per VM: median {statistics.median(private):.0f} MB, most {max(private):.0f} MB; goal 128")
+
+
+async def freed(_):
+    """Measure what the host still holds for a guest that has used and freed 800 MB."""
+    async with sandboxes() as boxes:
+        (qemu,) = descendants(os.getpid(), "qemu")
+        snapshot = next(each for each in Path(f"/proc/{qemu.pid}/fd").iterdir() if "memfd" in os.readlink(each))
+        before = snapshot.stat().st_blocks * 512 / 1e6
+        await output(boxes["default"], """python -c 'b"x" * 800_000_000'""")
+        await asyncio.sleep(30)
+        private = (qemu.memory_info().rss - qemu.memory_info().shared) / 1e6
+        grown = snapshot.stat().st_blocks * 512 / 1e6 - before
+    print(f"\n800 MB freed: {private:.0f} MB private, {grown:.0f} MB more in a {before:.0f} MB snapshot (goal 200)")
 
 
 async def restores(_):
@@ -175,7 +190,7 @@ async def large_image(folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (latency, idle, restores, large_image)}
+    parts = {part.__name__: part for part in (latency, idle, freed, restores, large_image)}
     chosen = [parts[name] for name in sys.argv[1:] or parts]
     if latency in chosen and os.geteuid() != 0:
         sys.exit("The native Docker Engine needs root: run `sudo make bench`, or name the other parts.")

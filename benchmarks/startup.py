@@ -99,6 +99,8 @@ def resume():
         to_first_call([*command, EPOCHS], env, wait=False)
         fill_store(Path(name))
         times = [to_first_call([*command, EPOCHS + 1], env, wait=False) for _ in range(ROUNDS)]
+        called = json.loads(Path(name, "events.jsonl").read_text().splitlines()[-1])
+        assert called.get("epoch", EPOCHS + 1) == EPOCHS + 1, "the stored episodes were not recognised"
         seconds[name] = statistics.median(times)
     ours, theirs = seconds.values()
     print(f"Resuming 100,000 episodes: {ours:.1f} s, {RELEASE} {theirs:.1f} s; ratio {ours / theirs:.2f} (goal 0.5)")

@@ -106,3 +106,9 @@ async def test_qemu_has_a_cgroup_with_limits_which_goes_with_it():
         assert int(limit.read_text()) >> 20 == size.memory_mib + cgroups.QEMU_MIB
         assert Path(f"/proc/{qemu.pid}/oom_score_adj").read_text() == "1000\n"
     await until(lambda: not any(map(Path.exists, folders.values())))
+
+
+async def test_a_containers_first_process_can_print_without_end_though_docker_has_been_stopped():
+    async with sandboxes() as boxes:
+        flood = "head -c 3M /dev/zero > /proc/1/fd/1 && head -c 3M /dev/zero > /proc/1/fd/2 && echo done"
+        assert await output(boxes["default"], flood, timeout=120) == "done"

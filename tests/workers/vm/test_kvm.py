@@ -23,9 +23,13 @@ from vmsweep.workers.vm import accelerator
 pytestmark = [pytest.mark.vm, pytest.mark.slow, pytest.mark.kvm, pytest.mark.timeout(3600)]
 
 LIBRARIES = ["docker", "httpx", "platformdirs", "psutil", "pydantic", "tenacity", "zstandard"]
-PACKAGES = [*required_programs.DEBIAN_PACKAGES.values(), "python3", *(f"python3-{name}" for name in LIBRARIES)]
+PACKAGES = [
+    *" ".join(required_programs.DEBIAN_PACKAGES.values()).split(),
+    "python3",
+    *(f"python3-{name}" for name in LIBRARIES),
+]
 INNER = """
-import asyncio, json, time
+import asyncio, json, os, pathlib, time
 from vmsweep.records.sandbox.stack import Stack, TaskFiles
 from vmsweep.records.sandbox.vm_limits import VmSize
 from vmsweep.vm_images.images import pinning
@@ -35,13 +39,38 @@ from vmsweep.workers.vm.replies import ExecReply
 SCRIPT = "cat /proc/sys/kernel/random/uuid /sys/devices/system/clocksource/*/available_clocksource; date +%s"
 SCRIPT += "; ls /left; touch /left; grep -cwE 'svm|vmx' /proc/cpuinfo"
 
+async def run(vm, script):
+    command = {"service": "default", "argv": ["sh", "-c", script], "limit": 1000}
+    return (await vm.ask("exec", ExecReply, seconds=900, max_payload=2000, **command))[1].decode()
+
+async def memory(vm, snapshot):
+    blocks = os.fstat(snapshot.memory).st_blocks
+    await run(vm, "dd if=/dev/zero bs=300M count=1 | { head -c 1; touch /full; sleep 9999; } > /dev/null 2>&1 &")
+    await run(vm, "until [ -e /full ]; do sleep 1; done")
+    used = vm.seat.usage.held_mib("memory")
+    await run(vm, "kill $(pidof dd)")
+    for _ in range(300):
+        await asyncio.sleep(1)
+        if vm.seat.usage.held_mib("memory") < used - 250:
+            break
+    grown = (os.fstat(snapshot.memory).st_blocks - blocks) * 512 >> 20
+    return {"used": used, "freed": used - vm.seat.usage.held_mib("memory"), "snapshot_grew": grown}
+
+async def pause(vm):
+    began, before = time.monotonic(), float((await run(vm, "cat /proc/uptime")).split()[0])
+    await vm.set_paused(True)
+    await asyncio.sleep(30)
+    await vm.set_paused(False)
+    return time.monotonic() - began - (float((await run(vm, "cat /proc/uptime")).split()[0]) - before)
+
 async def main():
+    os.setxattr("/sys/fs/cgroup", "user.delegate", b"1")  # This is how systemd hands a cgroup over.
     chosen = await accelerator.choose(allow_emulation=False)
     stack = Stack(
         compose={"services": {"default": {"image": "inner", "network_mode": "none"}}},
         default="default",
         files=TaskFiles(),
-        size=VmSize(memory_mib=1024, cpus=1, disk_gib=1),
+        size=VmSize(memory_mib=1536, cpus=1, disk_gib=1),
         images={"inner": await pinning.resolve("inner", "archive:/inner.tar")},
     )
     seen = []
@@ -49,20 +78,23 @@ async def main():
         for _ in range(2):
             async with snapshot.clone() as vm:
                 kvm = await vm.monitor.call("query-kvm")
-                command = {"service": "default", "argv": ["sh", "-c", SCRIPT], "limit": 1000}
-                _, said = await vm.ask("exec", ExecReply, seconds=300, max_payload=2000, **command)
-                seen.append({"kvm": kvm["enabled"], "lines": said.decode().splitlines(), "now": time.time()})
-    print(json.dumps({"accelerator": chosen, "clones": seen}))
+                seen.append({"kvm": kvm["enabled"], "lines": (await run(vm, SCRIPT)).splitlines(), "now": time.time()})
+        async with snapshot.clone() as vm:
+            groups = pathlib.Path("/sys/fs/cgroup").glob("vmsweep-qemu-*")
+            limits = [(each / "memory.max").read_text() for each in groups if (each / "cgroup.procs").read_text()]
+            shared = {"cgroup": limits, "memory": await memory(vm, snapshot), "clock_lost": await pause(vm)}
+    print(json.dumps({"accelerator": chosen, "clones": seen, **shared}))
 
 asyncio.run(main())
 """
 COMPOSE = """
+x-vmsweep: {cpus: 1}
 services:
   default: {image: outer, privileged: true, pid: host, network_mode: none, mem_limit: 4g, command: sleep inf}
 """
 
 
-async def test_under_kvm_a_snapshot_is_taken_and_its_clones_run_commands(new_run, monkeypatch):
+async def test_under_kvm_a_snapshot_is_taken_and_its_clones_run_commands_free_memory_and_pause(new_run, monkeypatch):
     async def emulated():
         return "the outer VM is to be emulated"
 
@@ -103,3 +135,6 @@ async def test_under_kvm_a_snapshot_is_taken_and_its_clones_run_commands(new_run
         assert abs(int(now) - clone["now"]) < 60
         assert (nested, "No such file" in left) == ("0", True)
     assert len({clone["lines"][0] for clone in report["clones"]}) == 2
+    assert report["memory"]["freed"] > 250 and report["memory"]["snapshot_grew"] < 30
+    assert report["clock_lost"] > 25
+    assert set(report["cgroup"]) == {f"{(1536 + 1024) << 20}\n"}

@@ -14,7 +14,7 @@ from vmsweep.records.sandbox.node_load import NodeLoad
 GROWING_SECONDS = 10  # For this long after a job has got its VM, the reports may not show what it is going to use.
 LEAST_IDLE_SHARE = 0.2  # A node grows only while this share of its cores is idle.
 JOBS_PER_IDLE_CORE = 3  # Each report lets this many further jobs start for each idle core.
-CROWDED_SECONDS = 2  # A node does not grow for this long after one of its VMs has had to wait for a core.
+CROWDED_SECONDS = 0.9  # After one worker has reported a crowd, the node's other workers' reports do not overrule that.
 
 
 @dataclass

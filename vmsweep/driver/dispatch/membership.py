@@ -43,6 +43,7 @@ class Membership:
         self._idle_since: dict[str, float] = {}
         self._scheduled: set[str] = set()
         """The scheduler may give jobs to these nodes."""
+        self._noted_full: set[tuple[str, str]] = set()
         self._dropped: set[str] = set()
         self._admissions: dict[str, Admission] = {}
         self._slots_per_node = 1
@@ -94,6 +95,13 @@ class Membership:
             scheduler.set_room(node, admission.slots, room)
             self._slots_per_node = admission.expected_slots
             self._progress.nodes[self._nodes[node].name] = max(admission.slots, self._busy[node])
+            for level in (load.memory, load.disk):
+                if level.above("admit") < 0 and (node, level.resource) not in self._noted_full:
+                    self._noted_full.add((node, level.resource))
+                    self._watcher.note(
+                        f"The node {self._name(node)} has only {level.free_mib / 1024:.1f} GiB of {level.resource} "
+                        "free. While that is so, it takes a job only when it has no other."
+                    )
 
     def take_worker(self, job: int, start: Start[PendingJob]) -> int:
         """Count one more job on its node, and return the id of the worker that is to run it."""

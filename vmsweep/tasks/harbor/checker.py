@@ -80,7 +80,6 @@ class HarborChecker(trials.Verifier):
 
         A verifier that cannot fetch its test runner still writes a reward of 0. But the failed network attempt may have
         come from the agent's code, so the verifier is run again in a fresh VM, on the task's solution if it has one.
-        This is rare, and a VM uses little of its memory, so no slot reserves room for the further VM.
         """
         if failed := cut_off(attempts):
             async with box.fresh_copy(recorded=False) as fresh:

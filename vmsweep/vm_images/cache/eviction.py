@@ -12,7 +12,7 @@ from vmsweep.common.user_input import sizes
 from vmsweep.vm_images.cache import entries
 
 DEFAULT_LIMIT = 200 << 30
-KEPT_FREE_BYTES = 2 << 30  # This much of the disk is left free for running VMs.
+KEPT_FREE_BYTES = 8 << 30  # This much of the disk is left free for running VMs. A node with much less takes few jobs.
 # Rebuilding an entry of these kinds gives different bytes, and so a different digest for the bundled image.
 _PRECIOUS_KINDS = ("system", "bundled")
 

@@ -14,11 +14,12 @@ from collections.abc import Callable
 from glob import glob
 from typing import Any
 
-from . import builds, containers, engine, frames, machine, page_cache
+from . import builds, containers, engine, frames, machine
 from .changes import transfer, usage_watch
 from .commands import execute, file_access, piped, private_folder, runaways, servers, shared_disks, spares, terminal
 from .errors import RequestRefused
 from .network import interception
+from .resources import page_cache
 
 ReplyFrame = tuple[dict[str, Any], bytes]
 

@@ -50,6 +50,7 @@ TOML
 # Start containerd here. If Docker starts it, Docker waits only 15 s, which is too short on a busy emulated host.
 (
     containerd --config /etc/containerd.toml &
+    echo $! > /run/containerd.pid
     while [ ! -S /run/containerd/containerd.sock ] && kill -0 $!; do sleep 0.5; done
     dockerd --containerd /run/containerd/containerd.sock || touch /run/dockerd.failed
 ) > /run/dockerd.log 2>&1 &

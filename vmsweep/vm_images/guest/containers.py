@@ -18,10 +18,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import limits
 from .commands import helper_link
 from .errors import RequestRefused
 from .network import interception, local_attempts
+from .resources import limits
 
 BUNDLES = "/run/containerd/io.containerd.runtime.v2.task/moby"
 MAX_IDLE_HELPERS = 4  # This is per user. Each helper counts against the container's limit on processes.

@@ -14,10 +14,11 @@ from typing import Any
 
 import docker
 
-from . import containers, limits, machine
+from . import containers, machine
 from .changes import transfer
 from .commands import execute, file_access
 from .errors import RequestRefused
+from .resources import daemons, limits
 
 PROJECT = "/scratch/project"
 LINKS_SUFFIX = "-links"
@@ -176,6 +177,7 @@ def up(compose: dict[str, Any], wait: int, networked: bool, processes: int) -> d
         containers.attach(service, functools.partial(client().inspect_container, info["Id"]), networked)
         _warm_up(service)
         transfer.note_for_snapshot(service)
+    daemons.stop_if_unneeded([info for _, info in running])
     return {"services": [service for service, _ in running]}
 
 

@@ -8,8 +8,8 @@ import time
 from glob import glob
 from pathlib import Path
 
-from . import page_cache
 from .network import local_attempts
+from .resources import page_cache
 
 RNDADDENTROPY = 0x40085203
 RNDRESEEDCRNG = 0x5207

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-MOST_WAITING = 0.2  # Fewer VMs run at once if they spend more than this share of their time in waiting for a core.
-IDLE_CORES_FOR_ANOTHER = 0.7  # One more VM may run if this much of a core is idle.
+MOST_WAITING = 0.3  # Fewer VMs run at once if they spend more than this share of their time in waiting for a core.
+IDLE_CORES_FOR_ANOTHER = 0.5  # One more VM may run if this much of a core is idle.
 TURN_SECONDS = 1.0
 
 

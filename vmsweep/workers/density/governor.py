@@ -19,6 +19,7 @@ TICK_SECONDS = 0.2
 BUSY_SHARE = 0.3  # A VM is busy if it has wanted this much of a core since the last tick.
 IDLE_SHARE = 0.01  # A VM that has had less than this is not busy, however long it has waited for that little.
 TIGHT_TURN_SECONDS = 30  # When memory is tight, a turn is long enough for most commands to end and free their share.
+AVERAGE_WEIGHT = 0.2  # Each tick has this weight in the moving average, which thus covers about a second.
 MOST_OPEN_FILES = 65_536
 
 
@@ -36,7 +37,8 @@ class Governor:
         self._shortages: dict[Scarce, Shortage] = {"memory": Shortage(), "disk": Shortage()}
         self._idle_by_tick = IdleCores(self._cores)
         self._idle_by_report = IdleCores(self._cores)
-        self._was_crowded = False
+        self._waiting = 0.0
+        """This is a moving average of the number of VMs that wait for a turn."""
         self._last_tick = 0.0
         self._timer: asyncio.TimerHandle | None = None
         # Each VM takes about ten descriptors, and many systems allow a process only 1,024 unless it asks for more.
@@ -67,8 +69,13 @@ class Governor:
                 await asyncio.sleep(TICK_SECONDS)
             yield
 
+    @property
+    def _is_crowded(self) -> bool:
+        """Tell whether more VMs have lately been waiting for a turn than can have one."""
+        return bool(self._seats) and self._waiting > self._places
+
     def _has_room(self) -> bool:
-        is_crowded = len(self._contenders) > self._places and len(self._seats) >= 2 * self._cores
+        is_crowded = self._is_crowded and len(self._seats) >= 2 * self._cores
         return not is_crowded and all(level.above("admit") >= 0 for level in self._levels.read().values())
 
     @contextlib.asynccontextmanager
@@ -97,8 +104,7 @@ class Governor:
     def load(self) -> NodeLoad:
         """Describe the node for the driver, which decides from that whether to send further jobs."""
         levels = self._levels.read()
-        was_crowded, self._was_crowded = self._was_crowded, False
-        return NodeLoad(levels["memory"], levels["disk"], self._idle_by_report.since_last_reading(), was_crowded)
+        return NodeLoad(levels["memory"], levels["disk"], self._idle_by_report.since_last_reading(), self._is_crowded)
 
     def _await_tick(self) -> None:
         # The ticks get an empty context, or they would keep alive all that belongs to the first VM's sample.
@@ -114,7 +120,8 @@ class Governor:
         self._measure_processors(seconds)
         self._relieve_shortages()
         self._give_turns()
-        self._was_crowded |= any(not seat.has_turn for seat in self._contenders)
+        waiting = sum(not seat.has_turn for seat in self._contenders)
+        self._waiting += AVERAGE_WEIGHT * (waiting - self._waiting)
 
     def _measure_processors(self, seconds: float) -> None:
         """Find out which of the running VMs are busy, and how many busy VMs the node has cores for."""

@@ -83,10 +83,7 @@ async def digests_of_changes(box: Workspace) -> dict[str, str]:
 
 
 async def run_needed_trials(box: Workspace, verifier: Verifier, result: CheckedResult) -> None:
-    """Run the trials that the finding needs, and add them to `result`.
-
-    Few episodes need any trial, so no slot reserves a second VM for them.
-    """
+    """Run the trials that the finding needs, and add them to `result`."""
     with watching_network():  # A trial that lacks the network fails, and so does its control.
         while trial := decision.next_trial(result):
             try:

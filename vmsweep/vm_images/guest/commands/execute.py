@@ -12,9 +12,10 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from .. import containers, limits
+from .. import containers
 from ..errors import RequestRefused
 from ..network import local_attempts
+from ..resources import limits
 
 # Each command is tagged through its timer slack, which its descendants inherit. The slack is the default of 50
 # microseconds plus the command's number in nanoseconds. Unlike a session, this tag survives `setsid` and a double fork.

@@ -10,7 +10,8 @@ import signal
 from collections import defaultdict
 from pathlib import Path
 
-from .. import containers, limits
+from .. import containers
+from ..resources import limits
 from . import execute
 
 CONTAINERS = Path(limits.CONTAINERS)
