@@ -25,7 +25,7 @@ from tests.support.common import BIN, descendants, events, started, write
 from tests.support.machines.native_docker import COMPOSE, docker_with_bundled_image
 from tests.support.machines.small_node import small_node
 
-EPISODES = 200
+EPISODES = 140
 SWE_EPISODES = 24
 TASKS = """
 import asyncio, pathlib, time
@@ -52,7 +52,7 @@ def commands(turns, script, await_file=None):
     return solve
 
 @task
-def light(samples, turns=3):
+def light(samples, turns=4):
     dataset = [Sample("Work.", target="right") for _ in range(samples)]
     solver = commands(turns, "ls /usr/bin | wc -l; date >> notes")
     return Task(dataset, solver=solver, scorer=includes(), sandbox=("docker", "compose.yaml"))
@@ -92,7 +92,7 @@ def plain(logs, samples, *flags):
 
 
 def episodes():
-    """Compare episodes an hour, on work that mostly waits. Each has three light commands, a minute apart."""
+    """Compare episodes an hour, on work that mostly waits. Each has four light commands, a minute apart."""
     subprocess.run([BIN / "vmsweep", "images", "build", "compose.yaml"], check=True, **QUIET)
     given = ["tasks.py@light", "-T", f"samples={EPISODES}", "--model", "scripted/honest", "--out", "ours"]
     ours = measured("Ours, by default", [BIN / "vmsweep", "run", *given], "ours/logs")
