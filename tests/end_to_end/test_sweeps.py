@@ -204,7 +204,7 @@ def test_ctrl_c_ends_a_container_that_ignores_term_and_keeps_the_finished_episod
 
 
 def test_a_missing_program_is_named(tmp_path):
-    for program in ("bwrap", "qemu-img", "mmdebstrap", "zstd", "setpriv", "sh", "bash"):
+    for program in ("bwrap", "qemu-img", "mmdebstrap", "zstd", "setpriv", "gcc", "sh", "bash"):
         (tmp_path / program).symlink_to(shutil.which(program))
     done = vmsweep(
         "run", *LCB, "-T", "split=oneoff", "--model", "scripted/wrong", status=2, env={"PATH": str(tmp_path)}

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import secrets
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -128,6 +129,10 @@ class Workspace(SandboxEnvironment):
     @abstractmethod
     def requests(self) -> int:
         """Return how many requests the sandbox has had. While the number stays the same, the agent has done nothing."""
+
+    def clock(self) -> float:
+        """Read a monotonic clock that stands still while the sandbox is paused. Measure its timeouts by this."""
+        return time.monotonic()
 
     @abstractmethod
     async def mark(self) -> None:

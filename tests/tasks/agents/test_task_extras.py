@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from inspect_ai import Task, eval_async
@@ -26,6 +27,8 @@ STDIO = {"type": "stdio", "name": "s", "command": sys.executable, "args": [SERVE
 
 class LocalBox:
     """This runs the client's own commands on this machine."""
+
+    clock = staticmethod(time.monotonic)
 
     async def exec(self, cmd, *_, **__):
         done = subprocess.run(cmd, capture_output=True, text=True)

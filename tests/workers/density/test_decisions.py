@@ -118,3 +118,11 @@ def test_a_cluster_is_sized_by_what_a_node_will_hold_and_not_by_a_moments_load()
         admission.take_report(load(idle=idle, with_vm=with_vm), now)
         expected.append(admission.expected_slots)
     assert expected == [24, 24, 26, 2, 26]
+
+
+def test_jobs_with_no_sandbox_let_a_node_grow_too():
+    admission = admission_with(0)
+    for job in range(30):
+        admission.started(job, Room(), is_reserved=False, needs_vm=False)
+    admission.take_report(load(), now=0)
+    assert admission.slots == 36

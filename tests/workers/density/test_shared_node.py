@@ -11,6 +11,7 @@ from inspect_ai.util import time_limit
 
 from tests.support.common import descendants, eventually, output, sandboxes
 from vmsweep.records.sandbox.node_load import Level
+from vmsweep.tasks.sandbox import commands
 from vmsweep.workers.density import cgroups, cpu_turns, gauges
 from vmsweep.workers.vm.errors import VmLost
 
@@ -56,7 +57,7 @@ async def test_a_pause_stops_every_clock_that_could_time_a_command_out(monkeypat
     spin = "timeout 5 sh -c 'until [ -e end ]; do :; done' && echo in time"
     async with sandboxes() as boxes:
         box, vm = boxes["default"], boxes["default"].session.vm
-        with time_limit(7):
+        with time_limit(7), commands.fail_after(box, 7):
             running = asyncio.ensure_future(box.exec(["sh", "-c", spin], timeout=6))
             await until(lambda: vm.seat.has_turn)
             with monkeypatch.context() as patched:

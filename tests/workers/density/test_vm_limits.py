@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.common import output, sandboxes, write
+from tests.support.common import PROBLEMS, output, sandboxes, write
 from tests.support.paths import STORED
-from tests.support.planning import fit, store, sweep_of
+from tests.support.planning import fit, plan_of_command, store, sweep_of
 from vmsweep.common.errors import InputError
 from vmsweep.compose.stacks import StackReader
 from vmsweep.records.sandbox import vm_limits
@@ -19,7 +19,7 @@ from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
 
 @task
-def plain():
+def plain(dataset=None, split=None):
     return Task([Sample("a")], sandbox="docker")
 """
 
@@ -52,7 +52,16 @@ def test_only_a_limit_that_nobody_set_is_ours_and_none_of_those_changes_a_sandbo
     assert ours(stack_of(services)) == ["memory", "disk", "processes"]
     assert ours(stack_of(services, "{disk: 20g}", memory="4g")) == ["processes"]
     assert ours(stack_of("{default: {image: a, mem_limit: 1g}}")) == ["disk", "processes"]
-    assert stack_of(services).key == stack_of(services, memory="4g").key != stack_of(services, "{processes: 99}").key
+    assert stack_of(services).key == stack_of(services, memory="4g").key != stack_of(services, "{cpus: 1}").key_in_rows
+
+
+def test_livecodebench_keeps_its_own_limits_beside_a_task_whose_sandbox_is_otherwise_the_same():
+    tasks = [str(write("task.py", TASK)), "impossiblebench-livecodebench"]
+    stacks = plan_of_command(
+        *tasks, "-T", f"dataset={PROBLEMS}", "-T", "split=oneoff", "--model", "scripted/honest"
+    ).stacks.values()
+    assert sorted(map(size, stacks)) == [(2048, 1, 16, 4096), (8960, 4, 64, 16_384)]
+    assert len({stack.key_in_rows for stack in stacks}) == 1
 
 
 @pytest.mark.parametrize(
@@ -79,9 +88,9 @@ def test_a_folder_keeps_its_limits_and_only_a_default_can_be_raised():
         (stack,) = fit(sweep(**limits)).plan.stacks.values()
         return size(stack)
 
-    store(sweep(cpus="2"))
-    assert (resumed(), resumed(memory="12g", cpus="2")) == ((8960, 2, 64, 16_384), (13_056, 2, 64, 16_384))
-    for limits in ({"cpus": "3"}, {"memory": "4g"}):
+    store(sweep(disk="9g"))
+    assert (resumed(), resumed(memory="12g", disk="9g")) == ((8960, 4, 9, 16_384), (13_056, 4, 9, 16_384))
+    for limits in ({"disk": "10g"}, {"memory": "4g"}, {"cpus": "8"}):
         with pytest.raises(InputError, match="would not be comparable"):
             resumed(**limits)
 

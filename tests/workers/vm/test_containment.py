@@ -30,12 +30,14 @@ from tests.support.common import (
 from vmsweep.vm_images.cache import entries
 from vmsweep.workers.doctor import escape_probes
 from vmsweep.workers.sandbox import shared_state
+from vmsweep.workers.vm.errors import VmLost
 
 pytestmark = pytest.mark.vm
 
 PROMISES = {
     *["keys", "size", "disk", "programs", "jail", "KVM", "QEMU unprivileged", "QEMU's namespaces", "QEMU's files"],
     *["QEMU's environment", "no network card", "read-only images", "nothing carries over", "network filter"],
+    "cgroups",
 }
 # This prefix makes root run a command as an ordinary user who owns the cache. Root's own jail runs as `nobody` instead.
 AS_A_USER = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
@@ -45,7 +47,7 @@ def test_doctor_finds_every_promise_kept():
     report = json.loads(vmsweep("doctor", "--json", env={"OPENAI_API_KEY": "unprinted"}).stdout)
     statuses = {check["name"]: check["status"] for check in report["checks"]}
     assert report["ok"] and statuses.keys() == PROMISES
-    assert {name for name, status in statuses.items() if status != "ok"} <= {"KVM"}
+    assert {name for name, status in statuses.items() if status != "ok"} <= {"KVM", "cgroups"}
     assert "unprinted" not in json.dumps(report)
 
 
@@ -139,7 +141,7 @@ async def test_a_hostile_episode_changes_no_snapshot_or_image_and_leaves_nothing
             wreck = (
                 "for d in /dev/sd*; do blockdev --setrw $d; dd if=/dev/urandom of=$d bs=1M count=2 oflag=direct; done"
             )
-            with contextlib.suppress(SandboxUnavailableError):
+            with contextlib.suppress(SandboxUnavailableError, VmLost):  # A wrecked disk may look like a full one.
                 await sandbox.exec(
                     ["sh", "-c", f"{wreck}; head -c 50M /dev/zero | tr '\\0' x > /dev/shm/fill"], timeout=60
                 )
@@ -235,11 +237,16 @@ def test_a_key_reaches_the_worker_and_nothing_else():
             places.setdefault(place, set()).update(marker for marker in (key, control) if marker in piece)
 
     def guest_memory(pid):
-        (line,) = (line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "memfd:vmsweep" in line)
-        start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
-        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-            for offset in range(start, end, 1 << 26):
-                yield os.pread(memory.fileno(), min((1 << 26) + 64, end - offset), offset)
+        """Yield all of QEMU's writable memory that has ever been touched. The guest's is in many mappings."""
+        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory, open(f"/proc/{pid}/pagemap", "rb") as pages:
+            for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+                span, permissions, *_ = line.split()
+                start, end = (int(edge, 16) for edge in span.split("-"))
+                for offset in range(start, end, 1 << 24) if permissions.startswith("rw") else ():
+                    size = min((1 << 24) + 4096, end - offset)
+                    # The top two bits of a page's entry are zero if the page is neither in memory nor swapped out.
+                    if any(top >> 6 for top in os.pread(pages.fileno(), size // 512, offset // 512)[7::8]):
+                        yield os.pread(memory.fileno(), size, offset)
 
     # The model's reply is a control. It does go into the guest and the logs, so the search must find it there.
     with openai_service(lambda _: control.decode(), key=key.decode()) as url:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ray._private import node, ray_constants, services, worker
 
-_IDLE_PROGRAM = "cat"  # This waits until its standard input is closed, which happens when the raylet ends.
+_IDLE_PROGRAM = "/bin/cat"  # This waits until its standard input is closed, which happens when the raylet ends.
 _NO_PORT = "-1"
 
 

@@ -40,8 +40,8 @@ class Admission:
         self._crowded_until = -math.inf
         self._last_grew = -math.inf
 
-    def started(self, job: int, cost: Room, is_reserved: bool) -> None:
-        self._jobs[job] = _Job(cost, is_reserved)
+    def started(self, job: int, cost: Room, is_reserved: bool, needs_vm: bool = True) -> None:
+        self._jobs[job] = _Job(cost, is_reserved, got_vm_at=math.inf if needs_vm else -math.inf)
 
     def ended(self, job: int) -> None:
         self._jobs.pop(job, None)

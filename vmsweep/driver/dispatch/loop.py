@@ -15,7 +15,17 @@ from dataclasses import dataclass, replace
 
 from vmsweep.common.errors import InputError
 from vmsweep.driver.dispatch.membership import Membership
-from vmsweep.driver.dispatch.messages import AskWorker, Joined, Leaving, Message, NodeLost, Sent, Unfit, WorkerLost
+from vmsweep.driver.dispatch.messages import (
+    JOBS_PER_ACTOR,
+    AskWorker,
+    Joined,
+    Leaving,
+    Message,
+    NodeLost,
+    Sent,
+    Unfit,
+    WorkerLost,
+)
 from vmsweep.driver.dispatch.pull_waits import LatePins, PullWaits
 from vmsweep.driver.dispatch.ray_actors import ActorPool
 from vmsweep.driver.jobs.pending_job import PendingJob
@@ -316,6 +326,8 @@ class Dispatcher:
 
         Any of them may have crashed the worker, so each gets a worker of its own from here on. A job is blamed only for
         a crash of a worker that ran nothing else. The node may be at fault too, so one job is retried elsewhere.
+
+        Only a few jobs at a time can have a worker each. So if the jobs were many, that waits until their second loss.
         """
         self._membership.lose_worker(lost)
         self._permits.release_worker(lost.worker)
@@ -323,7 +335,8 @@ class Dispatcher:
         for job in jobs:
             blameless = len(jobs) > 1 or not lost.had_started
             result = JobResult(job, "retry", f"its worker was lost: {lost.cause}", blameless=blameless)
-            self._finish(result, isolate=lost.had_started, suspect_node=job == jobs[0])
+            is_suspect = len(jobs) <= JOBS_PER_ACTOR or self._running[job].start.job.has_failed_before
+            self._finish(result, isolate=lost.had_started and is_suspect, suspect_node=job == jobs[0])
 
     def _handle_record(self, worker: int, record: WorkerMessage) -> None:
         """Act on one record from a worker. Events, results and board calls of jobs that have ended are ignored."""

@@ -107,7 +107,7 @@ class Membership:
         """Count one more job on its node, and return the id of the worker that is to run it."""
         node, alone = start.node, start.job.alone
         self._busy[node] += 1
-        self._admissions[node].started(job, start.cost, is_reserved=bool(start.job.moved_for))
+        self._admissions[node].started(job, start.cost, bool(start.job.moved_for), needs_vm=bool(start.job.stack))
         worker, new = self._pool.take_worker(node, alone)
         if new:
             self._log_joined(self._nodes[node], worker)

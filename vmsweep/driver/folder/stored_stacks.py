@@ -55,13 +55,18 @@ def _limits_of(stored: Mapping[str, Any]) -> SweepLimits:
 
 
 def _twins(stored: Mapping[str, Any], planned: Mapping[str, Stack]) -> dict[str, Any]:
-    """Let each planned stack that is not stored stand for a stored one that differs only in having Inspect's tools.
+    """Let each planned stack that is not stored stand for a stored one that a row with the same hash can have had.
 
-    A finished cell pins nothing again, but its rows' keys change if vmsweep comes to another view of its solver.
+    A finished cell pins nothing again, but its rows' keys change if vmsweep comes to another view of whether its solver
+    uses Inspect's tools, or if its task now sets the limits that it used to get by default.
     """
-    lacking = {key: stack for key, stack in planned.items() if key not in stored}
-    twins = {key: stack.model_copy(update={"has_tools": not stack.has_tools}).key for key, stack in lacking.items()}
-    return {key: stored[twin] for key, twin in twins.items() if twin in stored}
+    twins = {}
+    for key in planned.keys() - stored.keys():
+        variants = [planned[key].model_copy(update={"has_tools": has_tools}) for has_tools in (False, True)]
+        candidates = [*(each.key for each in variants), *(each.key_in_rows for each in variants)]
+        if twin := next((each for each in candidates if each in stored), None):
+            twins[key] = stored[twin]
+    return twins
 
 
 def _read(sweep: Path) -> dict[str, Any]:

@@ -49,6 +49,10 @@ class PendingJob:
         """Name the job's cell and sample for a message."""
         return f"{self.cell.title}, sample {self.row.sample.id}"
 
+    @property
+    def has_failed_before(self) -> bool:
+        return bool(self.failures or self.losses or self.resumes)
+
     # The scheduler reads the next three properties. Its protocol `Needs` explains them.
 
     @property

@@ -39,7 +39,9 @@ class Row:
     invalid: str | None
     """If the task's grader finds that the row cannot be used, this says why."""
     sandbox: str | None = None
-    """This is the key of the row's stack without Inspect's tools, even if the row is invalid."""
+    """The row's hash covers this key of its sandbox, even if the row is invalid."""
+    plain_stack: str | None = None
+    """This is the key of the row's stack without Inspect's tools."""
     other_hashes: tuple[str, ...] = ()
     """The row has these hashes under other spellings of the command, where they differ from `hash`."""
 
@@ -106,13 +108,13 @@ class RowSource:
         The tools are no part of a row's hash, since Inspect would install them anyway.
         """
         keys: dict[str | None, str] = {}
-        for key in {row.sandbox for row in rows if row.stack and row.sandbox in self.stacks}:
+        for key in {row.plain_stack for row in rows if row.stack and row.plain_stack in self.stacks}:
             stack = self.stacks[key or ""].model_copy(update={"has_tools": self.needs.tools})
             keys[key] = stack.key
             self.stacks.setdefault(keys[key], stack)
         return [
-            replace(row, stack=keys[row.sandbox])
-            if row.stack and row.stack != keys.get(row.sandbox, row.stack)
+            replace(row, stack=keys[row.plain_stack])
+            if row.stack and row.stack != keys.get(row.plain_stack, row.stack)
             else row
             for row in rows
         ]
@@ -124,21 +126,22 @@ class RowSource:
         for number, sample in enumerate(samples, 1):
             planning_step.report(f"reading row {number:,} of {len(samples):,} of {task.name} for {self.spec.model}")
             sample.sandbox = as_vm(sample.sandbox, self.spec)
-            key = None
+            key = hashed_key = None
             invalid = task.grader.invalid(sample) if isinstance(task, GradedTask) else None
             if spec := await inspect_private.resolve_sandbox(task_spec, sample, task.name, task_dir=folder):
                 networked = self.spec.network != "none"
                 stack = self.reader.read(spec.config, sample.metadata or {}, Path(folder), networked)
-                key = stack.key
+                key, hashed_key = stack.key, stack.key_in_rows
                 if not invalid:
                     self.stacks.setdefault(key, stack)
             row = Row(
                 sample=sample,
-                hash=self.hasher.hash(sample, key),
+                hash=self.hasher.hash(sample, hashed_key),
                 stack=None if invalid else key,
                 invalid=invalid,
-                sandbox=key,
-                other_hashes=self.hasher.other_hashes(sample, key),
+                sandbox=hashed_key,
+                plain_stack=key,
+                other_hashes=self.hasher.other_hashes(sample, hashed_key),
             )
             rows.append(row)
         return rows

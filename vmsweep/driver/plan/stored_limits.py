@@ -21,14 +21,15 @@ def of_manifest(manifest: Mapping[str, Any]) -> SweepLimits | None:
 def applied(stacks: dict[str, Stack], begun: SweepLimits | None, where: Path | str) -> dict[str, Stack]:
     """Give the stacks the limits that a sweep was `begun` with, and those that the user has raised since.
 
-    A default may be raised, since no episode that reached it was scored. Any other change raises `InputError`.
+    A default may be raised if reaching it makes an episode an error, since that is how the user mends such errors.
+    Any other change raises `InputError`. More CPUs would only make some timeouts less likely than they were.
     """
     if begun is None or not stacks:
         return stacks
     asked = next(iter(stacks.values())).sweep_limits.chosen
     for resource, amount in asked.items():
         before = begun.amounts[resource]
-        if amount < before or (amount > before and resource in begun.chosen):
+        if amount < before or (amount > before and (resource in begun.chosen or resource == "cpus")):
             raise InputError(
                 f"{where} was run with the VM limit {as_typed(resource, before)}, so episodes with "
                 f"{as_typed(resource, amount)} would not be comparable. Leave that limit out, or use another --out."

@@ -36,6 +36,6 @@ class NodeLoad:
     idle_cores: float
     """The node's cores were this idle, in sum, since the last report."""
     is_crowded: bool
-    """More of this worker's VMs have lately been waiting for a processor than have had one."""
+    """This worker's own thread is busy, or more of its VMs have lately waited for a processor than have had one."""
     jobs_with_vm: frozenset[int] = frozenset()
     """These of the worker's running jobs have got their VM."""

@@ -135,6 +135,8 @@ class Stack(BaseModel, frozen=True):
         if cores:
             amounts["cpus"] = min(amounts["cpus"], cores)
         size = vm_limits.largest([each.size(amounts | limits.chosen) for each in self.task_limits] or [self.size])
+        if limits.defaults == vm_limits.FORMAT_1_DEFAULTS:
+            return size
         # The guest's kernel takes a share of a large memory for its own tables, which the services must not lose.
         return size.model_copy(update={"memory_mib": size.memory_mib + size.memory_mib // 8192 * 256})
 
@@ -196,6 +198,16 @@ class Stack(BaseModel, frozen=True):
         return found | {name: image.digest for name, image in self.images.items()}
 
     @property
+    def key_in_rows(self) -> str:
+        """Return the key that a row's hash covers.
+
+        Every sandbox of format 1 had the same limits. A task that now sets exactly those keeps its rows' hashes.
+        """
+        if [each.shared for each in self.task_limits] == [vm_limits.FORMAT_1_DEFAULTS]:
+            return self.model_copy(update={"task_limits": ()}).key
+        return self.key
+
+    @property
     def key(self) -> str:
         """Return the hash that identifies the stack. Pinning the stack changes its key."""
         digests = {name: build.key for name, build in self.builds.items()} | self.digests
@@ -207,7 +219,8 @@ class Stack(BaseModel, frozen=True):
             later.append({"mounts": [mount.digest for mount in self.all_mounts]})
         if self.has_tools:
             later.append({"tools": True})
-        own_processes = {each.shared.get("processes") for each in self.task_limits}
-        if others := own_processes - {None, vm_limits.FORMAT_1_DEFAULTS["processes"]}:
-            later.append({"processes": sorted(map(str, others))})
+        # The size already shows a disk that the task sets, and stored sweeps have keys with no more than that.
+        shared = [each.shared for each in self.task_limits]
+        if any(each.keys() - {"disk"} for each in shared):
+            later.append({"limits": shared})
         return fingerprint([self.compose, self.default, self.files.digest, size, self.networked, digests, *later])

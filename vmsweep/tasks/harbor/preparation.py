@@ -2,7 +2,6 @@
 
 import contextlib
 import posixpath
-import time
 from collections.abc import Iterable
 
 import anyio
@@ -91,10 +90,10 @@ async def _set_step_up(box: Workspace, step: HarborStep) -> str | None:
 
 async def _await_health(box: Workspace, check: Healthcheck, user: str | None) -> str | None:
     """Repeat a health check until it passes. Failures count only after its start period, as in Docker."""
-    counts_from = time.monotonic() + commands.scaled_timeout(round(check.start_period_sec))
+    counts_from = box.clock() + commands.scaled_timeout(round(check.start_period_sec))
     failures = 0
     while True:
-        counts = time.monotonic() >= counts_from
+        counts = box.clock() >= counts_from
         seconds = max(1, round(check.timeout_sec))
         run = await commands.run_with_timeout(box, ["bash", "-c", check.command], seconds, user=user)
         if run.exit_code == 0:

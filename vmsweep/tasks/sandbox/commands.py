@@ -1,7 +1,10 @@
 """Run the commands that a task itself needs in a sandbox, such as its set-up and its tests."""
 
-from collections.abc import Sequence
+import asyncio
+import contextlib
+from collections.abc import Iterator, Sequence
 
+import anyio
 from inspect_ai.util import SandboxEnvironment, sandbox, store
 
 from vmsweep.common.text import shortened
@@ -70,3 +73,25 @@ async def run_with_timeout(
     except PermissionError as error:
         return RunEvidence(exit_code=CANNOT_EXECUTE, output=str(error))
     return RunEvidence(exit_code=result.returncode, output=result.stdout + result.stderr)
+
+
+@contextlib.contextmanager
+def fail_after(box: Workspace, seconds: float) -> Iterator[None]:
+    """Raise `TimeoutError` if the block takes longer than this, not counting the time for which `box` is paused."""
+    end, loop = box.clock() + seconds, asyncio.get_running_loop()
+
+    timer: asyncio.TimerHandle
+
+    def check() -> None:
+        nonlocal timer
+        if (left := end - box.clock()) > 0:
+            timer = loop.call_later(max(left, 0.1), check)
+        else:
+            scope.deadline = loop.time()
+
+    timer = loop.call_later(seconds, check)
+    try:
+        with anyio.fail_after(None) as scope:
+            yield
+    finally:
+        timer.cancel()

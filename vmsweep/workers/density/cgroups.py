@@ -68,8 +68,8 @@ def _prepare(folder: Path, controller: str) -> bool:
 
 
 def _is_delegated(folder: Path) -> bool:
-    """Tell whether systemd has handed this cgroup over. Root can write to any other too, but must leave it alone."""
-    return os.geteuid() != 0 or not {"trusted.delegate", "user.delegate"}.isdisjoint(os.listxattr(folder))
+    """Tell whether systemd has handed this cgroup over. We may be able to write to others, but leave them alone."""
+    return not {"trusted.delegate", "user.delegate"}.isdisjoint(os.listxattr(folder))
 
 
 def _remove_abandoned(folder: Path) -> None:

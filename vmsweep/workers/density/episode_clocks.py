@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 
 from vmsweep.inspect_api import inspect_private
+from vmsweep.workers.density.seat import TENANT
 
 _FOR_EVER_SECONDS = 30 * 86_400
 
@@ -20,5 +21,14 @@ def stopped() -> Iterator[None]:
         with inspect_private.sample_wait():
             yield
     finally:
+        seconds = time.monotonic() - began
         for limit in time_limits:
-            inspect_private.advance_clock(limit, _FOR_EVER_SECONDS - (time.monotonic() - began))
+            inspect_private.advance_clock(limit, _FOR_EVER_SECONDS - seconds)
+        if tenant := TENANT.get():
+            tenant.credited_seconds += seconds
+
+
+def now() -> float:
+    """Read a monotonic clock that leaves out the time which `stopped` has given back to the current job."""
+    tenant = TENANT.get()
+    return time.monotonic() - (tenant.credited_seconds if tenant else 0)

@@ -20,6 +20,7 @@ BUSY_SHARE = 0.3  # A VM is busy if it has wanted this much of a core since the 
 IDLE_SHARE = 0.01  # A VM that has had less than this is not busy, however long it has waited for that little.
 TIGHT_TURN_SECONDS = 30  # When memory is tight, a turn is long enough for most commands to end and free their share.
 AVERAGE_WEIGHT = 0.2  # Each tick has this weight in the moving average, which thus covers about a second.
+MOST_LOOP_SHARE = 0.6  # A worker whose own event loop is busier than this asks for no further job.
 MOST_OPEN_FILES = 65_536
 
 
@@ -39,6 +40,7 @@ class Governor:
         self._idle_by_report = IdleCores(self._cores)
         self._waiting = 0.0
         """This is a moving average of the number of VMs that wait for a turn."""
+        self._loop_use = time.monotonic(), time.thread_time()
         self._last_tick = 0.0
         self._timer: asyncio.TimerHandle | None = None
         # Each VM takes about ten descriptors, and many systems allow a process only 1,024 unless it asks for more.
@@ -104,7 +106,11 @@ class Governor:
     def load(self) -> NodeLoad:
         """Describe the node for the driver, which decides from that whether to send further jobs."""
         levels = self._levels.read()
-        return NodeLoad(levels["memory"], levels["disk"], self._idle_by_report.since_last_reading(), self._is_crowded)
+        # All of a worker's jobs share one thread, which can be overloaded on a node that has idle cores.
+        (then, used_before), self._loop_use = self._loop_use, (time.monotonic(), time.thread_time())
+        is_loop_full = self._loop_use[1] - used_before > MOST_LOOP_SHARE * (self._loop_use[0] - then)
+        idle_cores = self._idle_by_report.since_last_reading()
+        return NodeLoad(levels["memory"], levels["disk"], idle_cores, is_crowded=self._is_crowded or is_loop_full)
 
     def _await_tick(self) -> None:
         # The ticks get an empty context, or they would keep alive all that belongs to the first VM's sample.

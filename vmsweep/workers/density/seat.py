@@ -27,6 +27,8 @@ class Tenant:
     is_reserved: bool = False
     """The driver has set the VMs' whole size aside, so they are the last to be moved."""
     has_had_vm: bool = False
+    credited_seconds: float = 0
+    """This much time has been given back to the job's time limits, for pauses of its VMs."""
     moved_for: Scarce | None = None
     """The governor has ended one of the job's VMs, because the node was short of this."""
 
@@ -45,7 +47,7 @@ class VmSeat(Contender):
         """The VM has been using a processor, or has just been given a command."""
         self.commands = 0
         """This many commands are running in the VM, or waiting to."""
-        self.held_seconds = 0.0
+        self._held_before = 0.0
         self.may_run = asyncio.Event()
         """This is clear while the VM is held, which is when it wants a turn and has none."""
         self.may_run.set()
@@ -55,6 +57,10 @@ class VmSeat(Contender):
         self._switching: asyncio.Task[None] | None = None
         self._watchers: list[tuple[contextvars.Context, Callable[[], AbstractContextManager[None]]]] = []
         self._watching: tuple[contextvars.Context, contextlib.ExitStack] | None = None
+
+    @property
+    def held_seconds(self) -> float:
+        return self._held_before + (0 if self.may_run.is_set() else time.monotonic() - self._held_since)
 
     def hold(self, pause: bool) -> None:
         """Keep the VM's new commands from starting. With `pause`, also stop whatever it is running."""
@@ -68,7 +74,7 @@ class VmSeat(Contender):
     def let_run(self) -> None:
         if not self.may_run.is_set():
             self.may_run.set()
-            self.held_seconds += time.monotonic() - self._held_since
+            self._held_before += time.monotonic() - self._held_since
             self._end_watcher()
         self._switch(should_pause=False)
 

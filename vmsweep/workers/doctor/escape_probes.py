@@ -104,7 +104,7 @@ def _probe_jail(qemu: psutil.Process) -> list[ProbeResult]:
     confined = 0 not in qemu.uids() and int(status["CapEff"], 16) == 0 and status["Seccomp"] == _SECCOMP_FILTER_MODE
     shared = [name for name in _NAMESPACES if os.readlink(proc / "ns" / name) == os.readlink(f"/proc/self/ns/{name}")]
     extra = set(os.listdir(proc / "root")) - _JAIL_ROOT
-    variables = qemu.environ().keys() - {"PATH", "PWD"}
+    variables = qemu.environ().keys() - {"PATH", "PWD", "LD_PRELOAD"}  # vmsweep sets these itself.
     return [
         ("QEMU unprivileged", confined, f"user {qemu.uids().real}, seccomp mode {status['Seccomp']}"),
         ("QEMU's namespaces", not shared, f"shared with this process: {', '.join(shared) or 'none'}"),

@@ -1,12 +1,12 @@
 """Keep an episode's time limits where they stood in its recording, however long its replay takes."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 
 from inspect_ai.util import Limit
 
 from vmsweep.inspect_api import inspect_private
+from vmsweep.workers.density import episode_clocks
 
 _FOR_EVER_SECONDS = 30 * 86_400
 
@@ -15,7 +15,7 @@ class EpisodeClocks:
     """These clocks start at the episode's first request. Use them only in the context of one of its model calls."""
 
     def __init__(self) -> None:
-        self._wall_zero = time.monotonic()
+        self._wall_zero = episode_clocks.now()
         self._working_zero = inspect_private.sample_working_time()
         self._relaxed: list[Limit] = []
 
@@ -26,7 +26,7 @@ class EpisodeClocks:
 
     def set(self, seconds: float) -> None:
         """Make every running limit count the episode as having run for this long."""
-        wall_shift = seconds - (time.monotonic() - self._wall_zero)
+        wall_shift = seconds - (episode_clocks.now() - self._wall_zero)
         working_shift = seconds - self.worked
         self._wall_zero -= wall_shift
         self._working_zero -= working_shift

@@ -215,6 +215,9 @@ class VmSandbox(Workspace):
     def requests(self) -> int:
         return self.session.requests
 
+    def clock(self) -> float:
+        return super().clock() - self.session.vm.held_seconds
+
     async def mark(self) -> None:
         await self._ask("mark", GuestReply, seconds=self._changes_seconds)
 

@@ -40,7 +40,7 @@ from vmsweep.workers.sandbox.shells.session_shells import SessionShells
 from vmsweep.workers.sandbox.tools import agent_disks
 from vmsweep.workers.sandbox.tools.agent_disks import AgentDisks
 from vmsweep.workers.vm import accelerator, network_filter
-from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost, moved
+from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost, VmMoved
 from vmsweep.workers.vm.machine import Vm
 from vmsweep.workers.vm.replies import (
     CountReply,
@@ -388,7 +388,7 @@ class Session:
             if self.record.agent_started and not interrupted:
                 await self._check_health()
         if self.vm.seat and (scarce := self.vm.seat.tenant.moved_for) and not interrupted:
-            self._record_loss(str(moved(scarce)))  # Its files are gone.
+            self._record_loss(str(VmMoved(scarce)))  # Its files are gone.
         self.record.paused_seconds = round(self.vm.held_seconds, 1)
         self.record.scorers_in_sandbox = sorted(self.journal.scorers)
         if isinstance(setup_error, Exception) and not self.record.lost:

@@ -24,6 +24,7 @@ from vmsweep.vm_images.sources.oci import digest_of
 from vmsweep.workers.context import job_context
 from vmsweep.workers.sandbox.tools import preinstall
 from vmsweep.workers.vm import accelerator, image_builder, snapshots
+from vmsweep.workers.vm.errors import VmMoved
 
 LOOKUPS_AT_ONCE = 8
 IDLE_SNAPSHOTS = 2  # This many stay loaded for the next episode, unless the node is short of memory.
@@ -201,6 +202,10 @@ class SharedState:
             except PullLimit as limit:
                 if context := job_context.current():
                     context.result.pull_limit = limit.allowance
+                raise
+            except VmMoved as moved:  # The VM that was taking the snapshot belongs to every job that waits for it.
+                if context := job_context.current():
+                    context.tenant.moved_for = moved.resource
                 raise
             yield snapshot
         finally:

@@ -20,9 +20,9 @@ from vmsweep.workers.density.gauges import QemuUsage
 from vmsweep.workers.density.seat import VmSeat
 from vmsweep.workers.vm import qemu
 from vmsweep.workers.vm.channel import Channel, ChannelBroken
-from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost, moved
+from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost, VmMoved
 from vmsweep.workers.vm.monitor import Monitor
-from vmsweep.workers.vm.replies import GuestReply, ReplyT
+from vmsweep.workers.vm.replies import CountReply, GuestReply, ReplyT
 
 # A guest may take this many seconds over a request, beyond what the request itself allows.
 PATIENCE: dict[AcceleratorName, float] = {"kvm": 30, "emulation": 90}
@@ -148,7 +148,7 @@ class Vm:
         """End the VM to make room on its node. Every request then raises `VmLost`."""
         if self._diagnosis is None:
             self._diagnosis = asyncio.Future()
-            self._diagnosis.set_result(moved(resource))
+            self._diagnosis.set_result(VmMoved(resource))
         self.channel.end("closed", "the VM was moved")
         self._governed.close()
         self.process.close()
@@ -219,9 +219,11 @@ class Vm:
         if op not in COMMANDS or not self.seat:
             return await self._ask_now(op, reply_type, payload, seconds, max_payload, fields)
         async with self._governor.command(self.seat):
-            # Pauses leave the time of day behind. It jumps ahead only between commands, where that times nothing out.
             if self.seat.commands == 1 and self.held_seconds - self._held_when_clock_was_set > MOST_CLOCK_LAG_SECONDS:
-                await self._set_clock()
+                # Pauses leave the time of day behind. A jump could time out any process that is still running.
+                left_running, _ = await self.ask("count_processes", CountReply)
+                if not left_running.count:
+                    await self._set_clock()
             return await self._ask_now(op, reply_type, payload, seconds, max_payload, fields)
 
     async def _ask_now(

@@ -76,7 +76,7 @@ class _Client:
     async def _request(self, method: str, params: Mapping[str, Any]) -> Any:
         seconds = commands.scaled_timeout(CALL_SECONDS)
         try:
-            with anyio.fail_after(seconds):
+            with commands.fail_after(self._box, seconds):
                 self._transport = self._transport or await self._connect()
                 return await self._exchange(self._transport, method, params)
         except _FAILURES as error:
