@@ -134,6 +134,6 @@ async def test_an_exhausted_limit_is_scored_only_if_the_user_chose_it(limit, scr
             await session.close(interrupted=False)
             assert (session.record.lost, len(session.record.damage)) == (None, 1)
         else:
-            with pytest.raises(VmLost, match=f"default limit {limit}, which is not the model's failure"):
+            with pytest.raises(VmLost, match=f"default limit {limit}, so the episode is not scored"):
                 await boxes["default"].exec(["sh", "-c", script])
             assert "--vm-limit" in session.record.lost

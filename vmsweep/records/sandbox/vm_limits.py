@@ -17,9 +17,9 @@ DEFAULTS: Amounts = {"memory": 8192, "cpus": 4, "disk": 64, "processes": 16_384}
 FORMAT_1_DEFAULTS: Amounts = {"memory": 1536, "cpus": 1, "disk": 16, "processes": 4096}
 """A sweep whose manifest records no limits was begun with these. Every stack's key is computed with them too."""
 _RANGES: dict[Resource, tuple[int, int, str]] = {
-    "memory": (64, 1 << 20, "a size from 64m to 1t, such as 16g"),
+    "memory": (64, 1 << 20, "a size from 64m to 1t, with its unit, such as 16g"),
     "cpus": (1, 64, "a whole number from 1 to 64"),
-    "disk": (1, 1024, "a size from 1g to 1024g"),
+    "disk": (1, 1024, "a size from 1g to 1024g, with its unit"),
     "processes": (64, 1_000_000, "a whole number from 64 to 1000000"),
 }
 _UNIT_BYTES: Amounts = {"memory": 1 << 20, "disk": 1 << 30}

@@ -22,7 +22,8 @@ def default_limit_reached(reply: ReplyWithLimits, stack: Stack) -> str | None:
     for resource in filter(stack.has_default_limit, reply.exhausted):
         amount = stack.sweep_limits.defaults[resource]
         return (
-            f"it ran into vmsweep's default limit {as_typed(resource, amount)}, which is not the model's failure. "
-            f"Set a limit of your own, such as --vm-limit {as_typed(resource, 2 * amount)}"
+            f"it ran into vmsweep's default limit {as_typed(resource, amount)}, so the episode is not scored. "
+            f"To go on, set a limit of your own, such as --vm-limit {as_typed(resource, 2 * amount)} "
+            "(or VMSWEEP_VM_LIMITS, under `inspect eval`). An episode that reaches your own limit is scored"
         )
     return None
