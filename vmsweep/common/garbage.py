@@ -4,5 +4,5 @@ import gc
 
 
 def collect_less_often() -> None:
-    """Save the quarter of the time that importing Inspect, or reading a large sweep, spends in needless collections."""
+    """Collect seldom, since importing Inspect or reading a large sweep makes many objects that are not garbage."""
     gc.set_threshold(100_000)

@@ -12,6 +12,7 @@ from vmsweep.driver.jobs.scheduler import NEW_VM_MIB, Room
 from vmsweep.records.sandbox.node_load import NodeLoad
 
 GROWING_SECONDS = 10  # For this long after a job has got its VM, the reports may not show what it is going to use.
+SETTLED_JOB_MIB = 2 * NEW_VM_MIB  # A node is expected to take a further job for each such amount that it can spare.
 LEAST_IDLE_SHARE = 0.2  # A node grows only while this share of its cores is idle.
 JOBS_PER_IDLE_CORE = 3  # Each report lets this many further jobs start for each idle core.
 CROWDED_SECONDS = 0.9  # After one worker has reported a crowd, the node's other workers' reports do not overrule that.
@@ -29,12 +30,12 @@ class Admission:
 
     def __init__(self, least_slots: int, most_slots: int, cores: int, memory_mib: int) -> None:
         """Begin with no jobs. However busy its cores are, the node may have `least_slots` jobs if it has the memory."""
-        self.slots = least_slots
-        """The node may have this many jobs until its next report."""
-        self.expected_slots = max(least_slots, min(most_slots, memory_mib // (2 * NEW_VM_MIB)))
-        """The node is expected to have this many jobs when it is full. The cluster is sized by that."""
         self._least_slots = least_slots
         self._most_slots = most_slots
+        self.slots = least_slots
+        """The node may have this many jobs until its next report."""
+        self.expected_slots = self._within_bounds(memory_mib // SETTLED_JOB_MIB)
+        """The node is expected to have this many jobs when it is full. The cluster is sized by that."""
         self._cores = cores
         self._jobs: dict[int, _Job] = {}
         self._crowded_until = -math.inf
@@ -61,7 +62,7 @@ class Admission:
         with_vm = sum(job.got_vm_at <= now for job in self._jobs.values())
         has_idle_cores = load.idle_cores >= LEAST_IDLE_SHARE * self._cores and now >= self._crowded_until
         wanted = with_vm + math.ceil(JOBS_PER_IDLE_CORE * load.idle_cores) if has_idle_cores else 0
-        self.slots = max(self._least_slots, min(self._most_slots, wanted))
+        self.slots = self._within_bounds(wanted)
         self._expect(
             with_vm, can_grow=has_idle_cores and room.disk_mib >= 0, spare_mib=load.memory.above("admit"), now=now
         )
@@ -71,5 +72,8 @@ class Admission:
         """Estimate the node's final number of jobs. A moment's load, as when a snapshot is taken, is no sign of it."""
         if can_grow or not with_vm:
             self._last_grew = now
-        more = max(0, spare_mib) // (2 * NEW_VM_MIB) if now - self._last_grew < GROWING_SECONDS else 0
-        self.expected_slots = max(self._least_slots, min(self._most_slots, with_vm + more))
+        more = max(0, spare_mib) // SETTLED_JOB_MIB if now - self._last_grew < GROWING_SECONDS else 0
+        self.expected_slots = self._within_bounds(with_vm + more)
+
+    def _within_bounds(self, slots: int) -> int:
+        return max(self._least_slots, min(self._most_slots, slots))

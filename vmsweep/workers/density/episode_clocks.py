@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from vmsweep.inspect_api import inspect_private
 from vmsweep.workers.density.seat import TENANT
 
-_FOR_EVER_SECONDS = 30 * 86_400
+FOR_EVER_SECONDS = 30 * 86_400  # A limit is stopped by giving it this much more time for a while.
 
 
 @contextlib.contextmanager
@@ -16,14 +16,14 @@ def stopped() -> Iterator[None]:
     time_limits = [limit for limit in inspect_private.running_clocks()[0] if limit.limit]
     began = time.monotonic()
     for limit in time_limits:
-        inspect_private.advance_clock(limit, -_FOR_EVER_SECONDS)
+        inspect_private.advance_clock(limit, -FOR_EVER_SECONDS)
     try:
         with inspect_private.sample_wait():
             yield
     finally:
         seconds = time.monotonic() - began
         for limit in time_limits:
-            inspect_private.advance_clock(limit, _FOR_EVER_SECONDS - seconds)
+            inspect_private.advance_clock(limit, FOR_EVER_SECONDS - seconds)
         if tenant := TENANT.get():
             tenant.credited_seconds += seconds
 

@@ -44,7 +44,7 @@ class VmSeat(Contender):
         self.tenant = TENANT.get() or Tenant()
         self.may_pause = True
         self.is_busy = False
-        """The VM has been using a processor, or has just been given a command."""
+        """The VM was using a processor when it was last measured."""
         self.commands = 0
         """This many commands are running in the VM, or waiting to."""
         self._held_before = 0.0

@@ -8,8 +8,6 @@ from inspect_ai.util import Limit
 from vmsweep.inspect_api import inspect_private
 from vmsweep.workers.density import episode_clocks
 
-_FOR_EVER_SECONDS = 30 * 86_400
-
 
 class EpisodeClocks:
     """These clocks start at the episode's first request. Use them only in the context of one of its model calls."""
@@ -53,13 +51,13 @@ class EpisodeClocks:
         """Keep the time that the block takes from counting, however long that is."""
         before, limits = self.worked, _running_limits()
         for limit in limits:
-            inspect_private.advance_clock(limit, -_FOR_EVER_SECONDS)
+            inspect_private.advance_clock(limit, -episode_clocks.FOR_EVER_SECONDS)
         try:
             yield
         finally:
             self.set(before)
             for limit in limits:
-                inspect_private.advance_clock(limit, _FOR_EVER_SECONDS)
+                inspect_private.advance_clock(limit, episode_clocks.FOR_EVER_SECONDS)
 
 
 def _running_limits() -> list[Limit]:
