@@ -5,6 +5,7 @@ latest figures.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -130,8 +131,9 @@ def swe_size():
     with made_images.registry(Path("registry").absolute()) as registry, small_node(gib=16) as node:
         shared = [made_images.busybox(), random_layer("shared", 2000)]
         bash = made_images.layer(made_images.member("bin/bash", b'#!/bin/sh\nexec sh "$@"', mode=0o755))
+        compress = functools.lru_cache(4)(made_images.compressed)  # The shared layers are compressed only once.
         for number in range(SWE_EPISODES):
-            registry.push(f"swe{number}", [*shared, bash, random_layer("own", 200)], Cmd=["sleep", "inf"])
+            registry.push(f"swe{number}", [*shared, bash, random_layer("own", 200)], compress, Cmd=["sleep", "inf"])
         image = f"{registry.host}/swe${{SAMPLE_METADATA_NUMBER}}"
         write("swe.yaml", f"services:\n  default: {{image: '{image}', mem_limit: 4g, network_mode: none}}")
         given = ["tasks.py@swe", "-T", f"samples={SWE_EPISODES}", "--model", "scripted/honest", "--out", "swe"]

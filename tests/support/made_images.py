@@ -84,12 +84,16 @@ def free_port():
         return server.getsockname()[1]
 
 
+def compressed(data):
+    return gzip.compress(data, 1, mtime=0)
+
+
 class Registry:
     def __init__(self, host, log):
         self.host = host
         self.log = log
 
-    def push(self, name, layers, compress=lambda data: gzip.compress(data, 1, mtime=0), **config):
+    def push(self, name, layers, compress=compressed, **config):
         """Upload an image, and return its manifest's digest."""
         repository, _, tag = name.partition(":")
         base = f"http://{self.host}/v2/{repository}"

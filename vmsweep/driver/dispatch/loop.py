@@ -1,7 +1,8 @@
 """Run the driver's main loop: hand out jobs as slots free up, and take in what comes back.
 
-The dispatcher joins the other parts. The job source says what is to be done, the scheduler says where and when, and the
-actor pool talks to Ray. All news from the cluster comes through the pool's inbox, one message at a time.
+The dispatcher joins the other parts. The job source says what is to be done, the scheduler says where and when, the
+model gate rations model calls, and the actor pool talks to Ray. All news from the cluster comes through the pool's
+inbox, one message at a time.
 """
 
 import asyncio
@@ -9,9 +10,9 @@ import contextlib
 import functools
 import itertools
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from vmsweep.common.errors import InputError
 from vmsweep.driver.dispatch.membership import Membership
@@ -26,13 +27,13 @@ from vmsweep.driver.dispatch.messages import (
     Unfit,
     WorkerLost,
 )
+from vmsweep.driver.dispatch.model_gate import ModelGate
 from vmsweep.driver.dispatch.pull_waits import LatePins, PullWaits
 from vmsweep.driver.dispatch.ray_actors import ActorPool
 from vmsweep.driver.jobs.pending_job import PendingJob
-from vmsweep.driver.jobs.scheduler import Drop, Fetch, Group, Scheduler, Start, Supply, Turn
+from vmsweep.driver.jobs.running_job import RunningJob
+from vmsweep.driver.jobs.scheduler import Drop, Fetch, Group, Scheduler, Start, Supply
 from vmsweep.driver.jobs.source import JobSource
-from vmsweep.driver.models.outages import DEFAULT_PATIENCE_MINUTES
-from vmsweep.driver.models.permits import Permits
 from vmsweep.driver.progress import EventLog, Watcher
 from vmsweep.records.board import BoardCall
 from vmsweep.records.events import Event
@@ -46,17 +47,6 @@ from vmsweep.records.settings.run_settings import Settings
 
 _UPKEEP_SECONDS = 1  # The loop looks at outages, pull limits and the cluster's size this often.
 _NO_WORKER = -1  # No worker has this id, so a question to it raises `WorkerGone`.
-
-
-@dataclass
-class _Running:
-    worker: int
-    start: Start[PendingJob]
-    node_name: str
-    void: str | None = None
-    """If the job's result cannot count, whatever it turns out to be, this says why."""
-    made_progress: bool = False
-    """The job has recorded a reply that takes its episode further."""
 
 
 class Dispatcher:
@@ -87,8 +77,9 @@ class Dispatcher:
         self._log = log
         self._watcher = watcher
         self._record_pins = record_pins
-        patience_seconds = 60 * (settings.model_patience or DEFAULT_PATIENCE_MINUTES)
-        self._permits = Permits(settings.max_connections, patience_seconds, self._void_job, own_limits or {})
+        self._running: dict[int, RunningJob] = {}
+        """Only these jobs can record a result, so a late result from a worker that was given up is ignored."""
+        self._models = ModelGate(pool, source, self._running, settings, own_limits or {}, log)
 
         self._backlog = source.backlog(self._stacks)
         groups = list(self._backlog)
@@ -98,18 +89,10 @@ class Dispatcher:
         self._unpinned_groups = [group for group in groups if not group.stacks.isdisjoint(unpinned)]
         self._pulls = PullWaits(self._ask_node, self._wanted_stacks, self._announce)
         ready = [group for group in groups if group.stacks.isdisjoint(unpinned)]
-        self._scheduler = Scheduler(ready, self._turn, self._pulls.may_run)
+        self._scheduler = Scheduler(ready, self._models.turn, self._pulls.may_run)
         self._group_by_image = {image: group for group in ready for image in group.images}
 
         self._ids = itertools.count(1)
-        self._running: dict[int, _Running] = {}
-        """Only these jobs can record a result, so a late result from a worker that was given up is ignored."""
-        self._episodes_by_model: Counter[str] = Counter()
-        """This counts the running episodes of each model."""
-        self._blocked_cells: set[str] = set()
-        """These cells depend on a model service that is down, so a new episode of theirs would only wait."""
-        self._others_can_run = False
-        """This tells whether, during an outage, some cell that is not blocked has episodes left to start."""
 
     async def run(self, first: Joined) -> None:
         """Run the jobs, beginning on the node that set-up has prepared, until no job or no node is left."""
@@ -121,14 +104,15 @@ class Dispatcher:
         next_upkeep = 0.0
         while True:
             failed_at_once = self._start_jobs()
-            self._answer_calls()
+            self._models.answer_calls()
+            self._source.progress.waiting = self._models.waiting() | self._late_pins.waiting | self._pulls.waiting()
             self._log.flush()
             self._watcher.update(self._source.progress)
             if not self._running and not self._scheduler.has_waiting() and not self._awaits_pins():
                 return
             if time.monotonic() >= next_upkeep:
                 next_upkeep = time.monotonic() + _UPKEEP_SECONDS
-                self._handle_outages()
+                self._scheduler.park(self._models.handle_outages())
                 self._pulls.advance()
                 self._take_late_pins()
                 if not self._membership.resize(self._scheduler):
@@ -192,73 +176,6 @@ class Dispatcher:
         self._log.add(Event("setup", {"text": text}))
         self._watcher.note(text)
 
-    def _turn(self, pending: PendingJob) -> Turn:
-        """Tell the scheduler whether a job may start, given the source's answer and the state of the job's model.
-
-        An episode that would only queue for its model waits in the scheduler, with no VM and no clock running.
-        """
-        turn = self._source.turn(pending)
-        if turn == "never" or not pending.payload.runs_agent:
-            return turn
-        if pending.cell.id in self._blocked_cells:
-            # Even if the job waits for the budget too, it must let the other cells pass.
-            return "aside" if self._others_can_run else "later"
-        if turn != "now":
-            return turn
-        model = pending.cell.spec.service
-        own_limit = self._own_limit(pending, pending.cell.task.config.max_connections)
-        limit, queued = self._permits.rate_limits.load(model, own_limit)
-        # Inspect's time limit counts the wait for a connection, so a timed task gets no more episodes than connections.
-        demand = self._episodes_by_model[model] if pending.cell.timed else queued
-        return "later" if demand >= limit else "now"
-
-    def _own_limit(self, pending: PendingJob, asked: int | None) -> int | None:
-        """Return a caller's own limit on connections. As in Inspect, `--max-connections` replaces the task's."""
-        is_users = "max_connections" in pending.cell.spec.generate_args
-        is_replaced = (
-            self._permits.max_connections and asked == pending.cell.task.config.max_connections and not is_users
-        )
-        return None if is_replaced else asked
-
-    def _handle_outages(self) -> None:
-        """Stop the models that have failed for too long, and keep those that are down from holding up the others."""
-        outages = self._permits.outages
-        cells = self._source.progress.cells
-        outages.advance(time.monotonic())
-        for model, reason in outages.given_up().items():
-            self._close_model(model, reason, everything=True)
-        down = outages.down()
-        stuck = [self._running[job].start for job in self._running.keys() & self._permits.jobs_calling(down)]
-        self._source.budget.stuck = {each.job.key for each in stuck}
-        self._blocked_cells = {each.job.cell.id for each in stuck}
-        self._blocked_cells |= {id for id, cell in cells.items() if cell.service in down}
-        self._others_can_run = bool(down) and any(
-            id not in self._blocked_cells and not cell.stopped and cell.remaining > cell.running
-            for id, cell in cells.items()
-        )
-        self._scheduler.park(Counter(each.node for each in stuck))
-
-    def _close_model(self, model: str, reason: str, everything: bool = False) -> None:
-        """Stop the model's cells. With `everything`, even end the calls that the service has not yet answered."""
-        if model in self._permits.closed and not everything:
-            return
-        self._permits.close(model, self._permits.closed.get(model, reason))
-        self._source.stop(self._permits.closed[model], model=model)
-        self._source.progress.stop_model(model)
-        for worker in {each.worker for each in self._running.values()}:
-            self._pool.send(worker, "close_model", model, self._permits.closed[model], everything)
-
-    def _answer_calls(self) -> None:
-        """Send workers the permits and refusals for their model calls, and show what the sweep is waiting for."""
-        budget = self._source.budget
-        keys = budget.paused()
-        paused = {job for job, each in self._running.items() if each.start.job.key in keys} if keys else set()
-        for worker, answers in self._permits.answers(budget.exhausted, paused).items():
-            self._pool.send(worker, "answer", answers)
-        waiting = self._permits.outages.waiting()
-        models = {model: waiting[model] for model in waiting if model not in self._permits.closed}
-        self._source.progress.waiting = models | self._late_pins.waiting | self._pulls.waiting()
-
     def _start_jobs(self) -> bool:
         """Start the jobs that have room. Return whether some failed at once, so that their slots are free again."""
         for node in self._membership.take_departed():
@@ -295,10 +212,9 @@ class Dispatcher:
         id = next(self._ids)
         worker = self._membership.take_worker(id, start)
         node_name = self._pool.nodes[start.node].name
-        self._running[id] = _Running(worker, start, node_name)
+        self._running[id] = RunningJob(worker, start, node_name)
         self._source.started(pending, node_name)
-        if pending.payload.runs_agent:
-            self._episodes_by_model[pending.cell.spec.service] += 1
+        self._models.job_started(pending)
         return pending.job(id, self._source.prepare(pending)), worker
 
     def _handle(self, message: Message) -> None:
@@ -313,7 +229,7 @@ class Dispatcher:
                 self._membership.lose_node(node, cause)
                 lost_jobs = [job for job, each in self._running.items() if each.start.node == node]
                 for job in lost_jobs:
-                    self._permits.release_worker(self._running[job].worker)
+                    self._models.release_worker(self._running[job].worker)
                     self._finish(JobResult(job, "retry", f"its node was lost: {cause}", blameless=True))
             case WorkerLost():
                 self._lose_worker(message)
@@ -330,7 +246,7 @@ class Dispatcher:
         Only a few jobs at a time can have a worker each. So if the jobs were many, that waits until their second loss.
         """
         self._membership.lose_worker(lost)
-        self._permits.release_worker(lost.worker)
+        self._models.release_worker(lost.worker)
         jobs = [job for job, each in self._running.items() if each.worker == lost.worker]
         for job in jobs:
             blameless = len(jobs) > 1 or not lost.had_started
@@ -356,37 +272,15 @@ class Dispatcher:
             case BoardCall(number, job, request) if job in self._running:
                 reply = self._source.serve_board(self._running[job].start.job, request)
                 self._pool.send(worker, "answer_board", number, reply)
-            case PermitRequest(job=job, most=most) if self._pool.has(worker):
-                running = self._running.get(job or 0)
-                self._permits.ask(worker, record, self._own_limit(running.start.job, most) if running else most)
-                if running and record.model in self._permits.closed:
-                    self._source.progress.stop_model(record.model, running.start.job.cell.id)
             case NodeLoad() if self._pool.has(worker):
                 self._membership.take_report(worker, record, self._scheduler)
-            case PermitRelease(permit, succeeded):
-                self._permits.release((worker, permit), succeeded)
-            case CallFailed():
-                if lowered := self._permits.failed(worker, record):
-                    model, connections = lowered
-                    self._log.add(Event("throttle", {"model": model, "connections": connections}))
-            case ModelUnavailable(job, model, reason):
-                self._close_model(model, reason)
-                self._void_job(job, self._permits.closed[model])
-                if running := self._running.get(job or 0):
-                    self._source.progress.stop_model(model, running.start.job.cell.id)
+            case PermitRequest() | PermitRelease() | CallFailed() | ModelUnavailable():
+                self._models.take_record(worker, record)
 
-    def _void_job(self, job: int | None, reason: str) -> None:
-        """Mark a job's result as one that cannot count, because a model call was refused, and stop its cell."""
-        if running := self._running.get(job or 0):
-            running.void = reason
-            # The cell is stopped by its id, because the refused model may be its scorer's and not its agent's.
-            self._source.stop(reason, cell=running.start.job.cell.id)
-
-    def _release(self, running: _Running) -> None:
+    def _release(self, running: RunningJob) -> None:
         """Free the slot of a job that has ended."""
         self._scheduler.release(running.start)
-        if running.start.job.payload.runs_agent:
-            self._episodes_by_model[running.start.job.cell.spec.service] -= 1
+        self._models.job_ended(running.start.job)
 
     def _postpone(self, job: int, limit: PullAllowance) -> None:
         """Queue a job again that could not get its image. It has not begun, so neither it nor its node has failed."""

@@ -9,6 +9,6 @@ Start with `governor.py`, which watches one process's VMs and carries out the de
 - `shortage.py` decides which VM is moved away when memory or disk is about to run out.
 
 `seat.py` holds the governor's view of one VM, `gauges.py` measures the node, and `cgroups.py` gives each QEMU a cgroup.
-`episode_clocks.py` keeps the time for which a VM is paused out of its episode's limits. `qemu_preload/` lets a
-guest's free memory go back to the host.
+`episode_clocks.py` keeps the time for which a VM is paused out of its episode's limits. `snapshot_memory.py` shares
+a snapshot's memory among its clones, and `qemu_preload/` lets a guest's free memory go back to the host.
 """

@@ -1,8 +1,4 @@
-"""Own one sample's VM, and record whose fault it is if the VM fails.
-
-A VM is "lost" if the failure is ours, and the sample then has no score. A sandbox is "broken" if the agent brought the
-failure about, and the sample is still scored.
-"""
+"""Own one sample's VM, and send it the sample's requests. A failure is passed to `faults/fault_recorder.py`."""
 
 import asyncio
 import contextlib
@@ -12,19 +8,15 @@ import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, Self
 
-from inspect_ai.event import ModelEvent
-from inspect_ai.log import transcript
-from inspect_ai.util import SandboxUnavailableError, store
+from inspect_ai.util import SandboxUnavailableError
 
 from vmsweep.common.errors import InputError
-from vmsweep.contracts.network_failures import CutOff
 from vmsweep.contracts.network_policy import NarrowedPolicy, NetworkPolicy
 from vmsweep.contracts.workspace import SETTING_UP, WATCHED
-from vmsweep.inspect_api import inspect_private
 from vmsweep.records.events import Activity
 from vmsweep.records.sandbox.agent_program import AgentProgram, WantedAgent
 from vmsweep.records.sandbox.network import NetworkAttempt
-from vmsweep.records.sandbox.sample_record import STORE_KEY, SandboxRecord
+from vmsweep.records.sandbox.sample_record import SandboxRecord
 from vmsweep.records.sandbox.stack import Stack
 from vmsweep.vm_images.images import pinning
 from vmsweep.workers.context import job_context
@@ -33,6 +25,7 @@ from vmsweep.workers.replay import outside_effects, prefix_vm
 from vmsweep.workers.replay.prefix_vm import PrefixVm
 from vmsweep.workers.sandbox import final_files
 from vmsweep.workers.sandbox.faults import damage, network_blame
+from vmsweep.workers.sandbox.faults.fault_recorder import FaultRecorder
 from vmsweep.workers.sandbox.faults.scorer_rerun import ScorerRerun
 from vmsweep.workers.sandbox.request_journal import RequestJournal, SandboxRequest
 from vmsweep.workers.sandbox.shared_state import SharedState
@@ -107,9 +100,7 @@ class Session:
         self._policy = policy
         self._closed = False
         self._job = job_context.current()
-        self._store = store()
-        self._transcript = transcript()
-        self._publish()
+        self._faults: FaultRecorder = FaultRecorder(record, first._faults if first else None)
 
     @classmethod
     async def open(
@@ -213,7 +204,7 @@ class Session:
             self.vm = prefix.vm
             await self._start_filtering()
         except (VmLost, GuestFailed, GuestRefused, OSError) as error:
-            self._record_loss(f"it could not be saved at the branch point: {error}")
+            self._faults.record_loss(f"it could not be saved at the branch point: {error}")
             raise VmLost(self.record.lost) from None
         finally:
             self._is_ready.set()
@@ -230,7 +221,7 @@ class Session:
             with outside_effects.our_work():
                 other = await Session.open(self._shared, self._stack, self._policy, self, recorded, second)
         except (VmLost, InputError) as error:  # An input error says that the VM's image or services cannot be had.
-            self._record_loss(str(error))
+            self._faults.record_loss(str(error))
             raise
         async with other._owned:
             yield other
@@ -239,7 +230,7 @@ class Session:
         """Record that the user has opened or closed a shell in the sandbox, and so may have changed its files."""
         self.record.touched = True
         self.requests += 1
-        self._publish()
+        self._faults.publish()
         self.keep_prefix_private()
 
     async def mount_agent(self, wanted: WantedAgent, service: str) -> str | None:
@@ -259,7 +250,7 @@ class Session:
         if not self.record.agent_started and not SETTING_UP.get():
             self.record.agent_started = True
             job_context.enter_stage("agent")
-            self._publish()
+            self._faults.publish()
 
     async def ask(
         self,
@@ -294,15 +285,15 @@ class Session:
                 raise VmLost(cause)
             return reply, data
         except VmLost as error:
-            self._record_loss(str(error))
+            self._faults.record_loss(str(error))
             raise
         except GuestFailed as error:
-            raise self._record_breakage(str(error)) from None
+            raise self._faults.record_breakage(str(error)) from None
         except GuestRefused as refusal:
             if refusal.kind == "stopped" and service != self.services[0]:
                 raise SandboxUnavailableError(f"The sandbox is not running: {refusal}.") from None
             if refusal.kind == "stopped":
-                raise self._record_breakage("its container stopped") from None
+                raise self._faults.record_breakage("its container stopped") from None
             raise
 
     def tell(self, op: str, seconds: float = 0, **fields: Any) -> None:
@@ -337,31 +328,6 @@ class Session:
             self.journal.take_attempts(request)
         return reply, data
 
-    def _record_loss(self, cause: str) -> None:
-        """Record that the VM was lost through our fault, and withdraw the sample's scores. The first cause is kept."""
-        self.record.lost = self.record.lost or cause
-        self._publish()
-        inspect_private.withdraw_scores(self._transcript, f"The sandbox's VM was lost: {self.record.lost}")
-        if self._job and self._job.replayer:
-            self._job.replayer.note_lost_sandbox(cause)
-        if self.first:
-            self.first._record_loss(cause)
-
-    def _record_breakage(self, cause: str) -> Exception:
-        """Record that the sandbox has broken, and return the exception to raise.
-
-        Before the agent has started, the failure cannot be the agent's, so the VM counts as lost.
-        """
-        if self.record.agent_started and not self.record.broke:
-            self.record.broke = cause
-            self.record.broke_before_model = not any(isinstance(event, ModelEvent) for event in transcript().events)
-        elif not self.record.agent_started:
-            self._record_loss(f"{cause} during set-up")
-        self._publish()
-        if self.record.lost:
-            return VmLost(self.record.lost)
-        return SandboxUnavailableError(f"The sandbox is broken: {cause}.")
-
     async def keep_final_files(self) -> None:
         """Take the episode's final files from the VM. `close` puts them in the job's result."""
         record = self.record
@@ -388,7 +354,7 @@ class Session:
             if self.record.agent_started and not interrupted:
                 await self._check_health()
         if self.vm.seat and (scarce := self.vm.seat.tenant.moved_for) and not interrupted:
-            self._record_loss(str(VmMoved(scarce)))  # Its files are gone.
+            self._faults.record_loss(str(VmMoved(scarce)))  # Its files are gone.
         self.record.paused_seconds = round(self.vm.held_seconds, 1)
         self.record.scorers_in_sandbox = sorted(self.journal.scorers)
         if isinstance(setup_error, Exception) and not self.record.lost:
@@ -399,14 +365,7 @@ class Session:
         if self._job and not interrupted:
             self._job.result.changes = self.kept
             self._job.result.files = self._final_files
-        self._publish()
-        # The store can be replaced by a solver. The transcript cannot.
-        transcript().info(self.record.model_dump(), source=STORE_KEY)
-        if self.record.lost and not interrupted:
-            raise VmLost(f"The sandbox's VM was lost: {self.record.lost}")
-        if self.record.cut_off:
-            inspect_private.withdraw_scores(self._transcript, self.record.cut_off)
-            raise CutOff(self.record.cut_off)
+        self._faults.conclude(interrupted)
 
     async def _check_health(self) -> None:
         """Ask the guest what state the agent has left the sandbox in, and record any damage."""
@@ -415,19 +374,8 @@ class Session:
         except VmLost:
             return  # If the loss made a request fail, that is already recorded. Otherwise the sample stands.
         except (GuestFailed, GuestRefused) as error:
-            self._record_breakage(str(error))
+            self._faults.record_breakage(str(error))
             return
         network_filter.record_attempts(health.attempts, self.narrowed, self._connections)
         health.no_shell &= self._had_shell
-        self.record.damage = damage.of(health)
-        if cause := damage.default_limit_reached(health, self._stack):
-            self._record_loss(cause)
-        elif health.stopped:
-            self._record_breakage("its container stopped")
-        elif health.no_shell:
-            self._record_breakage(damage.NO_SHELL)
-
-    def _publish(self) -> None:
-        """Copy the record into the sample's store. A second VM's record is not published."""
-        if not self.first:
-            self._store.set(STORE_KEY, self.record.model_dump())
+        self._faults.take_health(health, self._stack)

@@ -8,7 +8,7 @@ Start with `qemu.py`, which lists the guest's devices. Then read `machine.py`, w
 
 - `channel.py` carries requests to the agent, and `replies.py` validates the agent's replies.
 - `monitor.py` talks to QEMU itself.
-- `snapshot_memory.py` shares a snapshot's memory among its clones.
+- `standby.py` keeps a snapshot's next clone ready.
 - `task_disks.py` gives a VM a task's images and files, and `image_builder.py` builds a Dockerfile in a VM.
 - `network_filter.py` is a guest's only way to the network.
 - `accelerator.py` chooses between KVM and emulation.
