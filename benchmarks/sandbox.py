@@ -19,7 +19,7 @@ from inspect_ai.util._sandbox.docker.docker import DockerSandboxEnvironment
 from inspect_ai.util._sandbox.lifecycle import sandbox_lifecycle_scope
 
 from tests.support import made_images
-from tests.support.common import descendants, output, sandboxes, write
+from tests.support.common import output, sandboxes, write
 from tests.support.machines.native_docker import COMPOSE, docker_with_bundled_image
 from vmsweep.workers.sandbox import shared_state
 from vmsweep.workers.sandbox.provider import VmSandbox
@@ -32,6 +32,7 @@ BUSY = "import time; t = time.perf_counter(); sum(i * i for i in range(3_000_000
 GOALS = {
     "fresh sandbox, to the first result": 0.15,
     "of which before the command": None,
+    "the same with no standby VM": None,
     "true": 0.6,
     "bash -c 'echo hi'": 0.8,
     "write a small file": 0.5,
@@ -80,6 +81,14 @@ async def one_round(provider, config, times, *, cpu_bound):
         times["CPU-bound Python"].append(float((await box.exec(["python", "-c", BUSY])).stdout))
     await provider.sample_cleanup("bench", config, environments, False)
 
+    # The first sandbox here takes the standby VM, and the second follows too soon for there to be another.
+    first = await provider.sample_init("bench", config, {})
+    with timed("the same with no standby VM"):
+        second = await provider.sample_init("bench", config, {})
+        assert (await second["default"].exec(["true"])).success
+    for environments in (first, second):
+        await provider.sample_cleanup("bench", config, environments, False)
+
 
 async def compare(config):
     providers = {DockerSandboxEnvironment: defaultdict(list), VmSandbox: defaultdict(list)}
@@ -109,9 +118,15 @@ def latency(folder):
         asyncio.run(compare(str(write(folder / "compose.yaml", COMPOSE))))
 
 
-def cpu_seconds(processes):
-    times = [process.cpu_times() for process in processes]
-    return sum(each.user + each.system for each in times)
+async def share_of_a_core(processes, seconds):
+    """Wait, and return the share of a core that each of the processes has used meanwhile, on average."""
+
+    def used():
+        return sum(times.user + times.system for times in map(psutil.Process.cpu_times, processes))
+
+    before = used()
+    await asyncio.sleep(seconds)
+    return (used() - before) / seconds / len(processes)
 
 
 async def idle(_):
@@ -121,21 +136,21 @@ async def idle(_):
         for _ in range(32):
             boxes.append((await running.enter_async_context(sandboxes()))["default"])
             await boxes[-1].exec(BASH)
-        vms = descendants(os.getpid(), "qemu")
+        vms = [psutil.Process(box.session.vm.pid) for box in boxes]
         await asyncio.sleep(20)
-        before = cpu_seconds(vms)
-        await asyncio.sleep(40)
-        cores = (cpu_seconds(vms) - before) / 40
+        early = await share_of_a_core(vms, 40)
         private = [vm.memory_full_info().uss / 1e6 for vm in vms]
+        later = await share_of_a_core(vms, 120)
         answered = sum([await output(box, "echo 1") == "1" for box in boxes])
-    print(f"\n{len(vms)} idle VMs: {cores / len(vms):.2%} of a core each (goal 0.3%); {answered} then answered")
+    print(f"\n{len(vms)} idle VMs, of which {answered} then answered")
+    print(f"Share of a core each: {early:.2%} from 20 to 60 s, {later:.2%} from 60 to 180 s (goal 0.3%)")
     print(f"Private memory per VM: median {statistics.median(private):.0f} MB, most {max(private):.0f} MB; goal 128")
 
 
 async def freed(_):
     """Measure what the host still holds for a guest that has used and freed 800 MB."""
     async with sandboxes() as boxes:
-        (qemu,) = descendants(os.getpid(), "qemu")
+        qemu = psutil.Process(boxes["default"].session.vm.pid)
         snapshot = next(each for each in Path(f"/proc/{qemu.pid}/fd").iterdir() if "memfd" in os.readlink(each))
         before = snapshot.stat().st_blocks * 512 / 1e6
         await output(boxes["default"], """python -c 'b"x" * 800_000_000'""")

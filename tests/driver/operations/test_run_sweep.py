@@ -155,6 +155,16 @@ def test_a_sample_that_keeps_crashing_its_actor_is_isolated_and_spares_its_neigh
 
 
 @pytest.mark.slow
+def test_the_many_jobs_of_a_worker_that_is_lost_once_share_its_successor():
+    inputs = ",".join([*(f"slow {number}" for number in range(20)), "crash once"])
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]  # A node of one core has only one worker.
+    vmsweep("run", f"{TASKS}@troubled", "-T", f"inputs={inputs}", *HONEST, "--slots", 21, prefix=one_core)
+    samples = logs("out")[0].samples
+    assert [len(sample.error_retries) for sample in samples] == [1] * 21
+    assert len({sample.metadata["pid"] for sample in samples}) == 1
+
+
+@pytest.mark.slow
 def test_a_frozen_actor_is_given_up_and_killed():
     command = [BIN / "vmsweep", "run", f"{TASKS}@troubled", "-T", "inputs=freeze once,wait", *HONEST, "--slots", 1]
     with started(*command, env=os.environ | {"VMSWEEP_SILENCE_SECONDS": "15"}) as driver:

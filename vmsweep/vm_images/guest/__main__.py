@@ -19,7 +19,7 @@ from .changes import transfer, usage_watch
 from .commands import execute, file_access, piped, private_folder, runaways, servers, shared_disks, spares, terminal
 from .errors import RequestRefused
 from .network import interception
-from .resources import page_cache
+from .resources import page_cache, rehearsal
 
 ReplyFrame = tuple[dict[str, Any], bytes]
 
@@ -33,6 +33,7 @@ OPERATIONS: dict[str, Callable[..., ReplyFrame | dict[str, Any] | None]] = {
     "export": builds.export,
     "quiesce": machine.quiesce,
     "resume": machine.resume,
+    "rehearse": rehearsal.rehearse,
     "health": containers.health,
     "exec": execute.run,
     "exec_in_spare": spares.run,

@@ -16,6 +16,13 @@ modprobe -a br_netfilter veth nft_compat nft_chain_nat xt_nat xt_tcpudp tun virt
 echo 512 > /proc/sys/vm/percpu_pagelist_high_fraction
 # Compaction would wake an idle guest twice a second, and make a clone copy the pages that it shares.
 echo 0 > /proc/sys/vm/compaction_proactiveness
+# The scheduler keeps 5% of each period for ordinary processes, with a timer. A period of 4 s wakes an idle guest less.
+mount -t debugfs debugfs /sys/kernel/debug
+for server in /sys/kernel/debug/sched/fair_server/cpu*; do
+    echo 4000000000 > "$server/period"
+    echo 200000000 > "$server/runtime"
+done
+umount /sys/kernel/debug
 
 # The disk is thrown away with the VM, so it needs no journal.
 mkfs.ext4 -q -m 0 -O ^has_journal,^resize_inode,sparse_super2 -i 16384 \

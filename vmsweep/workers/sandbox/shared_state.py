@@ -22,6 +22,7 @@ from vmsweep.vm_images.images import bundled, pinning
 from vmsweep.vm_images.sources import names
 from vmsweep.vm_images.sources.oci import digest_of
 from vmsweep.workers.context import job_context
+from vmsweep.workers.density.seat import TENANT
 from vmsweep.workers.sandbox.tools import preinstall
 from vmsweep.workers.vm import accelerator, image_builder, snapshots
 from vmsweep.workers.vm.errors import VmMoved
@@ -204,8 +205,8 @@ class SharedState:
                     context.result.pull_limit = limit.allowance
                 raise
             except VmMoved as moved:  # The VM that was taking the snapshot belongs to every job that waits for it.
-                if context := job_context.current():
-                    context.tenant.moved_for = moved.resource
+                if tenant := TENANT.get():
+                    tenant.moved_for = moved.resource
                 raise
             yield snapshot
         finally:

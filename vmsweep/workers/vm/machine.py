@@ -40,7 +40,7 @@ MOST_CLOCK_LAG_SECONDS = 1
 class Vm:
     """A jailed QEMU process, with its monitor and the channel to its agent. Leaving the `with` block ends it.
 
-    Call `await_boot` first if the VM was made with `boot`, and `restore` first otherwise.
+    Call `await_boot` first if the VM was made with `boot`, and `restore` or `stand_by` first otherwise.
     """
 
     def __init__(self, hardware: qemu.Hardware, storage: qemu.Storage, *, boot: bool) -> None:
@@ -55,6 +55,8 @@ class Vm:
             self.process = qemu.start(hardware, storage, their_monitor.fileno(), their_channel.fileno(), boot=boot)
             owned.callback(self.process.close)
             self._owned = owned.pop_all()
+        self.pid = 0
+        """Once a state has been loaded, this is the host's id for the QEMU process."""
         self._size = hardware.size
         self._storage = storage
         self._diagnosis: asyncio.Future[VmLost | GuestFailed] | None = None
@@ -107,6 +109,25 @@ class Vm:
 
     async def restore(self, state: bytes) -> None:
         """Load a snapshot's device state, and give the clone its own time and randomness."""
+        await self._load(state)
+        await self._enter_service()
+
+    async def stand_by(self, state: bytes, service: str) -> None:
+        """Load a snapshot's device state, let the guest prepare for a command in `service`, and pause until `wake`."""
+        await self._load(state)
+        await self._set_clock()
+        await self.ask("rehearse", GuestReply, service=service)
+        async with self._monitor_deadline(MONITOR_SECONDS):
+            await self.monitor.call("stop")
+
+    async def wake(self) -> None:
+        """Bring a VM that is standing by into the state in which `restore` leaves one."""
+        async with self._monitor_deadline(MONITOR_SECONDS):
+            await self.monitor.call("cont")
+        await self._enter_service()
+
+    async def _load(self, state: bytes) -> None:
+        """Send QEMU a snapshot's device state, and let the guest run."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
             ours.setblocking(False)
@@ -114,6 +135,7 @@ class Vm:
                 pid = await self.process.program_pid()
                 if pid is None:
                     raise VmLost("its jail could not be made")
+                self.pid = pid
                 cgroup = QemuCgroup(pid, self._size)
                 self._after_qemu.callback(cgroup.close)
                 await self.monitor.call("qmp_capabilities")
@@ -123,8 +145,11 @@ class Vm:
                     await asyncio.sleep(0.002)
                 await asyncio.shield(asyncio.wrap_future(cgroup.joined))
                 await self.monitor.call("cont")
+
+    async def _enter_service(self) -> None:
+        """Give the guest its own time and randomness, and have the governor watch it for the current job."""
         await self._set_clock()
-        usage = QemuUsage(pid, self._storage.memory if self._storage.shared else None, self._storage.disk)
+        usage = QemuUsage(self.pid, self._storage.memory if self._storage.shared else None, self._storage.disk)
         self.seat = self._governed.enter_context(self._governor.seated(self, usage))
 
     async def _set_clock(self) -> None:

@@ -18,9 +18,9 @@ from vmsweep.vm_images import jail
 PROGRAM = "qemu-system-x86_64"
 
 # The guest is assumed to be hostile, so its own hardening only costs time. Huge pages would make a clone
-# copy 2 MiB for each page that it writes.
+# copy 2 MiB for each page that it writes. The kernel's statistics of pressure (psi) would keep waking an idle guest.
 KERNEL_ARGUMENTS = (
-    "console=ttyS0 quiet panic=-1 reboot=t mitigations=off init_on_alloc=0 apparmor=0 audit=0 nokaslr "
+    "console=ttyS0 quiet panic=-1 reboot=t mitigations=off init_on_alloc=0 apparmor=0 audit=0 nokaslr psi=0 "
     "transparent_hugepage=never nowatchdog no_timer_check tsc=reliable cryptomgr.notests sysctl.vm.stat_interval=60"
 )
 

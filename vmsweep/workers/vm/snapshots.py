@@ -24,12 +24,13 @@ from vmsweep.records.sandbox.vm_limits import VmSize
 from vmsweep.vm_images import guest_system, jail, progress
 from vmsweep.vm_images.cache import cache_store, entries
 from vmsweep.vm_images.images.pinning import Builder
-from vmsweep.workers.density import governor, qemu_preload
+from vmsweep.workers.density import governor, qemu_preload, snapshot_memory
 from vmsweep.workers.density.seat import TENANT
-from vmsweep.workers.vm import qemu, snapshot_memory, task_disks
+from vmsweep.workers.vm import qemu, task_disks
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
 from vmsweep.workers.vm.replies import GuestHealth, GuestReply, UpReply
+from vmsweep.workers.vm.standby import Standby
 
 BOOT_SECONDS = 600
 UP_SECONDS = 600
@@ -48,6 +49,7 @@ class Snapshot:
     """This is the state of the guest's devices, as QEMU saved it."""
     blank_disk: bytes
     """Each clone's own disk starts as a copy of this empty qcow2 image."""
+    standby: Standby
 
     @property
     def services(self) -> list[str]:
@@ -67,17 +69,28 @@ class Snapshot:
 
         The VM also gets the read-only `further_disks`, whose unit numbers begin at `first_further_lun`.
         """
-        hardware = replace(self.hardware, task_disks=[*self.hardware.task_disks, *further_disks])
         self.entry.touch()
+        with contextlib.ExitStack() as owned:
+            vm = None if further_disks else await self.standby.take(owned)
+            if vm is None:
+                vm = owned.enter_context(self._new_vm(further_disks))
+                await vm.restore(self.state)
+            if not further_disks:
+                self.standby.prepare_next(self._new_vm, self.state, self.services[0])
+            if tenant := TENANT.get():
+                tenant.has_had_vm = True
+            yield vm
+
+    @contextlib.contextmanager
+    def _new_vm(self, further_disks: Sequence[Path] = ()) -> Iterator[Vm]:
+        """Start a QEMU with a private view of the snapshot's memory and disk. It then waits for the devices' state."""
+        hardware = replace(self.hardware, task_disks=[*self.hardware.task_disks, *further_disks])
         with jail.scratch_file(entries.root()) as disk:
             disk.write(self.blank_disk)
             storage = qemu.Storage(
                 memory=self.memory, shared=False, disk=disk.fileno(), backing=self.entry.path / "disk"
             )
             with Vm(hardware, storage, boot=False) as vm:
-                await vm.restore(self.state)
-                if tenant := TENANT.get():
-                    tenant.has_had_vm = True
                 yield vm
 
     def saveable_copy(self) -> contextlib.AbstractAsyncContextManager[tuple[Vm, qemu.Storage]]:
@@ -176,7 +189,8 @@ async def _loaded(entry: cache_store.CacheEntry, hardware: qemu.Hardware) -> Asy
     async with snapshot_memory.sealed(entry, hardware.size.memory_mib << 20) as fd:
         state = (entry.path / "state").read_bytes()
         blank_disk = await asyncio.to_thread(_blank_disk, hardware.size)
-        yield Snapshot(entry=entry, hardware=hardware, memory=fd, state=state, blank_disk=blank_disk)
+        with contextlib.closing(Standby()) as standby:
+            yield Snapshot(entry, hardware, memory=fd, state=state, blank_disk=blank_disk, standby=standby)
 
 
 async def _bring_up(vm: Vm, stack: Stack, disks: task_disks.TaskDisks, slowness: float) -> list[str]:
