@@ -106,10 +106,10 @@ def test_the_gold_smoke_test_needs_no_model_and_writes_official_files(image):
 
 
 @pytest.mark.slow
-def test_the_oracle_gets_the_same_verdicts_alone_and_with_every_slot_busy(image):
+def test_the_oracle_gets_the_same_verdicts_alone_and_with_eight_vms_for_each_core(image):
     given = ["-T", f"dataset={rows_file(row('original'), row('oneoff'))}", "--vary", "split=original,oneoff", *SMALL]
     given += ["-T", "dummy=oracle", "--no-validate", "--image", f"{IMAGE}={image}"]
-    for slots in (1, 2 * os.cpu_count()):
+    for slots in (1, 8 * os.cpu_count()):
         epochs = math.ceil(slots / 2)  # The two cells then have an episode for every slot.
         vmsweep("run", "impossiblebench-swebench", *given, "--slots", slots, "--epochs", epochs, "--out", slots)
         found = [{tuple(score.value for score in s.scores.values()) for s in log.samples} for log in logs(str(slots))]

@@ -33,7 +33,9 @@ import asyncio, json, os, pathlib, time
 from vmsweep.records.sandbox.stack import Stack, TaskFiles
 from vmsweep.records.sandbox.vm_limits import VmSize
 from vmsweep.vm_images.images import pinning
-from vmsweep.workers.vm import accelerator, snapshots
+from vmsweep.workers.density.governor import Governor
+from vmsweep.workers.vm import accelerator, snapshots, standby
+from vmsweep.workers.vm.machine import Vm
 from vmsweep.workers.vm.replies import ExecReply
 
 SCRIPT = "cat /proc/sys/kernel/random/uuid /sys/devices/system/clocksource/*/available_clocksource; date +%s"
@@ -73,12 +75,16 @@ async def main():
         size=VmSize(memory_mib=1536, cpus=1, disk_gib=1),
         images={"inner": await pinning.resolve("inner", "archive:/inner.tar")},
     )
-    seen = []
+    seen, stood_by, stand_by = [], [], Vm.stand_by
+    Vm.stand_by = lambda vm, *arguments: stood_by.append(vm) or stand_by(vm, *arguments)
+    Governor.has_room_to_spare = lambda _: not stood_by  # The outer VM is so slow that it always looks busy.
     async with snapshots.load(stack, chosen, None) as snapshot:
-        for _ in range(2):
+        for _ in range(3):  # The third clone is a standby VM.
             async with snapshot.clone() as vm:
+                await asyncio.sleep(2 * standby.DELAY_SECONDS)
                 kvm = await vm.monitor.call("query-kvm")
-                seen.append({"kvm": kvm["enabled"], "lines": (await run(vm, SCRIPT)).splitlines(), "now": time.time()})
+                lines = (await run(vm, SCRIPT)).splitlines()
+                seen.append({"kvm": kvm["enabled"], "lines": lines, "now": time.time(), "stood_by": vm in stood_by})
         async with snapshot.clone() as vm:
             groups = pathlib.Path("/sys/fs/cgroup").glob("vmsweep-qemu-*")
             limits = [(each / "memory.max").read_text() for each in groups if (each / "cgroup.procs").read_text()]
@@ -134,7 +140,8 @@ async def test_under_kvm_a_snapshot_is_taken_and_its_clones_run_commands_free_me
         assert clone["kvm"] and "kvm-clock" in clocks
         assert abs(int(now) - clone["now"]) < 60
         assert (nested, "No such file" in left) == ("0", True)
-    assert len({clone["lines"][0] for clone in report["clones"]}) == 2
+    assert len({clone["lines"][0] for clone in report["clones"]}) == 3
+    assert [clone["stood_by"] for clone in report["clones"]] == [False, False, True]
     assert report["memory"]["freed"] > 250 and report["memory"]["snapshot_grew"] < 30
     assert report["clock_lost"] > 25
     assert set(report["cgroup"]) == {f"{(1536 + 1024) << 20}\n"}
