@@ -22,7 +22,7 @@ from inspect_ai.log import read_eval_log
 
 from benchmarks.sweeps import QUIET
 from tests.support import made_images
-from tests.support.common import BIN, descendants, events, started, write
+from tests.support.common import BIN, events, started, write
 from tests.support.machines.native_docker import COMPOSE, docker_with_bundled_image
 from tests.support.machines.small_node import small_node
 
@@ -144,14 +144,11 @@ def swe_size():
                 time.sleep(1)
                 if holding != (holding := len(list(Path().glob("holding-*")))):
                     last_change = time.monotonic()
-            running = len(descendants(process.pid, "qemu"))
             Path("release").touch()
             assert process.wait() == 0
         assert not node.has_hit_its_limit
     retries = sum(event["status"] == "retry" for event in events("swe", "episode"))
-    print(
-        f"SWE-size episodes at once in 16 GiB: {min(holding, running)} of {SWE_EPISODES} (goal 12); {retries} retries"
-    )
+    print(f"SWE-size episodes at once in 16 GiB: {holding} of {SWE_EPISODES} (goal 12); {retries} retries")
 
 
 if __name__ == "__main__":

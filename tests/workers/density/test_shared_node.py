@@ -6,10 +6,11 @@ import os
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from inspect_ai.util import time_limit
 
-from tests.support.common import descendants, eventually, output, sandboxes
+from tests.support.common import eventually, output, sandboxes
 from vmsweep.records.sandbox.node_load import Level
 from vmsweep.tasks.sandbox import commands
 from vmsweep.workers.density import cgroups, cpu_turns, gauges
@@ -29,7 +30,7 @@ async def until(condition):
 async def test_freed_memory_goes_back_to_the_host_and_harms_neither_the_snapshot_nor_the_memory_in_use():
     async with sandboxes() as boxes:
         box = boxes["default"]
-        (qemu,) = descendants(os.getpid(), "qemu")
+        qemu = psutil.Process(boxes["default"].session.vm.pid)
         snapshot = next(each for each in Path(f"/proc/{qemu.pid}/fd").iterdir() if "memfd" in os.readlink(each))
         blocks = snapshot.stat().st_blocks
         kept = await output(box, "head -c 20M /dev/urandom > /dev/shm/kept; md5sum /dev/shm/kept")
@@ -99,7 +100,7 @@ async def test_qemu_has_a_cgroup_with_limits_which_goes_with_it():
     if not cgroups.parents():
         pytest.skip("this process may make no cgroup")
     async with sandboxes() as boxes:
-        (qemu,) = descendants(os.getpid(), "qemu")
+        qemu = psutil.Process(boxes["default"].session.vm.pid)
         size = boxes["default"].session.record.size
         folders = {name: parent / f"vmsweep-qemu-{qemu.pid}" for name, parent in cgroups.parents().items()}
         assert {(folder / "cgroup.procs").read_text() for folder in folders.values()} == {f"{qemu.pid}\n"}

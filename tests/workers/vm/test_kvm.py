@@ -33,7 +33,6 @@ import asyncio, json, os, pathlib, time
 from vmsweep.records.sandbox.stack import Stack, TaskFiles
 from vmsweep.records.sandbox.vm_limits import VmSize
 from vmsweep.vm_images.images import pinning
-from vmsweep.workers.density.governor import Governor
 from vmsweep.workers.vm import accelerator, snapshots, standby
 from vmsweep.workers.vm.machine import Vm
 from vmsweep.workers.vm.replies import ExecReply
@@ -77,7 +76,7 @@ async def main():
     )
     seen, stood_by, stand_by = [], [], Vm.stand_by
     Vm.stand_by = lambda vm, *arguments: stood_by.append(vm) or stand_by(vm, *arguments)
-    Governor.has_room_to_spare = lambda _: not stood_by  # The outer VM is so slow that it always looks busy.
+    standby.LEAST_IDLE_CORES, standby.MOST_SECONDS = 0, 600  # The outer VM is very slow, and always looks busy.
     async with snapshots.load(stack, chosen, None) as snapshot:
         for _ in range(3):  # The third clone is a standby VM.
             async with snapshot.clone() as vm:

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import os
 import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from inspect_ai.log import read_eval_log
 
@@ -36,7 +36,7 @@ async def test_the_vm_has_no_network_card_and_qemu_no_privilege():
         classes = await output(boxes["default"], "cat /sys/bus/pci/devices/*/class")
         # These PCI classes are bridges, the SCSI and serial controllers, and the balloon. A network card is 0x02.
         assert {line[:4] for line in classes.split()} == {"0x06", "0x01", "0x07", "0x00"}
-        (qemu,) = descendants(os.getpid(), "qemu")
+        qemu = psutil.Process(boxes["default"].session.vm.pid)
         assert 0 not in qemu.uids()
         assert "Seccomp:\t2" in Path(f"/proc/{qemu.pid}/status").read_text()
     await asyncio.to_thread(eventually, lambda: not alive([qemu]), 30)

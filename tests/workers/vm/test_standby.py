@@ -10,10 +10,10 @@ from tests.support.common import alive, descendants, eventually, output, sandbox
 from vmsweep.records.sandbox.node_load import Level
 from vmsweep.workers.density import gauges
 from vmsweep.workers.sandbox import shared_state
-from vmsweep.workers.vm import standby
+from vmsweep.workers.vm import snapshots, standby
 from vmsweep.workers.vm.machine import Vm
 
-pytestmark = pytest.mark.vm
+pytestmark = [pytest.mark.vm, pytest.mark.usefixtures("new_run")]
 
 STATE = "echo $$; ls -A; cat /proc/[0-9]*/comm"
 
@@ -29,6 +29,8 @@ def standing_by(monkeypatch):
 
     monkeypatch.setattr(Vm, "stand_by", noting)
     monkeypatch.setattr(standby, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(standby, "LEAST_IDLE_CORES", 0)
+    monkeypatch.setattr(standby, "MOST_SECONDS", 120)
     return vms
 
 
@@ -73,9 +75,27 @@ async def test_a_standby_vm_that_has_been_killed_costs_no_sample(standing_by):
         assert boxes["default"].session.record.lost is None
 
 
-async def test_a_node_that_is_nearly_full_keeps_no_standby_vm(standing_by, monkeypatch):
-    read = gauges.NodeLevels.read
-    monkeypatch.setattr(gauges.NodeLevels, "read", lambda each: read(each) | {"memory": Level("memory", 3000, 16_384)})
+@pytest.mark.parametrize("trouble", ["little memory", "no idle core", "a slow start"])
+async def test_no_vm_stands_by_on_a_node_with(trouble, standing_by, monkeypatch):
+    if trouble == "little memory":
+        read, low = gauges.NodeLevels.read, {"memory": Level("memory", 3000, 16_384)}
+        monkeypatch.setattr(gauges.NodeLevels, "read", lambda levels: read(levels) | low)
+    elif trouble == "no idle core":
+        monkeypatch.setattr(standby, "LEAST_IDLE_CORES", os.cpu_count() + 1)
+    else:
+        monkeypatch.setattr(standby, "MOST_SECONDS", 0.01)
     await use_twice()
     await asyncio.sleep(1)
-    assert descendants(os.getpid(), "qemu") == []
+    assert (standing_by, descendants(os.getpid(), "qemu")) == ([], [])
+
+
+async def test_a_second_snapshots_standby_vm_replaces_the_firsts(standing_by):
+    await use_twice()
+    await until(lambda: standing_by)
+    stack = await shared_state.current().pin(shared_state.current().reader().read(None, {}, None, False))
+    async with snapshots.load(stack, await shared_state.current().accelerator(), None) as other:
+        for _ in range(2):
+            async with other.clone():
+                pass
+        await until(lambda: len(standing_by) == 2)
+        assert [qemu.pid for qemu in descendants(os.getpid(), "qemu")] == [standing_by[1].pid]

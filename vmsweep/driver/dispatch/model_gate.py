@@ -30,7 +30,7 @@ class ModelGate:
         own_limits: Mapping[str, int],
         log: EventLog,
     ) -> None:
-        """Take the dispatcher's running jobs, by their ids. The dispatcher keeps that mapping up to date."""
+        """Begin with no calls. `running` has the running jobs by their ids, and the dispatcher keeps it up to date."""
         self._pool = pool
         self._source = source
         self._running = running

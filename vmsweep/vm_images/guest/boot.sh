@@ -16,11 +16,14 @@ modprobe -a br_netfilter veth nft_compat nft_chain_nat xt_nat xt_tcpudp tun virt
 echo 512 > /proc/sys/vm/percpu_pagelist_high_fraction
 # Compaction would wake an idle guest twice a second, and make a clone copy the pages that it shares.
 echo 0 > /proc/sys/vm/compaction_proactiveness
-# The scheduler keeps 5% of each period for ordinary processes, with a timer. A period of 4 s wakes an idle guest less.
+# Linux reserves 5% of each second so that real-time processes cannot starve others. The timer for that keeps waking an
+# idle guest, so reserve 5% of every four seconds instead. A kernel before 6.12 has no such timer.
 mount -t debugfs debugfs /sys/kernel/debug
 for server in /sys/kernel/debug/sched/fair_server/cpu*; do
-    echo 4000000000 > "$server/period"
-    echo 200000000 > "$server/runtime"
+    if [ -d "$server" ]; then
+        echo 4000000000 > "$server/period"
+        echo 200000000 > "$server/runtime"
+    fi
 done
 umount /sys/kernel/debug
 

@@ -23,6 +23,10 @@ class NodeLevels:
             "disk": Level("disk", disk.free >> 20, disk.total >> 20),
         }
 
+    def have_room(self) -> bool:
+        """Tell whether enough memory and disk are free for a further VM."""
+        return all(level.above("admit") >= 0 for level in self.read().values())
+
 
 class IdleCores:
     def __init__(self, cores: int) -> None:

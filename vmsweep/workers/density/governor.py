@@ -78,14 +78,7 @@ class Governor:
 
     def _has_room(self) -> bool:
         is_crowded = self._is_crowded and len(self._seats) >= 2 * self._cores
-        return not is_crowded and self._has_memory_and_disk()
-
-    def has_room_to_spare(self) -> bool:
-        """Tell whether a VM could be started now without slowing any other, or filling the node."""
-        return len(self._contenders) < self._places and self._has_memory_and_disk()
-
-    def _has_memory_and_disk(self) -> bool:
-        return all(level.above("admit") >= 0 for level in self._levels.read().values())
+        return not is_crowded and self._levels.have_room()
 
     @contextlib.asynccontextmanager
     async def command(self, seat: VmSeat) -> AsyncIterator[None]:

@@ -63,7 +63,7 @@ class Vm:
         self._governor = governor.current()
         self._governed = self._owned.enter_context(contextlib.ExitStack())
         self.seat: VmSeat | None = None
-        """The governor watches the VM through this, from the moment that it has been restored."""
+        """The governor watches the VM through this, from the moment that it has been restored or woken."""
         self._held_when_clock_was_set = 0.0
 
     def __enter__(self) -> Self:
@@ -110,7 +110,7 @@ class Vm:
     async def restore(self, state: bytes) -> None:
         """Load a snapshot's device state, and give the clone its own time and randomness."""
         await self._load(state)
-        await self._enter_service()
+        await self._hand_to_job()
 
     async def stand_by(self, state: bytes, service: str) -> None:
         """Load a snapshot's device state, let the guest prepare for a command in `service`, and pause until `wake`."""
@@ -124,7 +124,7 @@ class Vm:
         """Bring a VM that is standing by into the state in which `restore` leaves one."""
         async with self._monitor_deadline(MONITOR_SECONDS):
             await self.monitor.call("cont")
-        await self._enter_service()
+        await self._hand_to_job()
 
     async def _load(self, state: bytes) -> None:
         """Send QEMU a snapshot's device state, and let the guest run."""
@@ -146,7 +146,7 @@ class Vm:
                 await asyncio.shield(asyncio.wrap_future(cgroup.joined))
                 await self.monitor.call("cont")
 
-    async def _enter_service(self) -> None:
+    async def _hand_to_job(self) -> None:
         """Give the guest its own time and randomness, and have the governor watch it for the current job."""
         await self._set_clock()
         usage = QemuUsage(self.pid, self._storage.memory if self._storage.shared else None, self._storage.disk)

@@ -20,7 +20,7 @@ from vmsweep.workers.vm.replies import GuestHealth
 
 class FaultRecorder:
     def __init__(self, record: SandboxRecord, first: "FaultRecorder | None") -> None:
-        """Keep the record of a VM of the current sample. A second VM has the sample's own recorder as `first`."""
+        """Write to `record`. For a sample's second VM, `first` is the recorder of the sample's own VM."""
         self._record = record
         self._first = first
         self._job = job_context.current()
@@ -59,7 +59,7 @@ class FaultRecorder:
         return SandboxUnavailableError(f"The sandbox is broken: {cause}.")
 
     def take_health(self, health: GuestHealth, stack: Stack) -> None:
-        """Record any damage that the agent has left in the sandbox."""
+        """Record any damage that the agent has left. A VM at one of our default limits counts as lost."""
         self._record.damage = damage.of(health)
         if cause := damage.default_limit_reached(health, stack):
             self.record_loss(cause)
