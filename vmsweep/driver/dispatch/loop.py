@@ -30,8 +30,8 @@ from vmsweep.driver.dispatch.messages import (
 from vmsweep.driver.dispatch.model_gate import ModelGate
 from vmsweep.driver.dispatch.pull_waits import LatePins, PullWaits
 from vmsweep.driver.dispatch.ray_actors import ActorPool
+from vmsweep.driver.jobs.dispatched_job import DispatchedJob
 from vmsweep.driver.jobs.pending_job import PendingJob
-from vmsweep.driver.jobs.running_job import RunningJob
 from vmsweep.driver.jobs.scheduler import Drop, Fetch, Group, Scheduler, Start, Supply
 from vmsweep.driver.jobs.source import JobSource
 from vmsweep.driver.progress import EventLog, Watcher
@@ -77,7 +77,7 @@ class Dispatcher:
         self._log = log
         self._watcher = watcher
         self._record_pins = record_pins
-        self._running: dict[int, RunningJob] = {}
+        self._running: dict[int, DispatchedJob] = {}
         """Only these jobs can record a result, so a late result from a worker that was given up is ignored."""
         self._models = ModelGate(pool, source, self._running, settings, own_limits or {}, log)
 
@@ -212,7 +212,7 @@ class Dispatcher:
         id = next(self._ids)
         worker = self._membership.take_worker(id, start)
         node_name = self._pool.nodes[start.node].name
-        self._running[id] = RunningJob(worker, start, node_name)
+        self._running[id] = DispatchedJob(worker, start, node_name)
         self._source.started(pending, node_name)
         self._models.job_started(pending)
         return pending.job(id, self._source.prepare(pending)), worker
@@ -277,7 +277,7 @@ class Dispatcher:
             case PermitRequest() | PermitRelease() | CallFailed() | ModelUnavailable():
                 self._models.take_record(worker, record)
 
-    def _release(self, running: RunningJob) -> None:
+    def _release(self, running: DispatchedJob) -> None:
         """Free the slot of a job that has ended."""
         self._scheduler.release(running.start)
         self._models.job_ended(running.start.job)

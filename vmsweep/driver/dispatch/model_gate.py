@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from vmsweep.driver.dispatch.ray_actors import ActorPool
+from vmsweep.driver.jobs.dispatched_job import DispatchedJob
 from vmsweep.driver.jobs.pending_job import PendingJob
-from vmsweep.driver.jobs.running_job import RunningJob
 from vmsweep.driver.jobs.scheduler import Turn
 from vmsweep.driver.jobs.source import JobSource
 from vmsweep.driver.models.outages import DEFAULT_PATIENCE_MINUTES
@@ -25,7 +25,7 @@ class ModelGate:
         self,
         pool: ActorPool,
         source: JobSource,
-        running: Mapping[int, RunningJob],
+        running: Mapping[int, DispatchedJob],
         settings: Settings,
         own_limits: Mapping[str, int],
         log: EventLog,

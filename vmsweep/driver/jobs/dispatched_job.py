@@ -1,4 +1,4 @@
-"""Hold what the driver knows about a job that a worker is running."""
+"""Hold what the driver knows about a job that it has sent to a worker."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from vmsweep.driver.jobs.scheduler import Start
 
 
 @dataclass
-class RunningJob:
+class DispatchedJob:
     worker: int
     start: Start[PendingJob]
     node_name: str
