@@ -140,7 +140,7 @@ def test_a_sweeps_network_and_an_agents_excesses_are_on_each_sample():
             "floods": "head -c 11M /dev/zero >&2",
         }
         words = [word for name, script in scripts.items() for word in ("-T", f"{name}={json.dumps(script)}")]
-        words += ["--network", f"127.0.0.1:{port}", "--out", "out"]
+        words += ["--network", f"127.0.0.1:{port}", "--vm-limit", "disk=16g", "--out", "out"]
         vmsweep("run", f"{TASKS}@scripts", "--model", "scripted/honest", *words)
     samples = {sample.id: sample for sample in logs("out")[0].samples}
     records = {name: sample.store[STORE_KEY] for name, sample in samples.items()}
@@ -151,9 +151,10 @@ def test_a_sweeps_network_and_an_agents_excesses_are_on_each_sample():
 
 
 @pytest.mark.slow
-def test_a_fork_bomb_and_a_memory_hog_end_by_themselves_in_a_sandbox_with_no_limits_of_its_own():
+def test_a_fork_bomb_and_a_memory_hog_end_by_themselves_and_are_scored_at_limits_that_the_user_has_set():
     scripts = {"bomb": ":(){ :|:& }; : ; exec sleep 3000", "hog": "tail /dev/zero", "neighbour": "echo ok"}
     words = [word for name, script in scripts.items() for word in ("-T", f"{name}={json.dumps(script)}")]
+    words += ["--vm-limit", "memory=1536m,cpus=1,processes=4096"]
     vmsweep("run", f"{TASKS}@scripts", "--model", "scripted/honest", *words, "--out", "out")
     assert {s.id: (s.scores["reads_sandbox"].value, s.store[STORE_KEY]["damage"]) for s in logs("out")[0].samples} == {
         "bomb": ("I", ["it ran out of processes"]),

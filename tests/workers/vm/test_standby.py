@@ -1,12 +1,14 @@
 """A VM that was restored ahead of use is as fresh as any other, and nothing depends on there being one."""
 
 import asyncio
+import contextlib
 import os
 import time
 
 import pytest
 
 from tests.support.common import alive, descendants, eventually, output, sandboxes
+from vmsweep.common import capacity
 from vmsweep.records.sandbox.node_load import Level
 from vmsweep.workers.density import gauges
 from vmsweep.workers.sandbox import shared_state
@@ -87,6 +89,14 @@ async def test_no_vm_stands_by_on_a_node_with(trouble, standing_by, monkeypatch)
     await use_twice()
     await asyncio.sleep(1)
     assert (standing_by, descendants(os.getpid(), "qemu")) == ([], [])
+
+
+async def test_no_vm_stands_by_in_a_worker_with_more_vms_than_cores(standing_by):
+    async with contextlib.AsyncExitStack() as running:
+        for _ in range(capacity.cores() + 2):
+            await running.enter_async_context(sandboxes())
+        await asyncio.sleep(1)
+        assert len(descendants(os.getpid(), "qemu")) == capacity.cores() + 2
 
 
 async def test_a_second_snapshots_standby_vm_replaces_the_firsts(standing_by):

@@ -72,6 +72,10 @@ class Governor:
             yield
 
     @property
+    def has_more_vms_than_cores(self) -> bool:
+        return len(self._seats) > self._cores
+
+    @property
     def _is_crowded(self) -> bool:
         """Tell whether more VMs have lately been waiting for a turn than can have one."""
         return bool(self._seats) and self._waiting > self._places

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from vmsweep.common import capacity
+from vmsweep.workers.density import governor
 from vmsweep.workers.density.gauges import IdleCores, NodeLevels
 from vmsweep.workers.vm.errors import GuestFailed, GuestRefused, VmLost
 from vmsweep.workers.vm.machine import Vm
@@ -58,6 +59,9 @@ class Standby:
 
     def _begin(self, idle: IdleCores, new_vm: NewVm, state: bytes, service: str) -> None:
         self._timer = None
+        # A standby VM takes more processor time in all than a plain clone. A node that is filling up needs that time.
+        if governor.current().has_more_vms_than_cores:
+            return
         if idle.since_last_reading() < LEAST_IDLE_CORES or not NodeLevels().have_room():
             return
         loop = asyncio.get_running_loop()
